@@ -1,0 +1,58 @@
+"""Checks that turn a user's arguments into known types, or name what is wrong with them."""
+
+from collections.abc import Collection
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+
+def to_numpy(values: Any) -> np.ndarray:
+    """Rows by position, from NumPy, pandas, torch or a sequence."""
+    return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+
+
+def take_rows(table: Any, rows: np.ndarray | slice) -> Any:
+    """Rows by position, in a container of the kind that they came in."""
+    if hasattr(table, "iloc"):
+        return table.iloc[rows]
+    if isinstance(table, list | tuple) and not isinstance(rows, slice):
+        return [table[row] for row in rows]
+    return table[rows]
+
+
+def count_rows(table: Any) -> int:
+    """The length of a table, sparse matrices included."""
+    return int(table.shape[0]) if getattr(table, "shape", ()) else len(table)
+
+
+def name_rows(bad: np.ndarray) -> str:
+    """The first few positions at which a mask is true, for an error message."""
+    rows = np.flatnonzero(bad)
+    more = f" and {len(rows) - 5:,} more" if len(rows) > 5 else ""
+    return f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:5]))}{more}"
+
+
+def check_probability(name: str, value: Any) -> float:
+    """A number strictly between 0 and 1, read as its shortest decimal."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number between 0 and 1, got {value!r}")
+    number = float(str(value)) if isinstance(value, np.floating) else float(value)
+    if not 0 < number < 1:
+        hint = f"; did you mean {number / 100:g}?" if 1 < number < 100 else ""
+        raise ValueError(f"{name} must be strictly between 0 and 1, got {value}{hint}")
+    return number
+
+
+def check_count(name: str, value: Any, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be a whole number, got {value!r}")
+    if int(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}")
+    return int(value)
+
+
+def check_option(name: str, value: Any, options: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}")
+    return value

@@ -1,0 +1,1 @@
+"""Thresholds, risk control, scores, sets and diagnostics, free of torch."""

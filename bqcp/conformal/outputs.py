@@ -1,0 +1,59 @@
+"""What a model says about some rows: all that scores and sets know of a model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol, Self
+
+import numpy as np
+
+
+class Density(Protocol):
+    """A predictive density of a real target for each of n rows."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: np.ndarray | slice) -> Self: ...
+
+    def log_prob(self, y: np.ndarray) -> np.ndarray:
+        """(n, m) targets -> (n, m) log densities, -inf outside the support."""
+
+    def knots(self) -> np.ndarray:
+        """(n, m) sorted points that resolve every mode, however narrow, and every dip between modes."""
+
+    def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """(n, count) simulated targets."""
+
+
+_BY_ROW = ("prediction", "scale", "lower", "upper", "density", "probabilities")
+
+
+@dataclass(frozen=True, eq=False)
+class Outputs:
+    """A model's outputs for n rows. A field that the model does not give is None."""
+
+    prediction: np.ndarray | None = None  # (n,)
+    scale: np.ndarray | None = None  # (n,)
+    lower: np.ndarray | None = None  # (n,) a low quantile
+    upper: np.ndarray | None = None  # (n,) a high quantile
+    density: Density | None = None
+    probabilities: np.ndarray | None = None  # (n, K)
+    classes: np.ndarray | None = None  # (K,) the label of each column
+    multilabel: bool = False  # each column is its own yes or no, so rows need not sum to 1
+
+    def __len__(self) -> int:
+        return len(next(iter(self._by_row().values())))
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "Outputs":
+        return replace(self, **{name: values[rows] for name, values in self._by_row().items()})
+
+    def _by_row(self) -> dict:
+        return {name: getattr(self, name) for name in _BY_ROW if getattr(self, name) is not None}
+
+
+def concatenate(parts: Sequence[Outputs]) -> Outputs:
+    """The rows of several outputs of one kind. A density must have a `concatenate` class method."""
+    joined = {}
+    for name, first in parts[0]._by_row().items():
+        join = type(first).concatenate if name == "density" else np.concatenate
+        joined[name] = join([getattr(part, name) for part in parts])
+    return replace(parts[0], **joined)

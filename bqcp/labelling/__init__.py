@@ -1,0 +1,1 @@
+"""The labelling loop that may stop at any time."""

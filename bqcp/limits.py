@@ -1,0 +1,15 @@
+"""The largest inputs that bqcp accepts. Each is checked before any work that grows with it."""
+
+LIMITS = {
+    "rows": 10_000_000,
+    "columns": 10_000,
+    "classes": 10_000,
+    "groups": 10_000,
+    "trials": 2_000,
+    "nodes": 2_048,
+}
+
+
+def check_limit(what: str, count: int) -> None:
+    if count > LIMITS[what]:
+        raise ValueError(f"{count:,} {what} is past the limit of {LIMITS[what]:,} {what}")

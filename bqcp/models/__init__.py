@@ -1,0 +1,1 @@
+"""Pyro, GPyTorch and scikit-learn behind one predictive interface."""

@@ -1,0 +1,1 @@
+"""A model, a score and a threshold."""

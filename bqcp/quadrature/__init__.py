@@ -1,0 +1,1 @@
+"""Measures, kernel means and Bayesian quadrature."""

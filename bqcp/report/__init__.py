@@ -1,0 +1,1 @@
+"""What tuning found, as numbers, text, plots and a page."""

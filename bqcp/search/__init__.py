@@ -1,0 +1,1 @@
+"""Constrained search on a surrogate that is integrated over θ."""

@@ -1,0 +1,1 @@
+"""The workflow from a model to tuned, guaranteed sets."""
