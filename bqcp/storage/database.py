@@ -111,7 +111,7 @@ class Database:
                 return
             address = f"{self.path.as_uri()}?mode={mode}"
             with closing(
-                sqlite3.connect(address, _WAIT_SECONDS, isolation_level=None, uri=True)
+                sqlite3.connect(address, timeout=_WAIT_SECONDS, isolation_level=None, uri=True)
             ) as connection:
                 yield connection
         except sqlite3.DatabaseError as error:

@@ -1,0 +1,68 @@
+import functools
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import sparse
+from sklearn.feature_selection import SelectKBest
+from sklearn.linear_model import Lasso, Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
+
+from bqcp.storage.fingerprint import fingerprint
+
+GRID = np.arange(6.0).reshape(2, 3)
+FRAME = pd.DataFrame({"x": [1.5, np.nan], "text": ["a", None], "day": pd.to_datetime(["2020-01-01", None])})
+
+
+def scaled_by(factor):
+    return lambda value: factor * value
+
+
+@pytest.mark.parametrize(
+    "first, second",
+    [
+        (GRID, np.asfortranarray(GRID, dtype=np.float32)),
+        (np.array(["a", "b"]), np.array(["a", "b"], dtype=object)),
+        (FRAME, FRAME.set_axis([7, 3]).astype({"text": "category", "day": "datetime64[s]"})),
+        (sparse.csr_matrix(GRID), sparse.coo_array(GRID)),
+        (torch.tensor(GRID, requires_grad=True), torch.tensor(GRID)),
+        ({"a": 1, "b": {2, 3}}, {"b": {3, 2}, "a": np.int32(1)}),
+        (Ridge(), Ridge(alpha=1.0).fit(GRID, [0, 1])),
+        (SelectKBest(k=1), SelectKBest(k=1)),
+        (scaled_by(2), scaled_by(2)),
+    ],
+)
+def test_layout_does_not_matter(first, second):
+    assert fingerprint(first) == fingerprint(second)
+
+
+def test_contents_do():
+    objects = [
+        *[GRID, GRID.T, GRID.ravel(), GRID + 1e-12, sparse.csr_array(GRID), sparse.csr_array(2 * GRID)],
+        *[FRAME, FRAME[::-1], FRAME.rename(columns={"x": "z"}), FRAME.fillna({"text": "None"})],
+        *[torch.zeros(2), torch.ones(2), ["ab", "c"], ["a", "bc"], [1], ["1"], None],
+        *[Ridge(), Lasso(), Ridge(alpha=2), make_pipeline(Ridge()), make_pipeline(Ridge(alpha=2))],
+        *[FunctionTransformer(np.log), FunctionTransformer(np.exp), scaled_by(2), scaled_by(3), scaled_by],
+        *[functools.partial(Ridge, alpha=2), functools.partial(Ridge, alpha=3)],
+    ]
+    assert len(set(map(fingerprint, objects))) == len(objects)
+
+
+def test_a_function_keeps_its_fingerprint_as_it_counts_its_calls():
+    count, calls = 0, []
+
+    def build():
+        nonlocal count
+        count += 1
+        calls.append(count)
+
+    before = fingerprint(build)
+    build()
+    assert fingerprint(build) == before
+
+
+def test_fingerprints_in_files_written_earlier_still_match():
+    job = [GRID, FRAME, {"a", "b"}, make_pipeline(Ridge(alpha=2))]
+    assert fingerprint(job) == "721518880747a493fe358185c6448121"
