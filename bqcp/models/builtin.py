@@ -1,0 +1,40 @@
+"""The built-in models by name. Each is imported on first use, since most of them load torch."""
+
+from importlib import import_module
+from typing import Any
+
+from bqcp.checks import check_option
+
+_CLASSES = {"auto": "AutoModel", "bayes": "BayesModel", "gp": "GPModel", "mixture": "MixtureModel"}
+NAMES = tuple(_CLASSES)
+
+
+def _model_class(name: str) -> Any:
+    check_option("model", name, NAMES)
+    return getattr(import_module(f"bqcp.models.{name}"), _CLASSES[name])
+
+
+def make_model(name: str, task: str, seed: int = 0) -> Any:
+    return _model_class(name)(task, seed=seed)
+
+
+def model_name(model: Any) -> str | None:
+    """The name of a built-in model object; None for a user's model, a subclass included."""
+    for name, class_name in _CLASSES.items():
+        if (type(model).__module__, type(model).__name__) == (f"bqcp.models.{name}", class_name):
+            return name
+    return None
+
+
+def model_to_state(model: Any) -> dict | None:
+    """Plain values and arrays for a fitted built-in model, "precomputed" or "logits"; otherwise None."""
+    if isinstance(model, str):
+        return {"name": model}
+    name = model_name(model)
+    return None if name is None else {"name": name, "model": model.to_state()}
+
+
+def model_from_state(state: dict) -> Any:
+    if state["name"] in ("precomputed", "logits"):
+        return state["name"]
+    return _model_class(state["name"]).from_state(state["model"])

@@ -1,0 +1,141 @@
+"""Check outputs that a user computed elsewhere: predictions, probabilities or logits."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from bqcp.checks import name_rows, to_numpy
+from bqcp.conformal.outputs import Outputs
+from bqcp.limits import check_limit
+
+_FIELDS = ("prediction", "scale", "lower", "upper")
+_LAYOUTS = "a vector of predictions, or a frame with columns named prediction, scale or lower, upper"
+_BLOCK = 2**16  # cells checked at a time, so that the second look at them finds them in the cache
+
+
+def as_floats(values: Any, what: str) -> np.ndarray:
+    """An array of float32 or float64, not copied if it is one already."""
+    if str(getattr(values, "dtype", "")) == "torch.bfloat16":
+        values = values.float()
+    array = to_numpy(values)
+    if array.dtype in (np.float32, np.float64):
+        return array
+    if array.dtype.kind in "biuf":
+        return array.astype(float)
+    if array.dtype.kind not in "OUS" or array.ndim == 0:
+        raise TypeError(f"{what} must be an array of real numbers, got {type(values).__name__}")
+    cells = pd.Series(array.ravel(), dtype=object)
+    numbers = pd.to_numeric(cells, errors="coerce").to_numpy(float, na_value=np.nan)
+    stray = np.isnan(numbers) & cells.notna().to_numpy()
+    if stray.any():
+        rows = name_rows(stray.reshape(len(array), -1).any(axis=1))
+        raise ValueError(f"{what} must be numbers, got {str(cells[stray].iloc[0])[:60]!r} in {rows}")
+    return numbers.reshape(array.shape)
+
+
+def finite_vector(values: Any, what: str) -> np.ndarray:
+    """(n,) or (n, 1) -> (n,) float64."""
+    array = as_floats(values, what)
+    if array.ndim == 0 or array.shape[1:] not in ((), (1,)):
+        raise ValueError(f"{what} must be one number a row, got shape {array.shape}")
+    check_limit("rows", len(array))
+    vector = array.reshape(-1).astype(float, copy=False)
+    if not np.isfinite(vector).all():
+        raise ValueError(f"{what} is missing or infinite in {name_rows(~np.isfinite(vector))}")
+    return vector
+
+
+def read_predictions(X: Any) -> Outputs:
+    """Regression outputs from a vector or from named columns. Other columns are ignored."""
+    names = [name for name in _FIELDS if name in X] if isinstance(X, pd.DataFrame | dict) else []
+    if not names:
+        if np.shape(X)[1:] not in ((), (1,)) or isinstance(X, dict):
+            found = f"columns {list(X)[:10]}" if isinstance(X, pd.DataFrame | dict) else "unnamed columns"
+            raise ValueError(f"precomputed regression outputs must be {_LAYOUTS}; got {found}")
+        return Outputs(prediction=finite_vector(X, "the prediction"))
+    if ("lower" in names) != ("upper" in names) or names == ["scale"]:
+        raise ValueError(f"precomputed regression outputs must be {_LAYOUTS}; got only {names}")
+    fields: dict[str, Any] = {name: finite_vector(X[name], f"column {name!r}") for name in names}
+    if len({len(values) for values in fields.values()}) > 1:
+        raise ValueError(f"the columns {names} differ in length")
+    return Outputs(**fields)
+
+
+def _class_table(X: Any, what: str, classes: Any) -> tuple[np.ndarray, np.ndarray]:
+    if isinstance(X, dict):
+        X = pd.DataFrame(X)
+    table = as_floats(X, what)
+    if table.ndim != 2 or table.shape[1] == 0:
+        hint = "; for two classes pass both columns" * (table.ndim == 1)
+        raise ValueError(f"{what} must have shape (rows, classes), got {table.shape}{hint}")
+    check_limit("rows", len(table))
+    check_limit("classes", table.shape[1])
+    if classes is None and isinstance(X, pd.DataFrame):
+        if X.columns.has_duplicates:
+            raise ValueError(f"more than one column is named {X.columns[X.columns.duplicated()][0]!r}")
+        classes = X.columns
+    classes = np.arange(table.shape[1]) if classes is None else np.asarray(classes)
+    if len(classes) != table.shape[1]:
+        raise ValueError(f"{what} have {table.shape[1]} columns for {len(classes)} classes")
+    return table, classes
+
+
+def read_probabilities(X: Any, *, multilabel: bool = False, classes: Any = None) -> Outputs:
+    """Class outputs from an (n, K) table, checked in one pass and neither copied nor rescaled."""
+    table, classes = _class_table(X, "probabilities", classes)
+    hint = "; if these are logits, use model='logits'"
+    if multilabel:
+        if table.size and not 0 <= table.min() <= table.max() <= 1:
+            _refuse_range(table, hint)
+        return Outputs(probabilities=table, classes=classes, multilabel=True)
+    lowest, sums = _lowest_and_sums(table)
+    if not lowest >= 0 or not np.isfinite(sums).all():
+        _refuse_range(table, hint)
+    # Room for two decimals over a few classes, and for four over many.
+    wrong = np.abs(sums - 1) > min(0.011 + 5e-5 * table.shape[1], 0.1)
+    if wrong.any():
+        raise ValueError(
+            f"probabilities must sum to 1, but sum to {sums[wrong][0]:.4g} in {name_rows(wrong)}{hint}"
+        )
+    return Outputs(probabilities=table, classes=classes)
+
+
+def _lowest_and_sums(table: np.ndarray) -> tuple[float, np.ndarray]:
+    """Blocks follow the memory's order, since a frame keeps its values by column."""
+    n, width = table.shape
+    lowest, sums, ones = 0.0, np.zeros(n), np.ones(width, table.dtype)
+    height, step = (_BLOCK // 8, 8) if np.isfortran(table) else (max(_BLOCK // width, 1), width)
+    with np.errstate(invalid="ignore", over="ignore"):
+        for top in range(0, n, height):
+            for left in range(0, width, step):
+                block = table[top : top + height, left : left + step]
+                sums[top : top + height] += block @ ones[: block.shape[1]]
+                lowest = min(lowest, block.min())
+    return lowest, sums
+
+
+def _refuse_range(table: np.ndarray, hint: str) -> None:
+    if (missing := np.isnan(table).any(axis=1)).any():
+        raise ValueError(f"probabilities are missing (NaN) in {name_rows(missing)}")
+    outside = (table.min(axis=1) < 0) | (table.max(axis=1) > 1)
+    raise ValueError(f"probabilities must lie between 0 and 1, but do not in {name_rows(outside)}{hint}")
+
+
+def read_logits(X: Any, *, multilabel: bool = False, classes: Any = None) -> Outputs:
+    """Class outputs from (n, K) logits, in float64. A logit of -inf is a probability of 0."""
+    table, classes = _class_table(X, "logits", classes)
+    top = table.max(axis=1)
+    if (bad := np.isnan(top) if multilabel else ~np.isfinite(top)).any():
+        raise ValueError(f"logits are missing (NaN) or infinite in {name_rows(bad)}")
+    if multilabel:
+        return Outputs(probabilities=special.expit(table, dtype=float), classes=classes, multilabel=True)
+    probabilities = np.empty(table.shape)
+    height = max(_BLOCK // table.shape[1], 1)
+    for start in range(0, len(table), height):
+        rows = slice(start, start + height)
+        block = np.subtract(table[rows], top[rows, None], out=probabilities[rows], dtype=float)
+        np.exp(block, out=block)
+        block /= block.sum(axis=1, keepdims=True)
+    return Outputs(probabilities=probabilities, classes=classes)
