@@ -6,7 +6,13 @@ LIMITS = {
     "classes": 10_000,
     "groups": 10_000,
     "trials": 2_000,
+    "knobs": 200,
+    "options": 1_000,
+    "risks": 100,
     "nodes": 2_048,
+    "cells": 100_000_000,
+    "bytes": 2_000_000_000,
+    "characters a line": 4_000_000,
 }
 
 
