@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
+
+from bqcp.conformal.density import NormalMixture
 
 
 class Density(Protocol):
@@ -45,6 +47,34 @@ class Outputs:
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Outputs":
         return replace(self, **{name: values[rows] for name, values in self._by_row().items()})
+
+    @property
+    def labels(self) -> np.ndarray:
+        """(K,) the classes, which are 0 to K - 1 unless named."""
+        if self.classes is not None:
+            return self.classes
+        return np.arange(0 if self.probabilities is None else self.probabilities.shape[1])
+
+    def to_state(self) -> dict[str, Any]:
+        """Plain arrays. Raises TypeError for a density that is not a NormalMixture."""
+        state = self._by_row() | {"multilabel": self.multilabel}
+        if isinstance(self.density, NormalMixture):
+            state["density"] = [self.density.weights, self.density.means, self.density.scales]
+        elif self.density is not None:
+            raise TypeError(f"a {type(self.density).__name__} cannot be stored as plain arrays")
+        if self.classes is not None:
+            classes = np.asarray(self.classes)
+            state["classes"] = classes.tolist() if classes.dtype == object else classes
+        return state
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        fields = dict(state)
+        if "density" in fields:
+            fields["density"] = NormalMixture.restore(*fields["density"])
+        if isinstance(fields.get("classes"), list):
+            fields["classes"] = np.array(fields["classes"], dtype=object)
+        return cls(**fields)
 
     def _by_row(self) -> dict:
         return {name: getattr(self, name) for name in _BY_ROW if getattr(self, name) is not None}

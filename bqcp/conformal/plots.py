@@ -1,0 +1,1 @@
+"""Pictures of sets, diagnostics and the posterior of a loss."""

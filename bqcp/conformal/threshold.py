@@ -1,0 +1,150 @@
+"""The split-conformal threshold: an order statistic of the calibration scores."""
+
+import math
+import warnings
+from bisect import bisect_left
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from scipy.special import betaincc, betaincinv
+
+from bqcp.checks import check_probability, name_rows, to_numpy
+from bqcp.limits import check_limit
+
+
+def conformal_threshold(
+    scores: Any,
+    confidence: float = 0.9,
+    *,
+    assurance: float | None = None,
+    weights: Any = None,
+    test_weight: Any = None,
+) -> Any:
+    """The smallest threshold that a new row's score stays at or below with probability `confidence`.
+
+    Args:
+        scores: (n,) scores of calibration rows, which nothing was fitted or tuned on.
+        confidence: the coverage wanted, on average over calibration sets.
+        assurance: if given, the probability that this calibration set's own coverage reaches `confidence`.
+        weights: (n,) likelihood ratios of the calibration rows, test density over calibration density.
+        test_weight: the same ratio for a test row, or (m,) ratios for m of them.
+
+    Returns:
+        A float, or (m,) floats for an array of test weights. Infinite, with a warning, if the rows are
+        too few.
+    """
+    confidence = check_probability("confidence", confidence)
+    assurance = None if assurance is None else check_probability("assurance", assurance)
+    scores = check_scores(scores)
+    if (weights is None) != (test_weight is None):
+        raise ValueError(
+            "weights and test_weight go together: the threshold depends on the test row's weight"
+        )
+    if weights is None:
+        if conformal_rank(len(scores), confidence, assurance) > len(scores):
+            warnings.warn(too_few_rows(len(scores), confidence, assurance), stacklevel=2)
+        return order_statistic(scores, confidence, assurance)
+    if assurance is not None:
+        raise ValueError("weights cannot be combined with assurance: no such guarantee is known")
+    weights = check_weights("weights", weights, len(scores))
+    if not weights.any():
+        raise ValueError("weights are all zero")
+    test = check_weights("test_weight", np.atleast_1d(to_numpy(test_weight)))
+    thresholds = weighted_thresholds(scores, weights, test, confidence)
+    if not np.isposinf(scores).any():
+        warn_if_outweighed(np.isposinf(thresholds))
+    return thresholds if np.ndim(to_numpy(test_weight)) else float(thresholds[0])
+
+
+def conformal_rank(n: int, confidence: float | Fraction, assurance: float | None = None) -> int:
+    """The rank, from 1, of the threshold among n scores. A rank past n means an infinite threshold."""
+    if assurance is None:
+        return math.ceil((n + 1) * Fraction(str(confidence)))
+    level = float(confidence)
+    return 1 + bisect_left(range(1, n + 1), True, key=lambda k: betaincc(k, n + 1 - k, level) >= assurance)
+
+
+def rows_needed(confidence: float | Fraction, assurance: float | None = None) -> int:
+    """The fewest calibration rows that give a finite threshold."""
+    level = Fraction(str(confidence))
+    if assurance is None:
+        return math.ceil(level / (1 - level))
+    rows = max(1, math.ceil(math.log1p(-assurance) / math.log(level)) - 1)
+    return next((n for n in (rows, rows + 1) if betaincc(n, 1, float(level)) >= assurance), rows + 2)
+
+
+def coverage_range(n: int, rank: int, level: float = 0.9) -> tuple[float, float]:
+    """The central range of true coverage over calibration sets of n rows, if scores do not tie."""
+    if rank > n:
+        return 1.0, 1.0
+    low, high = betaincinv(rank, n + 1 - rank, [(1 - level) / 2, (1 + level) / 2])
+    return float(low), float(high)
+
+
+def order_statistic(
+    scores: np.ndarray, confidence: float | Fraction, assurance: float | None = None
+) -> float:
+    """The threshold of (n,) checked scores."""
+    rank = conformal_rank(len(scores), confidence, assurance)
+    return math.inf if rank > len(scores) else float(np.partition(scores, rank - 1)[rank - 1])
+
+
+def weighted_thresholds(
+    scores: np.ndarray, weights: np.ndarray, test_weights: np.ndarray, confidence: float | Fraction
+) -> np.ndarray:
+    """(m,) weighted quantiles of (n,) scores, each with one test row's weight placed at infinity."""
+    if not weights.any():
+        return np.full(len(test_weights), np.inf)
+    order = np.argsort(scores)
+    unit = weights.max()  # equal weights become exact ones, and so give the unweighted rank
+    mass = np.cumsum(weights[order] / unit)
+    wanted = float(confidence) * (mass[-1] + test_weights / unit) * (1 - 4 * np.finfo(float).eps)
+    return np.append(scores[order], np.inf)[np.searchsorted(mass, wanted)]
+
+
+def check_scores(scores: Any) -> np.ndarray:
+    """(n,) float64 scores. They may be infinite."""
+    values = _vector("scores", scores)
+    if np.isnan(values).any():
+        raise ValueError(f"the score is NaN in {name_rows(np.isnan(values))}")
+    return values
+
+
+def check_weights(name: str, weights: Any, rows: int | None = None) -> np.ndarray:
+    """(n,) finite float64 weights, none negative."""
+    values = _vector(name, weights)
+    if rows not in (None, len(values)):
+        raise ValueError(f"{name} must have shape ({rows},), got {values.shape}")
+    bad = ~(np.isfinite(values) & (values >= 0))
+    if bad.any():
+        raise ValueError(f"{name} must be finite and not negative, unlike {name_rows(bad)}")
+    return values
+
+
+def too_few_rows(n: int, confidence: float | Fraction, assurance: float | None) -> str:
+    """Why a threshold is infinite."""
+    promise = f"confidence {float(confidence):.12g}" + (f" with assurance {assurance:g}" if assurance else "")
+    return (
+        f"{promise} needs at least {rows_needed(confidence, assurance)} rows for calibration, got {n}; "
+        "the threshold is infinite, so sets are full"
+    )
+
+
+def warn_if_outweighed(infinite: np.ndarray) -> None:
+    if infinite.any():
+        warnings.warn(
+            f"the calibration rows weigh too little beside test {name_rows(infinite)}; the threshold "
+            "there is infinite, so sets are full",
+            stacklevel=3,
+        )
+
+
+def _vector(name: str, values: Any) -> np.ndarray:
+    array = to_numpy(values)
+    if array.ndim != 1:
+        raise ValueError(f"{name} must have shape (rows,), got {array.shape}")
+    check_limit("rows", len(array))
+    if array.dtype.kind not in "fiubO":
+        raise TypeError(f"{name} must hold real numbers, got {array.dtype}")
+    return array.astype(np.float64, copy=False)
