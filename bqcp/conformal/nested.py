@@ -1,0 +1,125 @@
+"""What every score has in common: sets that are nested in one threshold, and knobs that reshape them."""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from numbers import Real
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from bqcp.conformal.outputs import Outputs
+from bqcp.conformal.sets import Sets
+
+Knobs = dict[str, tuple[float, float, bool]]
+
+
+def knob(default: float, low: float, high: float, *, log: bool = False, most: float = math.inf) -> Any:
+    """A parameter that is searched between `low` and `high`, and may be set from 0 to `most`.
+
+    One that is searched on a log scale must be positive.
+    """
+    return field(default=default, metadata={"range": (low, high, log), "most": most})
+
+
+@dataclass(kw_only=True)
+class Score(ABC):
+    """A conformity score s(x, y), whose set at a threshold t is {y : s(x, y) <= t}.
+
+    A row's score and set depend on that row alone. Targets are encoded as in `targets.py`.
+    """
+
+    name: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        self._anchor: dict[str, Any] = {}
+        self.set_params(**self.get_params())
+
+    @property
+    def knobs(self) -> Knobs:
+        """The default search range of each tunable parameter, as (low, high, is_log)."""
+        return {item.name: item.metadata["range"] for item in fields(self) if "range" in item.metadata}
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        return {item.name: getattr(self, item.name) for item in fields(self)}
+
+    def set_params(self, **params: Any) -> Self:
+        known = {item.name: item for item in fields(self)}
+        checked = {}
+        for key, value in params.items():
+            if key not in known:
+                raise ValueError(
+                    f"the score {self.name!r} has no parameter {key!r}; it has {', '.join(known) or 'none'}"
+                )
+            checked[key] = self._check(key, value, known[key].metadata)
+        vars(self).update(checked)
+        return self
+
+    def anchored(self, outputs: Outputs, y: np.ndarray | None = None) -> Self:
+        """A copy whose knobs are free of units, by a reference frozen from these rows.
+
+        The rows count as tuning rows: they must not be used to calibrate.
+        """
+        score = copy.deepcopy(self)
+        score._anchor = self._reference(outputs, y)
+        return score
+
+    @abstractmethod
+    def scores(self, outputs: Outputs, y: np.ndarray, seed: int = 0) -> np.ndarray:
+        """(n,) scores of the true targets."""
+
+    @abstractmethod
+    def sets(self, outputs: Outputs, thresholds: Any, seed: int = 0, allow_empty: bool = True) -> Sets:
+        """The sets at one threshold, at (n,) of them, or at (1, K) or (n, K) for K classes or two tails."""
+
+    def sizes(self, outputs: Outputs, thresholds: Any, seed: int = 0, allow_empty: bool = True) -> np.ndarray:
+        """(n, T) sizes of the sets at each of (T,) thresholds."""
+        return np.column_stack([self.sets(outputs, t, seed, allow_empty).size for t in thresholds])
+
+    def to_state(self) -> dict[str, Any]:
+        return {"name": self.name, "params": self.get_params(), "anchor": dict(self._anchor)}
+
+    def __sklearn_clone__(self) -> Self:
+        """A clone keeps its anchor, without which its knobs would mean something else."""
+        return copy.deepcopy(self)
+
+    def _reference(self, outputs: Outputs, y: np.ndarray | None) -> dict[str, Any]:
+        return {}
+
+    def _output(self, outputs: Outputs, name: str) -> Any:
+        values = getattr(outputs, name)
+        if values is None:
+            raise ValueError(
+                f"the score {self.name!r} needs the model's {name}, but the model gives only "
+                f"{', '.join(outputs._by_row())}"
+            )
+        return values
+
+    def _check(self, key: str, value: Any, metadata: Any) -> Any:
+        if "range" not in metadata:
+            if not isinstance(value, bool | np.bool_):
+                raise TypeError(f"{key} must be True or False, got {value!r}")
+            return bool(value)
+        if isinstance(value, bool) or not isinstance(value, Real):
+            raise TypeError(f"{key} must be a number, got {value!r}")
+        number, positive, most = float(value), metadata["range"][2], metadata["most"]
+        if not (math.isfinite(number) and 0 <= number <= most) or (positive and number == 0):
+            limit = f" and at most {most:g}" if most < math.inf else " and finite"
+            raise ValueError(f"{key} must be {'above' if positive else 'at least'} 0{limit}, got {value}")
+        return number
+
+
+def raise_until(values: np.ndarray, falls_short: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """Raise values, in place, by the rounding error that makes them fall short of an inequality.
+
+    Where scores tie, a target lost to the last bit would be lost for every row that ties with it.
+    """
+    short = np.flatnonzero(falls_short(values))
+    step = 2 * np.spacing(np.abs(values[short]))
+    while len(short):
+        values[short] += step
+        still = falls_short(values)[short] & np.isfinite(values[short])
+        short, step = short[still], 16 * step[still]
+    return values

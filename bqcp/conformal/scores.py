@@ -1,0 +1,74 @@
+"""Scores by name, from a user's object, or from a stored state."""
+
+from typing import Any
+
+from bqcp.checks import check_option
+from bqcp.conformal.custom_score import CustomLabelScore, CustomRegressionScore
+from bqcp.conformal.density_score import NegativeLogDensity
+from bqcp.conformal.interval_scores import Absolute, Normalized, Quantile, TwoTailed
+from bqcp.conformal.label_scores import APS, LAC, RAPS, SAPS, LabelScore, Multilabel, TopK
+from bqcp.conformal.nested import Score
+from bqcp.conformal.outputs import Outputs
+
+REGRESSION_SCORES = ("absolute", "normalized", "quantile", "two_tailed", "density")
+CLASS_SCORES = ("lac", "aps", "raps", "saps", "top_k")
+
+_KINDS: tuple[type[Score], ...] = (
+    *(Absolute, Normalized, Quantile, TwoTailed, NegativeLogDensity),
+    *(LAC, APS, RAPS, SAPS, TopK, Multilabel),
+)
+SCORES = {kind.name: kind for kind in _KINDS}
+
+
+def make_score(name: str, **knobs: Any) -> Score:
+    """A built-in score with its parameters set, to pass as `conformity_score`.
+
+    >>> make_score("raps", penalty=0.05, randomized=True)
+    RAPS(randomized=True, temperature=1.0, penalty=0.05, free_ranks=1.0)
+    """
+    return SCORES[check_option("conformity_score", name, SCORES)]().set_params(**knobs)
+
+
+def resolve_score(score: Any, outputs: Outputs) -> Score:
+    """The score that a name, a built-in score or a user's callable stands for, given a model's outputs."""
+    if isinstance(score, str):
+        check_option("conformity_score", score, ("auto", *SCORES))
+        score = make_score(_automatic(outputs) if score == "auto" else score)
+    elif not isinstance(score, Score):
+        if not callable(score) or isinstance(score, type):
+            raise TypeError(
+                "conformity_score must be a name, a result of make_score, or a callable "
+                f"score(outputs, y), got {score!r}"
+            )
+        if outputs.probabilities is None:
+            return CustomRegressionScore(score)
+        return CustomLabelScore(score, outputs)
+    if outputs.multilabel and isinstance(score, LAC):
+        return Multilabel(temperature=score.temperature)
+
+    if outputs.probabilities is None:
+        task, fitting = "regression", REGRESSION_SCORES
+    else:
+        task, fitting = (
+            ("multilabel", ("multilabel",)) if outputs.multilabel else ("classification", CLASS_SCORES)
+        )
+    custom_fits = score.name == "custom" and isinstance(score, LabelScore) == (task != "regression")
+    if score.name not in fitting and not custom_fits:
+        raise ValueError(f"the score {score.name!r} is not for {task}; use {', '.join(map(repr, fitting))}")
+    return score
+
+
+def score_from_state(state: dict[str, Any]) -> Score:
+    score = make_score(state["name"], **state["params"])
+    score._anchor = dict(state["anchor"])
+    return score
+
+
+def _automatic(outputs: Outputs) -> str:
+    if outputs.probabilities is not None:
+        return "lac"
+    if outputs.density is not None:
+        return "density"
+    if outputs.lower is not None:
+        return "quantile"
+    return "absolute" if outputs.scale is None else "normalized"
