@@ -10,9 +10,14 @@ LIMITS = {
     "options": 1_000,
     "risks": 100,
     "nodes": 2_048,
+    "inducing points": 4_096,
+    "components": 256,
     "cells": 100_000_000,
     "bytes": 2_000_000_000,
     "characters a line": 4_000_000,
+    "class cells for 'auto'": 50_000_000,
+    "labels for 'auto'": 100,
+    "likelihoods": 250_000_000,  # draws times fitted rows, in full conformal Bayes
 }
 
 

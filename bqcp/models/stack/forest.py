@@ -1,0 +1,105 @@
+"""Extremely randomised trees, grown by scikit-learn and kept as three flat arrays."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn import config_context
+from sklearn.tree import ExtraTreeClassifier, ExtraTreeRegressor
+
+from bqcp.models.stack.rows import Rows, blocks
+
+FOLDS = 6  # each tree leaves out one fold, so a sixth of the trees give a row's held-out output
+MAX_LEAVES = 6_000  # roughly, for each tree
+
+
+@dataclass(frozen=True, eq=False)
+class Forest:
+    """Nodes are in depth-first order, so a left child follows its parent."""
+
+    roots: np.ndarray  # (trees,)
+    feature: np.ndarray  # (nodes,) -1 at a leaf
+    number: np.ndarray  # (nodes,) a split's threshold, or a regression leaf's value
+    right: np.ndarray  # (nodes,) the right child, or a classification leaf's row of shares
+    shares: list | None  # (leaves, K) class shares in compressed sparse rows: data, indices, indptr
+    classes: int
+
+    def predict(self, X: np.ndarray) -> np.ndarray:
+        """(n, 2) the trees' mean and spread, or (n, K) probabilities."""
+        parts = [self._leaves(X[rows]) for rows in blocks(len(X), 512)]
+        if self.shares is None:
+            values = (self.number[leaves].astype(float) for leaves in parts)
+            return np.vstack([np.column_stack([part.mean(axis=1), part.std(axis=1)]) for part in values])
+        table = sparse.csr_array(tuple(self.shares), shape=(len(self.shares[2]) - 1, self.classes))
+        leaves, trees = self.right[np.vstack(parts)].ravel(), len(self.roots)
+        votes = (np.full(len(leaves), 1 / trees), leaves, np.arange(len(X) + 1) * trees)
+        return (sparse.csr_array(votes, shape=(len(X), table.shape[0])) @ table).toarray()
+
+    def _leaves(self, X: np.ndarray) -> np.ndarray:
+        cells, trees = X.astype(np.float32).ravel(), len(self.roots)
+        nodes = np.tile(self.roots, len(X))
+        moving, start = np.arange(len(nodes)), np.repeat(np.arange(len(X)) * X.shape[1], trees)
+        while len(moving := moving[self.feature[nodes[moving]] >= 0]):
+            at = nodes[moving]
+            left = cells[start[moving] + self.feature[at]] <= self.number[at]
+            nodes[moving] = np.where(left, at + 1, self.right[at])
+        return nodes.reshape(len(X), trees)
+
+
+def fit_forest(
+    rows: Rows, *, trees: int, leaf: int = 1, features: float = 1.0
+) -> tuple[Forest, np.ndarray, np.ndarray]:
+    """The forest, its held-out outputs, and the (d,) importance of each column.
+
+    A split tries the share `features` of the columns. Trees are flattened as they are grown, because
+    scikit-learn keeps a dense row of classes at every node.
+    """
+    X, state = rows.X.astype(np.float32), np.random.RandomState(rows.seed % 2**32)
+    grower = ExtraTreeClassifier if rows.classes else ExtraTreeRegressor
+    tried = int(np.clip(round(features * X.shape[1]), 1, 64))
+    settings = {"min_samples_leaf": leaf, "min_samples_split": max(2, 2 * len(rows) // MAX_LEAVES)}
+    repeats = max(trees // min(FOLDS, len(rows)), 1)
+    sums, importance, grown = np.zeros((len(rows), rows.classes or 2)), np.zeros(X.shape[1]), []
+    for repeat in range(repeats):
+        for fitting, held in rows.splits(FOLDS, repeat):
+            tree = grower(max_features=tried, random_state=state, **settings)
+            with config_context(skip_parameter_validation=True):
+                tree.fit(X[fitting], rows.y[fitting], check_input=False)
+            values = tree.tree_.value[tree.apply(X[held], check_input=False), 0]
+            if rows.classes:
+                sums[held[:, None], tree.classes_] += values
+            else:
+                sums[held] += np.hstack([values, values**2])
+            importance += tree.tree_.compute_feature_importances(normalize=False)
+            grown.append(_flatten(tree, rows.classes))
+    sums /= repeats
+    if not rows.classes:
+        sums[:, 1] = np.sqrt(np.maximum(sums[:, 1] - sums[:, 0] ** 2, 0))
+    return _join(grown, rows.classes), sums, np.maximum(importance, 0)
+
+
+def _flatten(grown: Any, classes: int) -> tuple:
+    tree = grown.tree_
+    leaf = tree.children_left < 0
+    number = tree.threshold.astype(np.float32)
+    number = np.where(number > tree.threshold, np.nextafter(number, np.float32(-np.inf)), number)
+    number[leaf] = tree.value[leaf, 0, 0]
+    shares = None
+    if classes:
+        seen = sparse.csr_array(tree.value[leaf, 0].astype(np.float32))
+        columns = grown.classes_[seen.indices].astype(np.int32)
+        shares = sparse.csr_array((seen.data, columns, seen.indptr), shape=(leaf.sum(), classes))
+    return np.where(leaf, -1, tree.feature).astype(np.int16), number, tree.children_right.copy(), shares
+
+
+def _join(grown: list[tuple], classes: int) -> Forest:
+    features, numbers, rights, tables = zip(*grown, strict=True)
+    sizes = [len(part) for part in features]
+    roots, feature = np.cumsum([0, *sizes[:-1]]), np.concatenate(features)
+    right = np.where(feature < 0, np.cumsum(feature < 0) - 1, np.concatenate(rights) + roots.repeat(sizes))
+    shares = None
+    if classes:
+        table = sparse.vstack(tables, format="csr")
+        shares = [table.data, table.indices, table.indptr]
+    return Forest(roots, feature, np.concatenate(numbers), right.astype(np.int32), shares, classes)

@@ -1,0 +1,51 @@
+"""Which model families are fitted to a table, and how the fitted parts are stored."""
+
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from bqcp.models.stack.boosting import Boosting, fit_boosting
+from bqcp.models.stack.forest import Forest, fit_forest
+from bqcp.models.stack.kernel import KernelRidge, fit_kernel
+from bqcp.models.stack.linear import Linear, fit_linear
+from bqcp.models.stack.network import Networks, fit_networks
+from bqcp.models.stack.process import Process, fit_process
+from bqcp.models.stack.rows import Rows
+
+KINDS = {
+    "forest": Forest,
+    "kernel": KernelRidge,
+    "linear": Linear,
+    "boosting": Boosting,
+    "networks": Networks,
+    "gp": Process,
+}
+
+
+def fit_members(rows: Rows) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The fitted members and their held-out outputs, by name. The choice depends on the table's shape."""
+    n, width = rows.X.shape
+    features = max(0.3 * (width < 100), width**-0.5) if rows.classes else 0.7
+    forest, held_out, importance = fit_forest(rows, trees=240 if n < 10_000 else 96, features=features)
+    fits: dict[str, Any] = {
+        "forest": (forest, held_out),
+        "kernel": fit_kernel(rows, importance),
+        "linear": fit_linear(rows),
+        "boosting": fit_boosting(rows),
+        "networks": fit_networks(rows) if n >= 2_000 else None,
+        "gp": fit_process(rows, importance) if not rows.classes and 10 <= n <= 10_000 else None,
+    }
+    fits = {name: fit for name, fit in fits.items() if fit is not None}
+    return {name: fit[0] for name, fit in fits.items()}, {name: fit[1] for name, fit in fits.items()}
+
+
+def to_state(part: Any) -> Any:
+    """The fields of a dataclass, and of those inside it, as plain values and arrays."""
+    if hasattr(part, "__dataclass_fields__"):
+        return {field.name: to_state(getattr(part, field.name)) for field in fields(part)}
+    return {name: to_state(value) for name, value in part.items()} if isinstance(part, dict) else part
+
+
+def members_from_state(state: dict) -> dict[str, Any]:
+    return {name: KINDS[name](**member) for name, member in state.items()}
