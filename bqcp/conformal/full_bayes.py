@@ -1,0 +1,156 @@
+"""Full conformal Bayes (Fong and Holmes 2021): full conformal prediction with no refit.
+
+Weighting each posterior draw by a candidate's likelihood gives the posterior with that candidate added.
+The candidate stays if, under it, fewer than `rank` fitted rows have a higher predictive density.
+"""
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Protocol, Self
+
+import numpy as np
+
+from bqcp.checks import name_rows
+from bqcp.conformal.level_sets import profiles
+from bqcp.conformal.outputs import Density
+from bqcp.conformal.sets import IntervalSets, join_intervals
+from bqcp.limits import check_limit
+
+_CELLS = 1 << 20  # draws by candidates, at one time
+_TIE = 1e-6  # a candidate that repeats a fitted row ties with it, also in a float32 model
+
+
+class Likelihoods(Protocol):
+    """The likelihood of each of n rows' targets under each of S posterior draws."""
+
+    exact: bool
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: np.ndarray | slice) -> Self: ...
+
+    def log_prob(self, y: np.ndarray) -> np.ndarray:
+        """(n, m) targets -> (S, n, m)."""
+
+
+@dataclass(frozen=True, eq=False)
+class FittedRows:
+    """The likelihoods of the n rows that the posterior was fitted on, as exp(`peaks`) times `relative`."""
+
+    relative: np.ndarray  # (n, S)
+    peaks: np.ndarray  # (n,)
+    rank: int
+
+    @classmethod
+    def of(cls, likelihoods: Likelihoods, y: np.ndarray, rank: int) -> Self:
+        draws = len(likelihoods[:1].log_prob(y[:1, None]))
+        check_limit("likelihoods", draws * len(y))
+        table = np.empty((len(y), draws))
+        for rows in _slices(len(y), _CELLS // draws):
+            table[rows] = likelihoods[rows].log_prob(y[rows, None])[:, :, 0].T
+        peaks = table.max(axis=1)
+        if not np.isfinite(peaks).all():
+            raise ValueError(
+                f"no draw gives a finite likelihood to {name_rows(~np.isfinite(peaks))}; method='full' needs "
+                "the rows that the posterior was fitted on"
+            )
+        table -= peaks[:, None]
+        return cls(np.exp(table, out=table), peaks, rank)
+
+    def judge(self, likelihoods: Likelihoods, y: np.ndarray) -> np.ndarray:
+        """(m, c) candidates -> (2, m, c) margins, which are at least 0 inside the set, and effective draws.
+
+        A candidate that no single draw would admit does not rest on the weights, and counts all draws.
+        """
+        result = np.empty((2, *y.shape))
+        room = _CELLS // max(self.relative.shape)
+        for rows in _slices(len(y), room // max(1, y.shape[1])):
+            for columns in _slices(y.shape[1], room):
+                table = likelihoods[rows].log_prob(y[rows, columns])
+                judged = self._judge(np.array(table, dtype=float).reshape(len(table), -1))
+                result[:, rows, columns] = judged.reshape(2, *table.shape[1:])
+        return result
+
+    def _judge(self, table: np.ndarray) -> np.ndarray:
+        """(S, c) log likelihoods, which are overwritten -> (2, c)."""
+        top = table.max(axis=0)
+        possible = top > -np.inf
+        table[:, ~possible] = 0
+        table -= np.where(possible, top, 0)
+        # The floor keeps products clear of subnormal numbers, on which matrix products crawl.
+        weights = np.exp(np.maximum(table, -300, out=table), out=table)
+        total, squares = weights.sum(axis=0), np.einsum("sc,sc->c", weights, weights)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            fitted = np.log(weights.T @ self.relative.T) + self.peaks
+            place = len(self.peaks) - self.rank
+            cut = np.partition(fitted, place, axis=1)[:, place] - np.log(total)
+            margin = np.where(possible, top + np.log(squares / total) - cut + _TIE, -np.inf)
+        return np.stack([margin, np.where(top >= cut, total**2 / squares, len(table))])
+
+
+def full_mask(fitted: FittedRows, likelihoods: Likelihoods, classes: int) -> tuple[np.ndarray, np.ndarray]:
+    """(m, K) whether each class is in the set, and (m,) least effective sample sizes over the classes."""
+    shape = len(likelihoods), classes
+    if fitted.rank > len(fitted.peaks):
+        return np.ones(shape, dtype=bool), np.full(shape[0], float(fitted.relative.shape[1]))
+    margins, sizes = fitted.judge(likelihoods, np.tile(np.arange(classes), (shape[0], 1)))
+    return margins >= 0, sizes.min(axis=1)
+
+
+def full_intervals(
+    fitted: FittedRows, likelihoods: Likelihoods, density: Density
+) -> tuple[IntervalSets, np.ndarray]:
+    """The sets, with ends found as roots, and (m,) least effective sample sizes at those ends.
+
+    The predictive `density` only says where to look. For an empty set, the size is at the best candidate.
+    """
+    count = len(likelihoods)
+    sizes = np.full(count, float(fitted.relative.shape[1]))
+    if fitted.rank > len(fitted.peaks):
+        return IntervalSets(np.tile([-np.inf, np.inf], (count, 1))), sizes
+    margin, parts = _Margin(fitted, likelihoods, density), []
+    for rows, profile in profiles(margin):
+        parts.append(profile.intervals(margin[rows], np.zeros(len(profile.mode))))
+        ends = parts[-1].hull()
+        ends = np.where(np.isfinite(ends), ends, profile.mode[:, None])
+        sizes[rows] = fitted.judge(likelihoods[rows], ends)[1].min(axis=1)
+    return join_intervals(parts), sizes
+
+
+def warn_if_degenerate(sizes: np.ndarray, draws: int) -> None:
+    degenerate = sizes < np.clip(draws / 10, 5, 100)
+    if degenerate.any():
+        warnings.warn(
+            f"the importance weights degenerate for {name_rows(degenerate)}: the effective sample size "
+            f"falls to {sizes.min():.1f} of {draws:,} draws, so those sets are unreliable; use more draws, "
+            "or method='split'",
+            stacklevel=4,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class _Margin:
+    """A candidate's margin in the place of a log density, so that the set is its level set at 0."""
+
+    fitted: FittedRows
+    likelihoods: Likelihoods
+    density: Density
+
+    def __len__(self) -> int:
+        return len(self.likelihoods)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> Self:
+        return replace(self, likelihoods=self.likelihoods[rows], density=self.density[rows])
+
+    def log_prob(self, y: np.ndarray) -> np.ndarray:
+        return self.fitted.judge(self.likelihoods, y)[0]
+
+    def knots(self) -> np.ndarray:
+        return self.density.knots()
+
+    def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        return self.density.sample(count, rng)
+
+
+def _slices(count: int, step: int) -> list[slice]:
+    return [slice(start, start + max(1, step)) for start in range(0, count, max(1, step))]
