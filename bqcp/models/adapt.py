@@ -11,7 +11,7 @@ from sklearn.frozen import FrozenEstimator
 
 from bqcp.checks import check_option, count_rows
 from bqcp.conformal.outputs import Outputs
-from bqcp.models.builtin import NAMES, make_model
+from bqcp.models.builtin import NAMES, make_model, model_name
 from bqcp.models.estimators import classifier_outputs, regressor_outputs
 from bqcp.models.precomputed import read_logits, read_predictions, read_probabilities
 
@@ -72,8 +72,13 @@ def _given_outputs(name: str, X: Any, task: str | None) -> Outputs:
     return read(X, multilabel=task == "multilabel")
 
 
-def fit_model(model: Any, X: Any, y: Any, task: str, *, seed: int, confidence: float = 0.9) -> Any:
-    """A fitted clone, with every unset `random_state` seeded. A frozen model is returned as it is."""
+def fit_model(
+    model: Any, X: Any, y: Any, task: str, *, seed: int, confidence: float = 0.9, clusters: Any = None
+) -> Any:
+    """A fitted clone, with every unset `random_state` seeded. A frozen model is returned as it is.
+
+    `clusters` reaches only the model "auto", which holds out rows of its own.
+    """
     if is_frozen(model):
         return model
     if _is_pair(model):
@@ -90,7 +95,7 @@ def fit_model(model: Any, X: Any, y: Any, task: str, *, seed: int, confidence: f
     unset = [key for key, value in params.items() if key.split("__")[-1] == "random_state" and value is None]
     if unset:
         fresh.set_params(**{key: (seed + offset) % 2**32 for offset, key in enumerate(unset)})
-    fresh.fit(X, y)
+    fresh.fit(X, y, **({"clusters": clusters} if model_name(fresh) == "auto" else {}))
     return fresh
 
 

@@ -42,7 +42,8 @@ class AutoModel(BaseEstimator):
             return "lac"
         return "density" if hasattr(self, "stacks_") and self.stacks_[0].shape.pays else "normalized"
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: Any, y: Any, *, clusters: Any = None) -> Self:
+        """`clusters` labels rows that belong together, which are then held out together."""
         check_option("task", self.task, ("regression", "classification", "multilabel"))
         seed = check_count("seed", self.seed, 0)
         classes, targets = self._read_targets(y)
@@ -51,12 +52,14 @@ class AutoModel(BaseEstimator):
         if count_rows(X) < MIN_ROWS:
             raise ValueError(f"the model 'auto' needs at least {MIN_ROWS} rows to fit, got {count_rows(X)}")
         check_limit("class cells for 'auto'", 0 if classes is None else len(classes) * count_rows(X))
+        if clusters is not None:
+            clusters = factorize("clusters", clusters, count_rows(X))[0]
         encoder = TableEncoder().fit(X)
         dense, codes = encoder.dense(X), encoder.wide_codes(X)
         fits = []
         for target in targets:
             count = 0 if classes is None else 2 if self.task == "multilabel" else len(classes)
-            rows = Rows(dense, target, count, seed)
+            rows = Rows(dense, target, count, seed, clusters)
             means, encoded = fit_level_means(codes, rows)
             rows = replace(rows, X=np.hstack([dense, encoded]))
             fits.append((means, *(fit_classes(rows) if count else fit_regression(rows))))

@@ -33,7 +33,7 @@ def _predict(booster: Any, X: np.ndarray, classes: int, rounds: int | None = Non
     return np.hstack([-raw, raw]) / 2 if classes == 2 else raw
 
 
-def fit_boosting(rows: Rows, *, shallow: bool = False) -> tuple[Boosting, np.ndarray] | None:
+def fit_boosting(rows: Rows) -> tuple[Boosting, np.ndarray] | None:
     """The model and its held-out outputs, or None where the budget allows too few rounds to be of use.
 
     All folds stop at one round, chosen by their mean loss, so that no fold's rows choose their own model.
@@ -48,7 +48,7 @@ def fit_boosting(rows: Rows, *, shallow: bool = False) -> tuple[Boosting, np.nda
         "objective": "multiclass" if rows.classes > 2 else "binary" if rows.classes else "l2",
         "num_class": per_round,
         "learning_rate": float(np.clip(20 / rounds, 0.05, 0.15)),
-        "num_leaves": 5 if shallow else int(np.clip(np.sqrt(n / per_round) / 2, 6, 63)),
+        "num_leaves": int(np.clip(np.sqrt(n / per_round) / 2, 6, 63)),
         "min_data_in_leaf": int(np.clip(n // 150, 3, 30)),
         "lambda_l2": 1.0,
         "feature_fraction": float(np.clip(3 / np.sqrt(width), 0.1, 0.7)),

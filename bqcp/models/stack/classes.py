@@ -41,7 +41,7 @@ def _terms(name: str, output: np.ndarray) -> np.ndarray:
     if name == "forest":
         return np.stack([np.log(output + 0.1 / classes), output])
     if name == "kernel":
-        return output[None]
+        return np.stack([output, np.log(np.logaddexp(0, 20 * output) / 20 + 0.1 / classes)])
     return np.log(special.softmax(output, axis=1) + 0.01 / classes)[None]
 
 

@@ -1,5 +1,6 @@
 """Which model families are fitted to a table, and how the fitted parts are stored."""
 
+from collections.abc import Callable
 from dataclasses import fields
 from typing import Any
 
@@ -30,14 +31,23 @@ def fit_members(rows: Rows) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     forest, held_out, importance = fit_forest(rows, trees=240 if n < 10_000 else 96, features=features)
     fits: dict[str, Any] = {
         "forest": (forest, held_out),
-        "kernel": fit_kernel(rows, importance),
+        "kernel": _by_cluster(fit_kernel, rows, importance),
         "linear": fit_linear(rows),
         "boosting": fit_boosting(rows),
         "networks": fit_networks(rows) if n >= 2_000 else None,
-        "gp": fit_process(rows, importance) if not rows.classes and 10 <= n <= 10_000 else None,
+        "gp": _by_cluster(fit_process, rows, importance) if not rows.classes and 10 <= n <= 10_000 else None,
     }
     fits = {name: fit for name, fit in fits.items() if fit is not None}
     return {name: fit[0] for name, fit in fits.items()}, {name: fit[1] for name, fit in fits.items()}
+
+
+def _by_cluster(fit: Callable, rows: Rows, importance: np.ndarray) -> tuple[Any, np.ndarray]:
+    """Leaving one row out hides nothing if its cluster stays in, so clustered rows get real folds."""
+    member, held_out = fit(rows, importance)
+    if rows.clusters is not None:
+        for fitting, held in rows.splits(4):
+            held_out[held] = fit(rows.take(fitting), importance)[0].predict(rows.X[held])
+    return member, held_out
 
 
 def to_state(part: Any) -> Any:

@@ -64,7 +64,7 @@ def fit_shape(rows: Rows, prediction: np.ndarray, scale: np.ndarray) -> tuple[Sh
     if len(rows) >= 100 and len(values) > 1:
         labels, bins = _cut(rows.y, cell)
         leaf = max(int(np.sqrt(len(rows)) / 5), 3)
-        forest, binned, _ = fit_forest(Rows(rows.X, labels, bins.shape[1], rows.seed), trees=96, leaf=leaf)
+        forest, binned, _ = fit_forest(replace(rows, y=labels, classes=bins.shape[1]), trees=96, leaf=leaf)
         richer = Shape(errors, bins, forest, 1.0, False)
         alone = richer._mix(prediction[judged], scale[judged], binned[judged]).log_prob(y)
         shares = np.linspace(0.1, 0.9, 9)
