@@ -1,1 +1,3 @@
-"""The command line."""
+from bqcp.cli.app import main
+
+__all__ = ["main"]

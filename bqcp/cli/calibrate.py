@@ -1,0 +1,135 @@
+"""`bqcp calibrate`: sets for a model from anywhere, given its outputs on labelled rows."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import bqcp
+from bqcp.cli import options
+from bqcp.cli.messages import note
+from bqcp.cli.output import write_fields, write_json
+
+_SCORES = [
+    "absolute",
+    "normalized",
+    "quantile",
+    "two_tailed",
+    "density",
+    "lac",
+    "aps",
+    "raps",
+    "saps",
+    "top_k",
+]
+
+
+@click.command(short_help="Calibrate the outputs of a model written in any language.")
+@click.argument("data", type=options.TABLE)
+@options.target_option
+@options.out_option
+@click.option(
+    "--model",
+    type=click.Choice(["precomputed", "logits"]),
+    default="precomputed",
+    help="logits, if the class columns hold those.",
+)
+@options.task_option
+@click.option(
+    "--conformity-score",
+    type=click.Choice(["auto", *_SCORES]),
+    default="auto",
+    metavar="NAME",
+    help=f"One of {', '.join(_SCORES)}. Default: from the columns.",
+)
+@options.confidence_option
+@options.assurance_option
+@options.by_option
+@options.cluster_option
+@options.drop_option
+@options.seed_option
+@options.json_option
+@options.reading_options
+def calibrate(
+    data: Path,
+    target: str,
+    out: Path,
+    model: str,
+    task: str | None,
+    by: str | None,
+    cluster: str | None,
+    drop: tuple[str, ...],
+    as_json: bool,
+    reading: options.Reading,
+    **settings: Any,
+) -> None:
+    """Calibrate a model's outputs in the table DATA, on rows that the model was not fitted or tuned on.
+
+    For regression, name the columns prediction (with scale, if the model gives one), or lower and upper.
+    For classification, give one column of probabilities for each class, named after it: cat, or p_cat.
+    Then run `bqcp predict DIR` on a table of outputs for new rows.
+    """
+    from bqcp.cli.labelled import Roles, with_outputs
+    from bqcp.cli.layout import REGRESSION_OUTPUTS
+    from bqcp.cli.suspects import warn_of_suspects
+    from bqcp.cli.table import read_table
+
+    names = [name for name in (target, by, cluster, *drop) if name]
+    table = read_table(data, reading, [*names, *REGRESSION_OUTPUTS])
+    rows = with_outputs(table, Roles.find(table, target, by, cluster, drop), task, model == "logits")
+    del table
+    warn_of_suspects(rows, features=False)
+
+    from bqcp.predictors.saving import STUDY
+
+    if (out / STUDY).exists():
+        raise ValueError(f"{out} holds the result of a search; choose another --out")
+    kind = bqcp.ConformalRegressor if rows.task == "regression" else bqcp.ConformalClassifier
+    predictor = kind(model, **settings).conformalize(rows.X, rows.y, by=rows.by, clusters=rows.clusters)
+    summary = _summary(
+        predictor, predictor.predict_set(rows.X, by=None if rows.layout.by is None else rows.by)
+    )
+    rows.layout.attach(predictor)
+    predictor.save(out)
+    if as_json:
+        write_json(summary)
+    else:
+        write_fields(_lines(summary))
+    note(f"Saved in {out}")
+
+
+def _summary(predictor: Any, sets: Any) -> dict[str, Any]:
+    """Named as in the report of `tune`."""
+    from bqcp.conformal.threshold import conformal_rank, coverage_range
+
+    counts = predictor.calibration_.counts
+    fewest = min(counts.values()) if isinstance(counts, dict) else counts
+    rank = conformal_rank(fewest, predictor.confidence, predictor.assurance)
+    return {
+        "task": predictor._task,
+        "score": predictor.score_.name,
+        "confidence": predictor.confidence,
+        "assurance": predictor.assurance,
+        "calibration_rows": counts,
+        "threshold": predictor.threshold_,
+        "size": float(sets.size.mean()),
+        "empty_share": float(sets.empty.mean()),
+        "coverage_range": coverage_range(fewest, rank),
+    }
+
+
+def _lines(summary: dict[str, Any]) -> dict[str, Any]:
+    grouped, assurance = isinstance(summary["threshold"], dict), summary["assurance"]
+    low, high = summary["coverage_range"]
+    return {
+        "guarantee": f"coverage of at least {summary['confidence']:g}"
+        + " in each group" * grouped
+        + (f", with probability {assurance:g}" if assurance else ", on average"),
+        "score": summary["score"],
+        "rows": summary["calibration_rows"],
+        "threshold": summary["threshold"],
+        "mean size": summary["size"],
+        "empty sets": f"{summary['empty_share']:.1%}",
+        "true coverage": f"{low:.3f} to {high:.3f}{' in the smallest group' * grouped}, "
+        "for 90% of calibration samples of this size",
+    }

@@ -1,0 +1,70 @@
+"""`bqcp demo`: the whole path on two tables that need no download."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from bqcp.cli import options
+from bqcp.cli.messages import note
+from bqcp.cli.output import write_fields
+from bqcp.cli.tune import tune_and_save
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@click.command(short_help="See bqcp work on two small tables.")
+@click.option(
+    "--out",
+    type=options.FOLDER,
+    default="bqcp-demo",
+    metavar="DIR",
+    help="Where to save. Default: bqcp-demo.",
+)
+def demo(out: Path) -> None:
+    """Tune and calibrate sets on scikit-learn's diabetes data and on a simulated table, then test them.
+
+    Each gets a folder in DIR with its predictor, its report, and its labelled and held-out rows as CSV.
+    """
+    from sklearn.datasets import load_diabetes
+
+    click.echo("1. Diabetes progression, by a Bayesian linear model whose posterior gives the risk\n")
+    diabetes = load_diabetes(as_frame=True, scaled=False).frame.sample(frac=1, random_state=0)
+    _show(diabetes, 342, out / "diabetes", model="bayes", budget=24)
+    click.echo("\n2. A simulated table with one relevant feature in eight, and noise that grows along it\n")
+    _show(_simulate(3000), 1000, out / "simulated", model="gp", budget=12)
+    click.echo(f"\nNext, try: bqcp predict {out / 'simulated'} {out / 'simulated' / 'held-out.csv'}")
+
+
+def _simulate(rows: int) -> "pd.DataFrame":
+    import numpy as np
+    import pandas as pd
+
+    rng = np.random.default_rng(0)
+    x = rng.uniform(size=rows)
+    return pd.DataFrame({"x": x, "target": np.sin(6 * x) + (0.05 + x**3) * rng.normal(size=rows)}).round(4)
+
+
+def _show(table: "pd.DataFrame", labelled: int, out: Path, **settings: Any) -> None:
+    """Tune on the first rows as `bqcp tune` would, and measure on the others."""
+    from bqcp.cli.labelled import Roles, with_features
+    from bqcp.cli.table import read_table
+
+    out.mkdir(parents=True, exist_ok=True)
+    held_out = table[labelled:]
+    table[:labelled].to_csv(out / "labelled.csv", index=False)
+    held_out.to_csv(out / "held-out.csv", index=False)
+    read = read_table(out / "labelled.csv", options.Reading())
+    rows = with_features(read, Roles.find(read, "target", None, None, ()), "regression", ())
+    predictor = tune_and_save(rows, out, **settings)
+    sets = predictor.predict_set(held_out)
+    click.echo(f"{predictor.report}\n")
+    write_fields(
+        {
+            "held-out rows": len(held_out),
+            "held-out coverage": f"{sets.contains(held_out['target']).mean():.3f}",
+            "held-out mean size": float(sets.size.mean()),
+        }
+    )
+    note(f"The plots are in {out / 'report.html'}")

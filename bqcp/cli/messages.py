@@ -1,0 +1,62 @@
+"""How warnings, errors and interruptions reach the terminal."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import click
+
+
+class BadInput(click.ClickException):
+    exit_code = 2
+
+
+def note(message: str) -> None:
+    click.echo(message, err=True)
+
+
+def quote(text: str) -> str:
+    """A user's text for a message: short, and with control characters escaped."""
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def quote_all(texts: Sequence[str], most: int = 12) -> str:
+    more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
+    return ", ".join(map(quote, texts[:most])) + more
+
+
+def plain_warnings() -> Callable[..., None]:
+    """A `warnings.showwarning` that prints each text once, without a file name or source line."""
+    seen = set()
+
+    def show(message: Warning | str, *_: object, **__: object) -> None:
+        if str(message) not in seen:
+            seen.add(str(message))
+            note(f"Warning: {message}")
+
+    return show
+
+
+@contextmanager
+def plain_messages() -> Iterator[None]:
+    """Show warnings as plain lines, and turn expected failures into a message and an exit status."""
+    with warnings.catch_warnings():
+        warnings.showwarning = plain_warnings()
+        try:
+            yield
+        except KeyboardInterrupt:
+            raise click.exceptions.Exit(130) from None
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except (ValueError, TypeError) as error:
+            raise BadInput(str(error)) from error
+        except (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError) as error:
+            raise BadInput(_describe(error)) from error
+        except OSError as error:
+            raise click.ClickException(_describe(error)) from error
+        except MemoryError as error:
+            raise click.ClickException("out of memory") from error
+
+
+def _describe(error: OSError) -> str:
+    return f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror or error)

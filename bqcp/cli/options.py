@@ -1,0 +1,109 @@
+"""The arguments and flags that several commands share. Nothing here loads a numerical library."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+TABLE = click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path)
+SAVED = click.Path(exists=True, file_okay=False, path_type=Path)
+FOLDER = click.Path(file_okay=False, writable=True, path_type=Path)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the user has settled about a file. None leaves it to the file's contents."""
+
+    separator: str | None = None
+    decimal: str | None = None
+    date_order: str | None = None
+    encoding: str | None = None
+    header_line: int | None = None
+    sheet: str | None = None
+
+
+def _separator(_: click.Context, __: click.Parameter, value: str | None) -> str | None:
+    if value is None:
+        return None
+    value = {"tab": "\t", "\\t": "\t", "space": " "}.get(value, value)
+    if len(value) != 1 or value in '"\r\n':
+        raise click.BadParameter("give one character, or 'tab' or 'space'")
+    return value
+
+
+def _encoding(_: click.Context, __: click.Parameter, value: str | None) -> str | None:
+    try:
+        "a".encode(value or "utf-8")
+    except LookupError:
+        raise click.BadParameter(f"{value!r} is not a known text encoding") from None
+    return value
+
+
+def probability(_: click.Context, parameter: click.Parameter, value: float | None) -> float | None:
+    from bqcp.checks import check_probability
+
+    return None if value is None else check_probability(parameter.opts[0], value)
+
+
+_READING = [
+    click.option("--separator", metavar="CHAR", callback=_separator, help="Between cells; or tab, space."),
+    click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark."),
+    click.option("--date-order", type=click.Choice(["dmy", "mdy", "ymd"]), help="How to read 01/02/03."),
+    click.option("--encoding", metavar="NAME", callback=_encoding, help="Of a file that is not UTF-8."),
+    click.option("--header-line", type=click.IntRange(1), metavar="N", help="The line of column names."),
+    click.option("--sheet", metavar="NAME", help="The sheet of a workbook that has several."),
+]
+
+
+def reading_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the flags that settle how a table is read, and pass them as one argument, `reading`."""
+
+    @functools.wraps(command)
+    def gathered(**arguments: Any) -> None:
+        reading = Reading(**{field.name: arguments.pop(field.name) for field in fields(Reading)})
+        command(reading=reading, **arguments)
+
+    for option in reversed(_READING):
+        option(gathered)
+    return gathered
+
+
+target_option = click.option("--target", required=True, metavar="COL", help="The column of true values.")
+out_option = click.option("--out", required=True, type=FOLDER, metavar="DIR", help="Where to save.")
+task_option = click.option(
+    "--task", type=click.Choice(["regression", "classification"]), help="Default: from the columns."
+)
+confidence_option = click.option(
+    "--confidence",
+    default=0.9,
+    show_default=True,
+    callback=probability,
+    metavar="P",
+    help="The share of sets that hold the true value.",
+)
+assurance_option = click.option(
+    "--assurance",
+    type=float,
+    callback=probability,
+    metavar="P",
+    help="Reach the confidence with this probability, not only on average.",
+)
+by_option = click.option(
+    "--by", metavar="COL", help="Cover each group of this column. Name the target to cover each class."
+)
+cluster_option = click.option(
+    "--cluster", metavar="COL", help="Marks rows that belong together, such as one patient's."
+)
+drop_option = click.option("--drop", multiple=True, metavar="COL", help="Leave a column out. Repeatable.")
+seed_option = click.option(
+    "--seed",
+    default=0,
+    show_default=True,
+    type=click.IntRange(0, 2**32 - 1),
+    metavar="N",
+    help="Fixes every random choice.",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
