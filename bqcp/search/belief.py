@@ -1,0 +1,153 @@
+"""What the trials so far say about every point of the space, and which tried point is best."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from scipy.special import log_ndtr
+from torch import Tensor
+
+from bqcp.search.fitting import fitted_kernel
+from bqcp.search.model import IntegratedModel
+from bqcp.search.outcomes import Mean, MeanSize, Outcome, Standard, Worst, standard_sizes
+from bqcp.search.problem import Problem, by_codes, stack_nodes
+from bqcp.search.region import worst_nodes
+from bqcp.search.space import Codes
+from bqcp.search.surrogate import Surrogate
+from bqcp.search.trials import Best, Record
+
+_BEATEN = 0.67  # standard deviations by which the start must be beaten: odds of three to one
+
+
+class Prediction(NamedTuple):
+    """Posterior moments at m points, in the user's units: (m,), (m, m), (m, risks) and (m, risks)."""
+
+    size_mean: np.ndarray
+    size_cov: np.ndarray
+    risk_mean: np.ndarray
+    risk_std: np.ndarray
+
+
+class Belief:
+    """One GP for the size, one for each risk, and one for the chance of failure once a trial has failed.
+
+    It is a function of the trials and of `fit`, the stored hyperparameters. A `final` belief is for
+    reporting: it is fitted to every finished trial, and takes no credit for pending ones.
+    """
+
+    def __init__(self, problem: Problem, records: list[Record], fit: bytes | None, final: bool) -> None:
+        self.problem, self._final = problem, final
+        self._previous: dict[str, Any] = json.loads(fit) if fit else {}
+        self._fits: dict[str, Any] = {}
+        self.done, self.failed, self.pending = (
+            [record for record in records if record.state == state] for state in ("done", "failed", "pending")
+        )
+        rows = self.done if final else self.done + self.failed + self.pending
+        self._nodes, self._x = stack_nodes(rows), problem.features([record.codes for record in rows])
+
+        standard, warp = standard_sizes(self._x.new_tensor([record.size for record in self.done]))
+        self.size = MeanSize(self._surrogate("size", standard), standard, warp, problem.support)
+
+        self.risks, self.bounds = np.empty((len(self.done), 0)), np.empty(0)
+        if problem.max_risk is not None:
+            self.risks = np.array([np.ravel(record.risk) for record in self.done])
+            self.bounds = np.broadcast_to(problem.max_risk, self.risks.shape[1])
+        self.constraints = [self._risk(column) for column in range(len(self.bounds))]
+
+        self.failure = None
+        if self.failed and not final:
+            standard = Standard(self._x.new_tensor([0.0] * len(self.done) + [1.0] * len(self.failed)))
+            self.failure = Mean(self._surrogate("failure", standard), standard)
+
+    @property
+    def fit(self) -> bytes:
+        return json.dumps(self._fits).encode()
+
+    def model(self) -> IntegratedModel:
+        """Output 0 is the size. The others are constraints, met at or below zero."""
+        limits = list(zip(self.constraints, self.bounds, strict=True))
+        if self.failure is not None:
+            limits.append((self.failure, 0.5))
+        zeros = [(bound - outcome.standard.centre) / outcome.standard.scale for outcome, bound in limits]
+        return IntegratedModel([self.size, *(outcome for outcome, _ in limits)], [0.0, *zeros])
+
+    def predict(self, codes: Sequence[Codes]) -> Prediction:
+        x = self.problem.features(codes)
+        size_mean, size_cov = (part.numpy() for part in self.size.unwarped(x))
+        risk_mean, risk_std = np.empty((2, len(x), len(self.bounds)))
+        for column, outcome in enumerate(self.constraints):
+            mean, variance = (part.flatten().numpy() for part in outcome.moments(x[:, None]))
+            risk_mean[:, column] = outcome.standard.centre + outcome.standard.scale * mean
+            risk_std[:, column] = outcome.standard.scale * np.sqrt(variance.clip(0))
+        # A GP has no bounds, but values that were never negative should not be reported so.
+        if min(record.size or 0.0 for record in self.done) >= 0:
+            size_mean = size_mean.clip(0)
+        risk_mean = np.where((self.risks >= 0).all(axis=0), risk_mean.clip(0), risk_mean)
+        prediction = Prediction(size_mean, size_cov, risk_mean, risk_std)
+        self._overwrite_known(codes, prediction)
+        return prediction
+
+    def best(self) -> Best:
+        codes = self.best_codes()
+        prediction = self.predict([codes])
+        risks = prediction.risk_mean[0]
+        risk = None if not len(risks) else risks if np.ndim(self.done[0].risk) else float(risks[0])
+        feasible = bool(self.meets(risks))
+        return Best(self.problem.space.decode(codes), float(prediction.size_mean[0]), risk, feasible)
+
+    def best_codes(self) -> Codes:
+        done, failed = by_codes(self.done), by_codes(self.failed)
+        tried = [codes for codes in done if len(done[codes]) > len(failed.get(codes, ()))] or list(done)
+        sizes, covariance, risks, risk_std = self.predict(tried)
+        feasible = self.meets(risks)
+        if not feasible.any():
+            spread = [outcome.standard.scale for outcome in self.constraints]
+            return tried[int(log_ndtr((self.bounds - risks) / spread).sum(axis=1).argmax())]
+        winner = int(np.where(feasible, sizes, np.inf).argmin())
+        if self.problem.starts and self.problem.starts[0] in tried:
+            start = tried.index(self.problem.starts[0])
+            variance = covariance[start, start] + covariance[winner, winner] - 2 * covariance[start, winner]
+            margin = _BEATEN * np.sqrt(max(variance, 0)) + 1e-7 * abs(sizes[start])
+            if feasible[start] and sizes[start] - sizes[winner] <= margin:
+                winner = start
+        return tried[winner]
+
+    def meets(self, risks: np.ndarray) -> np.ndarray:
+        """Whether risks (..., risks) are all within their bounds, up to rounding."""
+        return (risks <= self.bounds + 1e-8 * np.abs(self.bounds)).all(axis=-1)
+
+    def _surrogate(self, name: str, standard: Standard) -> Surrogate:
+        y = standard.values
+        nodes, x = self._nodes[: len(y)], self._x[: len(y)]
+        kernel, self._fits[name] = fitted_kernel(
+            self.problem, nodes, x, y, self._previous.get(name), self._final
+        )
+        return Surrogate(kernel, self._nodes, self._x, y)
+
+    def _risk(self, column: int) -> Outcome:
+        standard = Standard(torch.from_numpy(self.risks[:, column]))
+        surrogate = self._surrogate(f"risk {column}", standard)
+        if self.problem.worst:
+            return Worst(surrogate, standard, worst_nodes(self.problem, surrogate))
+        return Mean(surrogate, standard)
+
+    def _overwrite_known(self, codes: Sequence[Codes], prediction: Prediction) -> None:
+        """Params that were tried at every θ need no model.
+
+        The exception is a single θ and a continuous space: there neighbours still average out noise.
+        """
+        problem, groups = self.problem, by_codes(self.done)
+        if problem.theta_count == 1 and problem.space.count == np.inf:
+            return
+        for row, point in enumerate(codes):
+            records = groups.get(point, [])
+            if len(records) < problem.theta_count:
+                continue
+            masses: Tensor = problem.measure._law.mass(stack_nodes(records))
+            prediction.size_mean[row] = masses.numpy() @ np.array([record.size for record in records])
+            prediction.size_cov[row] = prediction.size_cov[:, row] = prediction.risk_std[row] = 0
+            if len(self.bounds):
+                risks = np.array([np.ravel(record.risk) for record in records])
+                prediction.risk_mean[row] = risks.max(axis=0) if problem.worst else masses.numpy() @ risks

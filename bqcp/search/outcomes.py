@@ -1,0 +1,98 @@
+"""The quantities that the search compares, each a GP over x: a mean, a worst case, and the mean size."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from bqcp.search.surrogate import Surrogate
+from bqcp.search.warp import SizeWarp
+
+_PESSIMISM = 0.7  # far from every trial, sizes are expected this many standard deviations above their mean
+
+
+class Standard:
+    """Values (n,) at unit variance. Constant values get a tiny scale, and so a confident posterior."""
+
+    def __init__(self, values: Tensor, offset: float = 0.0) -> None:
+        self.scale = max(values.std(correction=0).item(), 1e-9 * values.abs().max().item()) or 1e-9
+        self.centre = values.mean().item() + offset * self.scale
+        self.values = (values - self.centre) / self.scale
+
+
+class Outcome(Protocol):
+    surrogate: Surrogate
+    standard: Standard
+
+    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean (..., q) and covariance (..., q, q) at x (..., q, columns), in standard units."""
+
+
+class Mean:
+    def __init__(self, surrogate: Surrogate, standard: Standard) -> None:
+        self.surrogate, self.standard = surrogate, standard
+
+    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.surrogate.integrated(x)
+
+
+class Worst:
+    """At each x, the GP at whichever of `nodes` (S, d) has the largest mean there."""
+
+    def __init__(self, surrogate: Surrogate, standard: Standard, nodes: Tensor) -> None:
+        self.surrogate, self.standard, self.nodes = surrogate, standard, nodes
+        self._k_theta = surrogate.kernel.theta.forward(nodes, surrogate.nodes)
+
+    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.surrogate.at(self.nodes[self.surrogate.sweep(x, self._k_theta).argmax(-1)], x)
+
+
+class MeanSize:
+    """The warp of the mean size, from a GP of the warped size.
+
+    The closed form gives the mean of the warped size, whose optimum can lie elsewhere. Two terms close the
+    gap. One unwarps the GP's mean at each node of `support` and averages. The other is a smearing estimate
+    from nearby residuals, for the variation over θ that the GP does not resolve.
+    """
+
+    def __init__(
+        self, surrogate: Surrogate, standard: Standard, warp: SizeWarp, support: tuple[Tensor, Tensor]
+    ) -> None:
+        self.surrogate, self.standard, self.warp = surrogate, standard, warp
+        nodes, self._masses = support
+        theta, count = surrogate.kernel.theta, len(surrogate.y)
+        self._k_theta = theta.forward(nodes, surrogate.nodes)
+
+        cross, own = self._k_theta[:, :count], theta.forward(nodes, nodes, diag=True)
+        seen = surrogate.k_theta[:count, :count] + 1e-4 * torch.eye(count, dtype=cross.dtype)
+        unresolved = self._masses @ (own - (cross * torch.linalg.solve(seen, cross.T).T).sum(1))
+        _, b, c, noise = surrogate.kernel.variances()
+        residuals = (noise + unresolved.clamp(0, 1) * (b + c)) * surrogate.weights[:count]
+        self._residuals = (standard.scale * residuals).clamp(-10, 10)
+        self._ceiling = surrogate.y.max()
+
+    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        mean, covariance = self.surrogate.integrated(x)
+        centre, scale = self.standard.centre, self.standard.scale
+        by_node = self.surrogate.sweep(x, self._k_theta)
+        by_node = by_node + (mean - by_node @ self._masses)[..., None]
+        logs = self.warp.to_log(centre + scale * by_node.minimum(mean[..., None].maximum(self._ceiling)))
+        log_mean = torch.logsumexp(logs + self._masses.log(), -1)
+
+        near = self.surrogate._to_rows(x)[..., : len(self._residuals)].square()
+        near = near / near.sum(-1, keepdim=True).clamp_min(1)
+        smear = torch.log1p(near @ torch.expm1(self._residuals)) - near @ self._residuals
+        return (self.warp.from_log(log_mean + smear) - centre) / scale, covariance
+
+    def unwarped(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean (m,) and covariance (m, m) of the mean size at x (m, columns), in its own units."""
+        mean, covariance = self.moments(x)
+        covariance = covariance * self.standard.scale**2
+        logs = self.warp.to_log(self.standard.centre + self.standard.scale * mean)
+        shifted = torch.exp(logs + covariance.diagonal() / 2)
+        return shifted - self.warp.shift, torch.outer(shifted, shifted) * torch.expm1(covariance)
+
+
+def standard_sizes(sizes: Tensor) -> tuple[Standard, SizeWarp]:
+    warp = SizeWarp(sizes)
+    return Standard(warp(sizes), _PESSIMISM), warp

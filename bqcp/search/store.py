@@ -1,0 +1,118 @@
+"""A study's trials in SQLite. Each change is one transaction, so a kill loses only trials in flight."""
+
+import json
+import os
+from typing import Any
+
+import numpy as np
+
+from bqcp.search.presence import Presence
+from bqcp.search.space import OMITTED, Codes
+from bqcp.search.trials import Outcome, Record
+from bqcp.storage.database import Database
+
+VERSION = 1
+
+# `codes` is a JSON list with one number a knob, in order of name, and null for an omitted knob. `node` is
+# θ in the measure's own coordinates, as little-endian float64. `fit` holds the hyperparameters that chose
+# the trial; it only saves time, and one that does not suit the surrogate is ignored.
+_SCHEMA = """
+CREATE TABLE trials (
+    number INTEGER PRIMARY KEY,
+    codes TEXT NOT NULL,
+    node BLOB NOT NULL,
+    state TEXT NOT NULL DEFAULT 'pending' CHECK (state IN ('pending', 'done', 'failed')),
+    size REAL,
+    risk TEXT NOT NULL DEFAULT 'null',
+    error TEXT,
+    owner TEXT,
+    crashes INTEGER NOT NULL DEFAULT 0
+);
+CREATE TABLE artifacts (number INTEGER PRIMARY KEY, artifact BLOB NOT NULL);
+CREATE TABLE fits (number INTEGER PRIMARY KEY, fit BLOB NOT NULL);
+"""
+
+
+class Store:
+    def __init__(self, path: str | os.PathLike | None, identity: dict[str, Any]) -> None:
+        self.database = Database(path, "study", VERSION, _SCHEMA, identity)
+        self.presence = Presence(self.database.path)
+        self._knobs = len(identity["space"])
+        self._settled: list[Record] = []
+
+    def records(self) -> list[Record]:
+        """Every trial, in order. A finished trial never changes, so the leading ones are read once."""
+        with self.database.transaction() as connection:
+            records = list(self._settled)
+            rows = connection.execute("SELECT * FROM trials WHERE number >= ? ORDER BY 1", [len(records)])
+            for row in rows.fetchall():
+                records.append(self._read(len(records), row))
+            waiting = (record.number for record in records if record.state == "pending")
+            self._settled = records[: next(waiting, len(records))]
+        return records
+
+    def add(
+        self, number: int, codes: Codes, node: np.ndarray, owner: str | None, fit: bytes | None
+    ) -> Record:
+        text = json.dumps([None if code == OMITTED else code for code in codes])
+        with self.database.transaction() as connection:
+            connection.execute(
+                "INSERT INTO trials (number, codes, node, owner) VALUES (?, ?, ?, ?)",
+                [number, text, node.astype("<f8").tobytes(), owner],
+            )
+            if fit is not None:
+                connection.execute("DELETE FROM fits")
+                connection.execute("INSERT INTO fits VALUES (?, ?)", [number, fit])
+        return Record(number, codes, node, "pending", None, None, None, owner, 0)
+
+    def finish(self, number: int, outcome: Outcome) -> None:
+        """Does nothing to a trial that is already finished."""
+        state = "done" if outcome.error is None else "failed"
+        with self.database.transaction() as connection:
+            changed = connection.execute(
+                "UPDATE trials SET state = ?, size = ?, risk = ?, error = ?, owner = NULL "
+                "WHERE number = ? AND state = 'pending'",
+                [state, outcome.size, json.dumps(outcome.risk), outcome.error, number],
+            ).rowcount
+            if changed and outcome.artifact is not None:
+                connection.execute("INSERT INTO artifacts VALUES (?, ?)", [number, outcome.artifact])
+
+    def claim(self, number: int, owner: str) -> None:
+        with self.database.transaction() as connection:
+            connection.execute("UPDATE trials SET owner = ? WHERE number = ?", [owner, number])
+
+    def count_crash(self, number: int) -> None:
+        with self.database.transaction() as connection:
+            connection.execute("UPDATE trials SET crashes = crashes + 1 WHERE number = ?", [number])
+
+    def artifact(self, number: int) -> bytes | None:
+        with self.database.transaction() as connection:
+            row = connection.execute("SELECT artifact FROM artifacts WHERE number = ?", [number]).fetchone()
+        return row and row[0]
+
+    def last_fit(self) -> bytes | None:
+        with self.database.transaction() as connection:
+            row = connection.execute("SELECT fit FROM fits").fetchone()
+        return row and row[0]
+
+    def _read(self, expected: int, row: tuple[Any, ...]) -> Record:
+        try:
+            number, text, node, state, size, risk, error, owner, crashes = row
+            codes = tuple(OMITTED if code is None else float(code) for code in json.loads(text))
+            if number != expected or len(codes) != self._knobs:
+                raise ValueError("it is missing or does not fit the space")
+            if state == "done" and not np.isfinite(np.append(size, json.loads(risk) or 0.0)).all():
+                raise ValueError(f"its size is {size} and its risk {risk}")
+            return Record(
+                number,
+                codes,
+                np.frombuffer(node, "<f8"),
+                state,
+                size,
+                json.loads(risk),
+                error,
+                owner,
+                crashes,
+            )
+        except (TypeError, ValueError) as cause:
+            raise ValueError(f"{self.database.path} is damaged at trial {expected} ({cause})") from cause
