@@ -15,8 +15,8 @@ from bqcp.checks import check_count, check_option
 from bqcp.limits import check_limit
 from bqcp.quadrature.measures import Measure
 from bqcp.search.belief import Belief, Prediction
-from bqcp.search.problem import Problem
 from bqcp.search.plots import plot_study
+from bqcp.search.problem import Problem
 from bqcp.search.proposal import propose
 from bqcp.search.run import Run
 from bqcp.search.space import Dimension, Space
