@@ -10,7 +10,7 @@ from statistics import median_high
 import numpy as np
 import pyarrow as pa
 
-from bqcp.limits import check_limit
+from bqcp.limits import LIMITS, check_limit
 
 Row = tuple[int, list[str]]  # the line on which it starts, and its cells
 
@@ -42,8 +42,8 @@ def gather(
     rows = (row for row in rows if row[0] >= (header_line or 1) and any(map(str.strip, row[1])))
     head = []
     for row in islice(rows, _HEAD):
-        check_limit("columns", len(row[1]))
-        head.append(row)
+        check_limit("columns", _extent(row[1]))
+        head.append((row[0], row[1][: LIMITS["columns"]]))
     if not head:
         raise ValueError(f"there is nothing from line {header_line} on" if header_line else "it is empty")
     start = 0 if header_line else _find_header(head, expect)
@@ -54,7 +54,7 @@ def gather(
             "if that is wrong, give --header-line",
             stacklevel=1,
         )
-    width = max(i for i, name in enumerate(names, 1) if name.strip())
+    width = _extent(names)
     check_limit("cells", (line_count - header) * width)
 
     def whole(line: int, cells: list[str]) -> list[str]:
@@ -67,18 +67,23 @@ def gather(
             )
         return cells[:width] + [""] * (width - len(cells))
 
-    body = chain(head[start + 1 :], rows)
+    below = chain(head[start + 1 :], rows)
+    body = (row if len(row[1]) == width else (row[0], whole(*row)) for row in below)
     parts: list[list[pa.Array]] = [[] for _ in range(width)]
     lines, count = [np.empty(0, int)], 0
     while block := list(islice(body, max(200, _BLOCK_CELLS // width))):
         count += len(block)
+        check_limit("rows", count)
         check_limit("cells", count * width)
         lines.append(np.array([line for line, _ in block]))
-        even = (cells if len(cells) == width else whole(line, cells) for line, cells in block)
-        for part, column in zip(parts, zip(*even, strict=True), strict=True):
+        for part, column in zip(parts, zip(*(cells for _, cells in block), strict=True), strict=True):
             part.append(pa.array(column, pa.large_string()))
     columns = [pa.chunked_array(parts.pop(0), pa.large_string()).combine_chunks() for _ in range(width)]
     return Cells(names[:width], columns, np.concatenate(lines), separator)
+
+
+def _extent(cells: list[str]) -> int:
+    return next(i for i in range(len(cells), 0, -1) if cells[i - 1].strip())
 
 
 def _find_header(head: list[Row], expect: Collection[str]) -> int:

@@ -5,7 +5,7 @@ import io
 import sys
 import warnings
 import zipfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -32,10 +32,13 @@ def read_cells(path: Path, reading: Reading, expect: Collection[str]) -> Cells:
         check_limit("bytes", file.seek(0, io.SEEK_END))
         file.seek(0)
         if suffix in (".parquet", ".pq"):
-            return _parquet(file)
+            return _parquet(file, reading.decimal or ".")
         if suffix in (".xlsx", ".xlsm"):
-            return gather(_sheet_rows(file, reading.sheet), reading.header_line, expect)
-        return _delimited(file, reading, expect)
+            return gather(
+                _sheet_rows(file, reading.sheet, reading.decimal or "."), reading.header_line, expect
+            )
+        with io.TextIOWrapper(file, reading.encoding or "utf-8-sig") as text:
+            return _delimited(text, reading, expect)
 
 
 @contextmanager
@@ -52,10 +55,9 @@ def _open(path: Path) -> Iterator[IO[bytes]]:
             yield copy
 
 
-def _delimited(file: IO[bytes], reading: Reading, expect: Collection[str]) -> Cells:
+def _delimited(text: IO[str], reading: Reading, expect: Collection[str]) -> Cells:
     import clevercsv
 
-    text = io.TextIOWrapper(file, reading.encoding or "utf-8-sig")
     try:
         lines = sum(block.count("\n") for block in iter(lambda: text.read(_BLOCK), ""))
     except UnicodeError as error:
@@ -67,7 +69,7 @@ def _delimited(file: IO[bytes], reading: Reading, expect: Collection[str]) -> Ce
     text.seek(0)
     sample = "".join(islice(io.StringIO(text.read(1 << 15)), (reading.header_line or 1) - 1, 100))
     if "\0" in sample:
-        raise ValueError("this is not plain text; if it is UTF-16, give --encoding utf-16-le")
+        raise ValueError("it holds NUL characters; if it is UTF-16 text, give --encoding utf-16-le")
     separator = reading.separator
     if separator is None:
         dialect = clevercsv.Sniffer().sniff(sample, delimiters=[",", ";", "\t", "|"])
@@ -107,7 +109,7 @@ def _damage(kind: str) -> Iterator[None]:
         raise ValueError(f"this is not a readable {kind} file ({error})") from error
 
 
-def _sheet_rows(file: IO[bytes], name: str | None) -> Iterator[Row]:
+def _sheet_rows(file: IO[bytes], name: str | None, mark: str) -> Iterator[Row]:
     import openpyxl
 
     with _damage("xlsx"):
@@ -126,19 +128,21 @@ def _sheet_rows(file: IO[bytes], name: str | None) -> Iterator[Row]:
         raise ValueError(f"choose a sheet with --sheet: {quote_all([sheet.title for sheet in filled])}")
     with _damage("xlsx"):
         for line, row in enumerate(chosen[0].iter_rows(), 1):
-            yield line, [_cell_text(cell) for cell in row]
+            yield line, [_cell_text(cell, mark) for cell in row]
 
 
-def _cell_text(cell: Any) -> str:
+def _cell_text(cell: Any, mark: str) -> str:
     value = cell.value
     if value is None:
         return ""
+    if isinstance(value, float):
+        return str(value).replace(".", mark)
     if type(value) is int and set(cell.number_format) == {"0"}:  # 7 shown as 007
         return str(value).zfill(len(cell.number_format))
     return str(value).removesuffix(" 00:00:00") if cell.is_date else str(value)
 
 
-def _parquet(file: IO[bytes]) -> Cells:
+def _parquet(file: IO[bytes], mark: str) -> Cells:
     import pyarrow.parquet as pq
 
     with _damage("Parquet"):
@@ -151,15 +155,16 @@ def _parquet(file: IO[bytes]) -> Cells:
     with _damage("Parquet"):
         table = source.read(use_threads=False)
     names = ["" if name.startswith("__index_level_") else name for name in table.column_names]
-    columns = list(_parquet_text(table.column_names, table.columns))
+    columns = [_parquet_text(name, table[i], mark) for i, name in enumerate(table.column_names)]
     return Cells(names, columns, lines=None)
 
 
-def _parquet_text(names: Iterable[str], columns: Iterable[pa.ChunkedArray]) -> Iterator[pa.Array]:
-    for name, column in zip(names, columns, strict=True):
-        try:
-            text = column.cast(pa.large_string()).combine_chunks().fill_null("")
-        except pa.ArrowException:
-            warnings.warn(f"column {quote(name)} holds {column.type} and is read as empty", stacklevel=1)
-            text = pa.repeat(pa.scalar("", pa.large_string()), len(column))
-        yield pc.utf8_capitalize(text) if pa.types.is_boolean(column.type) else text
+def _parquet_text(name: str, column: pa.ChunkedArray, mark: str) -> pa.Array:
+    try:
+        text = column.cast(pa.large_string()).combine_chunks().fill_null("")
+    except pa.ArrowException:
+        warnings.warn(f"column {quote(name)} holds {column.type} and is read as empty", stacklevel=1)
+        return pa.repeat(pa.scalar("", pa.large_string()), len(column))
+    if pa.types.is_floating(column.type) or pa.types.is_decimal(column.type):
+        return pc.replace_substring(text, ".", mark)
+    return pc.utf8_capitalize(text) if pa.types.is_boolean(column.type) else text

@@ -1,5 +1,6 @@
 """How warnings, errors and interruptions reach the terminal."""
 
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -49,13 +50,18 @@ def plain_messages() -> Iterator[None]:
         except BrokenPipeError:
             raise  # click ends quietly
         except (ValueError, TypeError) as error:
-            raise BadInput(str(error)) from error
+            raise BadInput(_as_flags(str(error))) from error
         except (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError) as error:
             raise BadInput(_describe(error)) from error
         except OSError as error:
             raise click.ClickException(_describe(error)) from error
         except MemoryError as error:
             raise click.ClickException("out of memory") from error
+
+
+def _as_flags(message: str) -> str:
+    """The library's advice, as it is typed on the command line."""
+    return re.sub(r"(?<=use )(model|task)='(\w+)'", r"--\1 \2", message)
 
 
 def _describe(error: OSError) -> str:

@@ -42,9 +42,13 @@ class Numerals:
 
     @cached_property
     def mark(self) -> str | None:
-        """The decimal mark under which more cells are numbers, if there is one."""
+        """The decimal mark under which more cells are numbers, unless a few would overrule many."""
         point, comma = (np.count_nonzero(self.valid[mark]) for mark in ".,")
-        return None if point == comma else "." if point > comma else ","
+        if point == comma:
+            return None
+        mark = "." if point > comma else ","
+        overruled = self.valid["."] & self.valid[","] & matches(self.text, f".*[{_other(mark)}].*")
+        return None if overruled.sum() > abs(point - comma) else mark
 
     def most(self, found: np.ndarray) -> bool:
         """Whether these are at least half of the cells that hold a value."""

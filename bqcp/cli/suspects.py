@@ -46,9 +46,11 @@ def _row_id(column: pd.Series) -> Iterator[str]:
 
 def _copy(column: pd.Series, target: pd.Series, task: str) -> Iterator[str]:
     if task == "regression":
+        step = 1 + len(column) // 5000  # ranks are slow, and a sample shows a copy as well
+        column, target = column.iloc[::step], target.iloc[::step]
         varies = column.dtype.kind == "f" and column.count() >= _FEWEST_ROWS and column.min() < column.max()
         with np.errstate(all="ignore"):
-            copies = varies and abs(column.corr(target, method="spearman")) > 0.9999
+            copies = varies and target.nunique() > 1 and abs(column.corr(target, method="spearman")) > 0.9999
     else:
         codes, levels = pd.factorize(column, use_na_sentinel=False)
         classes, labels = pd.factorize(target)
@@ -84,7 +86,7 @@ def _spellings(column: pd.Series) -> Iterator[str]:
     for label in map(str, column.dropna().unique()[:1000]):
         key = re.sub(r"\.0*$", "", fold(label))
         if len(key) > 1 - key.isdigit() and first.setdefault(key, label) != label:
-            yield f"column {_name(column)} has both {quote(first[key])} and {quote(label)}, which are kept apart"
+            yield f"column {_name(column)} has both {quote(first[key])} and {quote(label)}; they differ"
             return
 
 

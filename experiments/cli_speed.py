@@ -1,0 +1,91 @@
+"""Wall time, peak memory, coverage and size of real `bqcp` processes."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import pandas as pd
+
+from experiments.common import mean_and_error, options, publish
+
+
+def simulate(rows: int, seed: int = 0) -> pd.DataFrame:
+    """Twenty features of mixed kinds, and the target."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(rows, 18))
+    site = rng.integers(5, size=rows)
+    mean = np.sin(2 * x[:, 0]) + x[:, 1] * x[:, 2] + x[:, 3:8].sum(axis=1) / 3 + site / 2
+    target = mean + (0.2 + 0.5 * np.abs(x[:, 4])) * rng.normal(size=rows)
+    x[rng.uniform(size=rows) < 0.05, 5] = np.nan
+    return (
+        pd.DataFrame(x.round(4))
+        .add_prefix("x")
+        .assign(
+            site=np.array(list("abcde"))[site],
+            day=np.datetime64("2024-01-01") + rng.integers(365, size=rows),
+            target=target.round(4),
+        )
+    )
+
+
+def run(folder: Path, *arguments: object) -> tuple[float, float]:
+    """Seconds and peak megabytes of one command, whose output is left in `folder`."""
+    command = [sys.executable, "-m", "bqcp", *map(str, arguments)]
+    with (folder / "stdout").open("w") as stdout, (folder / "stderr").open("w") as stderr:
+        start = time.perf_counter()
+        process = subprocess.Popen(command, stdout=stdout, stderr=stderr)
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise RuntimeError((folder / "stderr").read_text())
+    return time.perf_counter() - start, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+
+
+def measure(name: str, table: pd.DataFrame, labelled: int, model: str) -> dict:
+    """Tune on the first rows of a table whose last column is the target, and predict the others."""
+    target = table.columns[-1]
+    with TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        old, new, out = folder / "labelled.csv", folder / "new.csv", folder / "out"
+        table[:labelled].to_csv(old, index=False)
+        table[labelled:].drop(columns=target).to_csv(new, index=False)
+        seconds, memory = run(folder, "tune", old, "--target", target, "--out", out, "--model", model)
+        predict_seconds, _ = run(folder, "predict", out, new)
+        sets = pd.read_csv(folder / "stdout")
+    covered = [
+        any(low <= y <= high for low, high in json.loads(text))
+        for text, y in zip(sets["set"], table[target][labelled:], strict=True)
+    ]
+    return {
+        "table": name,
+        "labelled rows": f"{labelled:,}",
+        "model": model,
+        "tune, s": f"{seconds:.0f}",
+        "tune, MB": f"{memory:,.0f}",
+        "new rows": f"{len(sets):,}",
+        "predict, s": f"{predict_seconds:.1f}",
+        "coverage": mean_and_error(covered),
+        "mean size": f"{sets['size'].mean():.3g}",
+    }
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = options(__doc__, data=True)
+    parser.add_argument("--large", action="store_true", help="run only the table of 100,000 rows")
+    args = parser.parse_args(argv)
+    if args.large:
+        publish("cli_speed_large", [measure("simulated", simulate(120_000), 100_000, "auto")], args.write)
+        return
+    concrete = pd.read_csv(args.data / "concrete.csv").sample(frac=1, random_state=0)
+    rows = [measure("concrete", concrete, len(concrete) * 4 // 5, model) for model in ("bayes", "gp", "auto")]
+    rows.append(measure("simulated", simulate(3_000), 1_000, "auto"))
+    publish("cli_speed", rows, args.write)
+
+
+if __name__ == "__main__":
+    main()
