@@ -1,0 +1,218 @@
+"""The correction: from rows that nothing was fitted or tuned on to thresholds that carry a guarantee."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bqcp.conformal.fitted import Calibration, WeightedScores, add_offsets
+from bqcp.conformal.guarantee import Guarantee
+from bqcp.conformal.interval_scores import TwoTailed
+from bqcp.conformal.label_scores import LabelScore, worst_true
+from bqcp.conformal.labels import factorize, name_labels, plain, positions, rows_by_code
+from bqcp.conformal.nested import Score
+from bqcp.conformal.outputs import Outputs
+from bqcp.conformal.risk import is_controlled, no_threshold_holds, smallest_threshold
+from bqcp.conformal.threshold import check_scores, check_weights, order_statistic, rows_needed, too_few_rows
+from bqcp.limits import check_limit
+
+__all__ = ["Calibration", "Guarantee", "calibrate"]
+
+
+@dataclass(frozen=True)
+class _Cells:
+    """The L groups or classes, and the entries that belong to them. A multilabel row may have several."""
+
+    by: str | None
+    labels: list
+    codes: np.ndarray  # (m,) each entry's label
+    rows: np.ndarray | slice  # each entry's row
+    offsets: np.ndarray | None  # (L,) if one correction is shared
+
+    @property
+    def separate(self) -> bool:
+        return self.by is not None and self.offsets is None
+
+    @property
+    def shifts(self) -> np.ndarray:
+        return np.zeros(len(self.labels)) if self.offsets is None else self.offsets
+
+    def members(self) -> list:
+        """The entries behind each correction."""
+        return rows_by_code(self.codes, len(self.labels)) if self.separate else [slice(None)]
+
+
+def calibrate(
+    score: Score,
+    outputs: Outputs,
+    y: np.ndarray,
+    guarantee: Guarantee,
+    *,
+    groups: Any = None,
+    per_class: bool = False,
+    weights: Any = None,
+    offsets: Mapping | None = None,
+    floor: float | Mapping | None = None,
+    allow_empty: bool = True,
+) -> Calibration:
+    """Thresholds with which the score's sets meet the guarantee.
+
+    Args:
+        y: (n,) encoded targets, or the (n, K) table of a multilabel task.
+        groups, per_class: give each of the (n,) group labels, or each class, a threshold of its own.
+        weights: (n,) likelihood ratios under covariate shift.
+        offsets: a threshold for each group or class, all moved by one shared correction, so that the
+            guarantee is marginal. A label that is left out takes the median offset.
+        floor: a number, or one for each label, that thresholds are raised to.
+        allow_empty: whether the sets that a loss is measured on may be empty.
+    """
+    if len(y) != len(outputs):
+        raise ValueError(f"X has {len(outputs):,} rows but y has {len(y):,}")
+    cells = _cells(outputs, y, groups, per_class, offsets)
+    floors = _per_label(floor, cells.labels, -math.inf)
+    counts = np.bincount(cells.codes, minlength=len(cells.labels))
+    weighted = None
+    if weights is not None:
+        weighted = _weighted(score, outputs, y, guarantee, cells, weights, floors)
+        table = weighted.thresholds(np.arange(len(counts)), np.full(len(counts), weighted.weights.mean()))
+    else:
+        if guarantee.loss is None:
+            deltas = _cover(score, outputs, y, guarantee, cells)
+        else:
+            deltas = _control_risk(score, outputs, y, guarantee, cells, allow_empty)
+        deltas = np.broadcast_to(deltas, (len(counts), deltas.shape[1]))
+        table = np.maximum(add_offsets(deltas, cells.shifts), floors[:, None])
+    if np.isposinf(table).any():
+        sizes = counts if cells.separate else np.array([len(y)])
+        warnings.warn(
+            _why_infinite(score, guarantee, cells, table, sizes, weighted is not None), stacklevel=3
+        )
+    return Calibration(cells.by, cells.labels, table, counts, weighted)
+
+
+def _cells(outputs: Outputs, y: np.ndarray, groups: Any, per_class: bool, offsets: Mapping | None) -> _Cells:
+    rows: np.ndarray | slice = slice(None)
+    if per_class:
+        if groups is not None or outputs.probabilities is None:
+            raise ValueError("calibration by class needs a classifier, and cannot be combined with groups")
+        by, labels, codes = "class", [plain(label) for label in outputs.labels], y
+        if outputs.multilabel:
+            rows, codes = np.nonzero(y)
+    elif groups is not None:
+        by, (codes, labels) = "group", factorize("by", groups, len(y))
+        check_limit("groups", len(labels))
+        extra = [plain(label) for label in offsets or ()]
+        labels += [label for label, code in zip(extra, positions(extra, labels), strict=True) if code < 0]
+    else:
+        return _Cells(None, [None], np.zeros(len(y), dtype=np.intp), rows, None)
+    if offsets is None:
+        return _Cells(by, labels, codes, rows, None)
+    usable = {label: value for label, value in offsets.items() if math.isfinite(value)}
+    typical = float(np.median(list(usable.values()))) if usable else 0.0
+    return _Cells(by, labels, codes, rows, _per_label(usable, labels, typical))
+
+
+def _per_label(values: float | Mapping | None, labels: list, default: float) -> np.ndarray:
+    if not isinstance(values, Mapping):
+        return np.full(len(labels), default if values is None else values, dtype=np.float64)
+    return np.array([*values.values(), default], dtype=np.float64)[positions(labels, values)]
+
+
+def _confidences(score: Score, guarantee: Guarantee, cells: _Cells) -> tuple[list, float | None]:
+    """The confidence of each tail, and the assurance of each."""
+    if not isinstance(score, TwoTailed) or cells.offsets is not None:
+        return [guarantee.confidence], guarantee.assurance
+    return score.tail_confidences(guarantee.confidence), guarantee.assurance and (1 + guarantee.assurance) / 2
+
+
+def _scores(score: Score, outputs: Outputs, y: np.ndarray, seed: int, cells: _Cells) -> np.ndarray:
+    """(m, tails) scores of the entries, or of the rows if the correction is shared, less their offsets."""
+    if isinstance(score, TwoTailed) and cells.offsets is None:
+        return np.column_stack([check_scores(tail) for tail in score.tail_scores(outputs, y).T])
+    if isinstance(score, LabelScore) and outputs.multilabel and cells.by == "class":
+        table = score.label_scores(outputs, seed)
+        return check_scores(table[y] if cells.separate else worst_true(table - cells.shifts, y))[:, None]
+    scores = check_scores(score.scores(outputs, y, seed))
+    return (scores if cells.offsets is None else scores - cells.offsets[cells.codes])[:, None]
+
+
+def _cover(score: Score, outputs: Outputs, y: np.ndarray, guarantee: Guarantee, cells: _Cells) -> np.ndarray:
+    """(L, tails) order statistics, or (1, tails) if shared."""
+    scores = _scores(score, outputs, y, guarantee.seed, cells)
+    confidences, assurance = _confidences(score, guarantee, cells)
+    found = [
+        order_statistic(scores[members, tail], confidence, assurance)
+        for members in cells.members()
+        for tail, confidence in enumerate(confidences)
+    ]
+    return np.reshape(found, (-1, len(confidences)))
+
+
+def _weighted(
+    score: Score,
+    outputs: Outputs,
+    y: np.ndarray,
+    guarantee: Guarantee,
+    cells: _Cells,
+    weights: Any,
+    floors: np.ndarray,
+) -> WeightedScores:
+    if guarantee.assurance is not None or guarantee.loss is not None:
+        raise ValueError("weights cannot be combined with an assurance or a loss")
+    weights = check_weights("weights", weights, len(y))
+    if not weights.any():
+        raise ValueError("weights are all zero")
+    return WeightedScores(
+        scores=_scores(score, outputs, y, guarantee.seed, cells),
+        weights=np.array(weights[cells.rows] if cells.separate else weights),
+        confidences=[float(confidence) for confidence in _confidences(score, guarantee, cells)[0]],
+        floors=floors,
+        codes=cells.codes if cells.separate else None,
+        offsets=cells.shifts,
+    )
+
+
+def _control_risk(
+    score: Score, outputs: Outputs, y: np.ndarray, guarantee: Guarantee, cells: _Cells, allow_empty: bool
+) -> np.ndarray:
+    """(L, 1) smallest thresholds that control the loss, or (1, 1) if shared."""
+    if cells.by == "class" and cells.separate and (callable(guarantee.loss) or outputs.multilabel):
+        raise ValueError("a loss cannot be controlled by class, since it depends on the whole set")
+    scores = _scores(score, outputs, y, guarantee.seed, cells).max(axis=1)
+    shifts: Any = 0.0
+    if cells.offsets is not None:
+        shifts = cells.offsets[None] if cells.by == "class" else cells.offsets[cells.codes]
+    # With a threshold a class, filling only the empty sets is not nested. Leaving them errs on the safe side.
+    allow_empty = allow_empty or cells.by == "class"
+
+    def solve(members: Any) -> float:
+        part, targets = outputs[members], y[members]
+        if len(targets) < guarantee.rows_needed:
+            return math.inf
+        return smallest_threshold(
+            lambda t: guarantee.losses(score.sets(part, t + shifts, guarantee.seed, allow_empty), targets),
+            lambda losses: is_controlled(losses, *guarantee.risk_rule),
+            scores[members],
+            guarantee.max_loss,
+        )
+
+    return np.array([solve(members) for members in cells.members()]).reshape(-1, 1)
+
+
+def _why_infinite(
+    score: Score, guarantee: Guarantee, cells: _Cells, table: np.ndarray, sizes: np.ndarray, weighted: bool
+) -> str:
+    infinite = np.flatnonzero(np.isposinf(table).any(axis=1)) if cells.separate else np.zeros(1, dtype=int)
+    where = f"{cells.by} {name_labels([cells.labels[i] for i in infinite])}: " if cells.separate else ""
+    fewest = int(sizes[infinite].min())
+    if guarantee.loss is not None:
+        return where + no_threshold_holds(fewest, *guarantee.risk_rule)
+    confidences, assurance = _confidences(score, guarantee, cells)
+    if fewest < rows_needed(max(confidences), assurance):
+        tail = "in one tail, " * (len(confidences) > 1)
+        return where + tail + too_few_rows(fewest, max(confidences), assurance)
+    cause = "the rows weigh too little" if weighted else "too many scores are infinite"
+    return f"{where}{cause}; the threshold is infinite, so sets are full"

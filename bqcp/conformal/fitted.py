@@ -1,0 +1,141 @@
+"""The thresholds that calibration found, and which of them a new row gets."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from bqcp.conformal.labels import factorize, name_labels, plain, positions, rows_by_code
+from bqcp.conformal.nested import raise_until
+from bqcp.conformal.outputs import Outputs
+from bqcp.conformal.threshold import check_weights, warn_if_outweighed, weighted_thresholds
+
+
+@dataclass(frozen=True, eq=False)
+class WeightedScores:
+    """What a weighted threshold needs besides the test row's weight. L is the number of labels."""
+
+    scores: np.ndarray  # (n, tails), less their offsets
+    weights: np.ndarray  # (n,)
+    confidences: list[float]  # one a tail
+    floors: np.ndarray  # (L,)
+    codes: np.ndarray | None  # (n,) each row's label, if each label has its own threshold
+    offsets: np.ndarray  # (L,)
+
+    def thresholds(self, codes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """(m, tails) thresholds of test rows with (m,) label codes and weights."""
+        cells: Any = [(slice(None), slice(None))]
+        if self.codes is not None:
+            cells = zip(*(rows_by_code(c, len(self.floors)) for c in (self.codes, codes)), strict=True)
+        found = np.empty((len(codes), len(self.confidences)))
+        for known, asked in cells:
+            for tail, confidence in enumerate(self.confidences):
+                found[asked, tail] = weighted_thresholds(
+                    self.scores[known, tail], self.weights[known], weights[asked], confidence
+                )
+        return np.maximum(add_offsets(found, self.offsets[codes]), self.floors[codes, None])
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    """Thresholds for all rows, or for each of L groups or classes."""
+
+    by: str | None  # None, "group" or "class"
+    labels: list  # (L,); [None] if there is one threshold
+    table: np.ndarray  # (L, tails); with weights, the thresholds of a row of mean weight
+    rows: np.ndarray  # (L,) calibration rows
+    weighted: WeightedScores | None = None
+
+    @classmethod
+    def fixed(cls, threshold: float, count: int) -> Self:
+        """One threshold that was found some other way, from `count` rows."""
+        return cls(None, [None], np.array([[float(threshold)]]), np.array([count]))
+
+    @property
+    def thresholds(self) -> Any:
+        """A float, or one for each label. For two tails, the mean of the two."""
+        return self._by_label(self.table.mean(axis=1))
+
+    @property
+    def counts(self) -> Any:
+        """The number of calibration rows, or the number for each label."""
+        return self._by_label(self.rows)
+
+    def thresholds_for(self, outputs: Outputs, groups: Any = None, weights: Any = None) -> Any:
+        """The thresholds of these rows, as `Score.sets` takes them."""
+        if (groups is None) == (self.by == "group"):
+            raise ValueError(
+                "calibration was by group, so pass by= with each row's group"
+                if groups is None
+                else "by= was given, but calibration was not by group"
+            )
+        if (weights is None) != (self.weighted is None):
+            raise ValueError(
+                "calibration was weighted, so pass weights= with each row's weight"
+                if weights is None
+                else "weights= was given, but calibration was not weighted"
+            )
+        n = len(outputs)
+        weights = None if weights is None else check_weights("weights", weights, n)
+        if self.by == "class":
+            codes = positions([plain(label) for label in outputs.labels], self.labels)
+            if weights is None:
+                return self._look_up(codes, None).T
+            return self._look_up(np.tile(codes, n), np.repeat(weights, len(codes))).reshape(n, len(codes))
+        if self.by == "group":
+            found = self._look_up(self._group_codes(groups, n), weights)
+        elif weights is not None:
+            found = self._look_up(np.zeros(n, dtype=np.intp), weights)
+        else:
+            return self.thresholds if self.table.shape[1] == 1 else self.table
+        return found[:, 0] if found.shape[1] == 1 else found
+
+    def to_state(self) -> dict[str, Any]:
+        labels = [_as_json(label) for label in self.labels]
+        return vars(self) | {"labels": labels, "weighted": self.weighted and dict(vars(self.weighted))}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        labels, table = [plain(label) for label in state["labels"]], np.asarray(state["table"], dtype=float)
+        if table.shape not in ((len(labels), 1), (len(labels), 2)) or np.isnan(table).any():
+            raise ValueError("the stored thresholds are damaged")
+        weighted = state["weighted"] and WeightedScores(**state["weighted"])
+        return cls(state["by"], labels, table, np.asarray(state["rows"]), weighted)
+
+    def _by_label(self, values: np.ndarray) -> Any:
+        return values[0].item() if self.by is None else dict(zip(self.labels, values.tolist(), strict=True))
+
+    def _group_codes(self, groups: Any, n: int) -> np.ndarray:
+        codes, labels = factorize("by", groups, n)
+        known = positions(labels, self.labels)
+        if unseen := [label for label, code in zip(labels, known, strict=True) if code < 0]:
+            warnings.warn(
+                f"calibration saw no row of group {name_labels(unseen)}, so its sets are full", stacklevel=4
+            )
+        return known[codes]
+
+    def _look_up(self, codes: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+        """(m, tails) thresholds for (m,) codes, infinite for the code -1."""
+        found, known = np.full((len(codes), self.table.shape[1]), np.inf), codes >= 0
+        if self.weighted is None or weights is None:
+            found[known] = self.table[codes[known]]
+            return found
+        found[known] = self.weighted.thresholds(codes[known], weights[known])
+        surprising = known.copy()
+        surprising[known] = (np.isposinf(found[known]) & np.isfinite(self.table[codes[known]])).any(axis=1)
+        warn_if_outweighed(surprising.reshape(-1, len(self.labels) if self.by == "class" else 1).any(axis=1))
+        return found
+
+
+def add_offsets(deltas: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """(m, tails) thresholds that let in every score s with s - offset <= delta, rounding and all."""
+    if not offsets.any():
+        return deltas
+    deltas, offsets = np.broadcast_arrays(deltas, offsets[:, None])
+    shape, deltas, offsets = deltas.shape, deltas.ravel(), offsets.ravel()
+    return raise_until(deltas + offsets, lambda t: np.isfinite(t) & (t - offsets <= deltas)).reshape(shape)
+
+
+def _as_json(label: Any) -> Any:
+    return [_as_json(part) for part in label] if isinstance(label, tuple) else label

@@ -1,0 +1,84 @@
+"""What a predictor promises: coverage, or a limit on the expected value of a loss."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+
+from bqcp.checks import check_count, check_option, check_probability, to_numpy
+from bqcp.conformal.risk import RISK_METHODS, check_losses, check_positive, check_risk, rows_for_risk
+from bqcp.conformal.sets import LabelSets, Sets
+from bqcp.conformal.threshold import rows_needed
+
+
+@dataclass(frozen=True)
+class Guarantee:
+    """`loss` is None for miscoverage, "false_negative_rate", or `loss(sets, y) -> (n,)` on the user's labels.
+
+    With a loss, `max_risk` defaults to 1 - confidence and `assurance` to 0.95.
+    """
+
+    confidence: float = 0.9
+    assurance: float | None = None
+    loss: str | Callable | None = None
+    max_risk: float | None = None
+    max_loss: float = 1.0
+    risk_method: str = "bq"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        checked = {
+            "confidence": check_probability("confidence", self.confidence),
+            "max_loss": check_positive("max_loss", self.max_loss),
+            "seed": check_count("seed", self.seed, 0),
+        }
+        if self.assurance is not None:
+            checked["assurance"] = check_probability("assurance", self.assurance)
+        if self.max_risk is not None:
+            checked["max_risk"] = check_positive("max_risk", self.max_risk)
+        vars(self).update(checked)
+        check_option("risk_method", self.risk_method, RISK_METHODS)
+        if self.loss is None:
+            if self.max_risk is not None:
+                raise ValueError("max_risk needs a loss; for coverage, set confidence instead")
+            return
+        if not callable(self.loss):
+            check_option("loss, if not a function,", self.loss, ["false_negative_rate"])
+        check_risk(self.target, self.max_loss)
+
+    @property
+    def target(self) -> float:
+        """The risk allowed."""
+        return float(1 - Fraction(str(self.confidence))) if self.max_risk is None else self.max_risk
+
+    @property
+    def risk_rule(self) -> tuple[float, str, float, float]:
+        """The limit, method, assurance and bound with which a loss is controlled."""
+        return self.target, self.risk_method, self.assurance or 0.95, self.max_loss
+
+    @property
+    def rows_needed(self) -> int:
+        """The fewest calibration rows that can give a finite threshold."""
+        if self.loss is None:
+            return rows_needed(self.confidence, self.assurance)
+        return rows_for_risk(*self.risk_rule)
+
+    def losses(self, sets: Sets, y: np.ndarray) -> np.ndarray:
+        """(n,) losses of the sets on encoded targets."""
+        if callable(self.loss):
+            labels = sets.classes[y] if isinstance(sets, LabelSets) and y.ndim == 1 else y.copy()
+            losses = to_numpy(self.loss(sets, labels))
+            if losses.shape != (len(y),):
+                raise ValueError(
+                    f"the loss must return shape ({len(y)},), one value a row, got {losses.shape}"
+                )
+            return check_losses(losses, self.max_loss)
+        if not isinstance(sets, LabelSets):
+            return 1.0 - sets.contains(y)
+        if y.ndim == 1:
+            return 1.0 - sets.mask[np.arange(len(y)), y]
+        missed = (y & ~sets.mask).sum(axis=1)
+        if self.loss is None:
+            return (missed > 0).astype(np.float64)
+        return check_losses(missed / np.maximum(y.sum(axis=1), 1), self.max_loss)

@@ -1,0 +1,243 @@
+"""Risk control for a bounded loss that does not rise as sets grow."""
+
+import math
+import warnings
+from bisect import bisect_left
+from collections.abc import Callable
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy.optimize import brentq
+
+from bqcp.checks import check_count, check_option, check_probability, name_rows, to_numpy
+from bqcp.conformal import plots
+from bqcp.conformal.blocks import row_blocks
+from bqcp.conformal.dirichlet import dirichlet_cdf
+from bqcp.limits import check_limit
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+RISK_METHODS = ("bq", "crc", "rcps")
+_ROUNDING = 1e-9  # of the loss's bound
+
+
+class LossPosterior:
+    """The posterior of an upper bound on the expected loss (Snell and Griffiths 2025).
+
+    The bound is a mean of the n losses and `max_loss`, with flat Dirichlet weights.
+
+    Attributes:
+        mean, std: of the bound. The mean is the quantity that conformal risk control limits.
+    """
+
+    def __init__(self, losses: np.ndarray, max_loss: float) -> None:
+        cells = np.append(losses, max_loss)
+        self._values, self._counts = np.unique(cells, return_counts=True)
+        self.mean, self.std = float(cells.mean()), math.sqrt(cells.var() / (len(cells) + 1))
+
+    def cdf(self, risk: Any) -> Any:
+        """The probability that the bound is at most `risk`, a number or an array."""
+        risks = to_numpy(risk).astype(np.float64)
+        if np.isnan(risks).any():
+            raise ValueError("risk must not be NaN")
+        levels = [dirichlet_cdf(self._values, self._counts, value) for value in risks.ravel()]
+        return np.reshape(levels, risks.shape) if risks.ndim else levels[0]
+
+    def quantile(self, assurance: float = 0.95) -> float:
+        """The risk that the bound stays under with this probability."""
+        assurance = check_probability("assurance", assurance)
+        low, high = float(self._values[0]), float(self._values[-1])
+        return (
+            high if low == high else brentq(lambda x: self.cdf(x) - assurance, low, high, xtol=1e-10 * high)
+        )
+
+    def plot(
+        self, ax: "Axes | None" = None, *, max_risk: float | None = None, assurance: float = 0.95
+    ) -> "Figure":
+        """The density of the bound, with its mean, its quantile at `assurance`, and `max_risk` if given."""
+        return plots.loss_posterior(self, ax, max_risk, assurance)
+
+    def __repr__(self) -> str:
+        return f"<LossPosterior: mean {self.mean:.4g}, at most {self.quantile():.4g} with probability 0.95>"
+
+
+def loss_posterior(losses: Any, *, max_loss: float = 1.0) -> LossPosterior:
+    """What (n,) calibration losses at one threshold, each between 0 and `max_loss`, say about the risk."""
+    max_loss, values = check_positive("max_loss", max_loss), to_numpy(losses)
+    if values.ndim != 1:
+        raise ValueError(f"losses must have shape (rows,), got {values.shape}")
+    check_limit("rows", len(values))
+    return LossPosterior(check_losses(values, max_loss), max_loss)
+
+
+def risk_threshold(
+    losses: Any,
+    thresholds: Any,
+    max_risk: float,
+    *,
+    method: str = "bq",
+    assurance: float = 0.95,
+    max_loss: float = 1.0,
+    seed: int = 0,
+) -> float:
+    """The smallest of the thresholds whose risk is controlled; infinite, with a warning, if there is none.
+
+    Args:
+        losses: (n, T) loss of each calibration row at each threshold; it must not rise along a row.
+        thresholds: (T,) rising thresholds, chosen without these rows.
+        max_risk: the expected loss allowed.
+        method: "bq" (the quadrature bound), "crc" (conformal risk control) or "rcps" (Hoeffding's bound).
+        assurance: the probability that the risk is within `max_risk`; "crc" ignores it.
+        max_loss: the largest loss possible.
+        seed: changes nothing, since each of the methods is computed without random draws.
+    """
+    check_option("method", method, RISK_METHODS)
+    check_count("seed", seed, 0)
+    max_risk, max_loss = check_risk(max_risk, max_loss)
+    if method != "crc":
+        assurance = check_probability("assurance", assurance)
+    table, grid = to_numpy(losses), to_numpy(thresholds).astype(np.float64)
+    if grid.ndim != 1 or not len(grid) or np.isnan(grid).any() or (grid[1:] < grid[:-1]).any():
+        raise ValueError("thresholds must be a vector of one or more numbers in rising order")
+    if table.ndim != 2 or table.shape[1] != len(grid):
+        raise ValueError(
+            f"losses must have shape (rows, {len(grid)}), a column a threshold, got {table.shape}"
+        )
+    check_limit("rows", len(table))
+    _check_table(table, max_loss)
+
+    def holds(column: int) -> bool:
+        return is_controlled(check_losses(table[:, column], max_loss), max_risk, method, assurance, max_loss)
+
+    first = bisect_left(range(len(grid)), True, key=holds)
+    if first == len(grid):
+        warnings.warn(no_threshold_holds(len(table), max_risk, method, assurance, max_loss), stacklevel=2)
+        return math.inf
+    return float(grid[first])
+
+
+def is_controlled(
+    losses: np.ndarray, max_risk: float, method: str, assurance: float, max_loss: float
+) -> bool:
+    """Whether (n,) checked losses show a risk within `max_risk`."""
+    n = len(losses)
+    if method == "crc":
+        return bool(losses.sum() + max_loss <= max_risk * (n + 1) * (1 + 1e-14))
+    if method == "rcps":
+        return n > 0 and bool(
+            losses.mean() + max_loss * math.sqrt(-math.log1p(-assurance) / (2 * n)) <= max_risk
+        )
+    return LossPosterior(losses, max_loss).cdf(max_risk) >= assurance
+
+
+def rows_for_risk(max_risk: float, method: str, assurance: float, max_loss: float) -> int:
+    """The fewest rows with which a risk can be controlled, which is when they all have no loss."""
+    share = max_risk / max_loss
+    if method == "crc":
+        rows = 1 / share - 1
+    else:
+        rows = math.log1p(-assurance) / (-2 * share**2 if method == "rcps" else math.log1p(-share))
+    return math.ceil(rows * (1 - 1e-14))
+
+
+def no_threshold_holds(n: int, max_risk: float, method: str, assurance: float, max_loss: float) -> str:
+    needed = rows_for_risk(max_risk, method, assurance, max_loss)
+    cause = (
+        f"{method!r} needs at least {needed} rows, got {n}" if n < needed else "the widest sets lose too much"
+    )
+    return f"no threshold keeps the risk within {max_risk:g}: {cause}; the threshold is infinite"
+
+
+def smallest_threshold(
+    losses_at: Callable[[float], np.ndarray],
+    holds: Callable[[np.ndarray], bool],
+    scores: np.ndarray,
+    max_loss: float,
+) -> float:
+    """Bisect for the smallest real threshold whose (n,) losses hold. The scores only say where to start."""
+    finite = scores[np.isfinite(scores)]
+    grid = np.unique(np.quantile(finite, np.linspace(0, 1, 9), method="lower") if len(finite) else [0.0])
+    spread = float(grid[-1] - grid[0]) or abs(float(grid[0])) or 1.0
+    reach = spread * 16.0 ** np.arange(12)
+    low, high = -math.inf, math.inf
+    seen: dict[float, np.ndarray] = {}
+
+    def narrow(threshold: float) -> None:
+        nonlocal low, high, seen
+        losses = losses_at(threshold)
+        for other, theirs in seen.items():
+            rise = (losses - theirs) * np.sign(threshold - other)
+            _refuse_rise(rise > _ROUNDING * max_loss)
+        if low < threshold < high:
+            same = [end for end in (low, high) if end in seen and np.array_equal(seen[end], losses)]
+            low, high = (
+                (low, threshold) if (same[0] == high if same else holds(losses)) else (threshold, high)
+            )
+        seen = {end: seen[end] for end in (low, high) if end in seen} | {threshold: losses}
+
+    for threshold in grid:  # all of them, to notice a loss that rises far from the answer
+        narrow(float(threshold))
+    for step in reach:
+        if math.isinf(high) or math.isinf(low):
+            narrow(float(grid[-1] + step if math.isinf(high) else grid[0] - step))
+    if math.isinf(high) or math.isinf(low):
+        return high
+    # A loss that jumps does so at a score, more often than not; landing on one keeps ties as they are.
+    between = np.unique(finite)
+    while len(between := between[(low < between) & (between < high)]):
+        narrow(float(between[len(between) // 2]))
+    tolerance = 1e-9 * (high - low)
+    middle = min(high - tolerance, math.nextafter(high, low))
+    while high - low > tolerance and low < middle < high:
+        narrow(middle)
+        middle = (low + high) / 2
+    return high
+
+
+def check_positive(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be positive and finite, got {value}")
+    return float(str(value)) if isinstance(value, np.floating) else float(value)
+
+
+def check_risk(max_risk: Any, max_loss: Any) -> tuple[float, float]:
+    max_risk, max_loss = check_positive("max_risk", max_risk), check_positive("max_loss", max_loss)
+    if max_risk >= max_loss:
+        raise ValueError(f"max_risk must be below max_loss, which is {max_loss:g}, got {max_risk:g}")
+    return max_risk, max_loss
+
+
+def check_losses(losses: np.ndarray, max_loss: float) -> np.ndarray:
+    """(n,) float64 losses from 0 to the bound."""
+    values = losses.astype(np.float64)
+    _refuse_outside(_outside(values, max_loss), max_loss)
+    return np.clip(values, 0, max_loss)
+
+
+def _check_table(table: np.ndarray, max_loss: float) -> None:
+    outside, rises = np.zeros((2, len(table)), dtype=bool)
+    for rows in row_blocks(*table.shape):
+        block = table[rows].astype(np.float64, copy=False)
+        outside[rows] = _outside(block, max_loss).any(axis=1)
+        rises[rows] = (block[:, 1:] > block[:, :-1] + _ROUNDING * max_loss).any(axis=1)
+    _refuse_outside(outside, max_loss)
+    _refuse_rise(rises)
+
+
+def _outside(losses: np.ndarray, max_loss: float) -> np.ndarray:
+    return ~((losses >= -_ROUNDING * max_loss) & (losses <= (1 + _ROUNDING) * max_loss))
+
+
+def _refuse_outside(bad: np.ndarray, max_loss: float) -> None:
+    if bad.any():
+        raise ValueError(f"the loss is NaN or outside 0 to max_loss={max_loss:g} in {name_rows(bad)}")
+
+
+def _refuse_rise(bad: np.ndarray) -> None:
+    if bad.any():
+        raise ValueError(f"the loss must not rise as the threshold does, but rises in {name_rows(bad)}")
