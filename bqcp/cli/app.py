@@ -7,7 +7,9 @@ import click
 from bqcp import __version__
 from bqcp.cli.calibrate import calibrate
 from bqcp.cli.demo import demo
+from bqcp.cli.label import label
 from bqcp.cli.messages import plain_messages
+from bqcp.cli.plan import plan
 from bqcp.cli.predict import predict
 from bqcp.cli.tune import tune
 
@@ -21,7 +23,7 @@ class _Commands(click.Group):
 @click.group(
     "bqcp",
     cls=_Commands,
-    commands=[calibrate, demo, predict, tune],
+    commands=[calibrate, demo, label, plan, predict, tune],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, message="bqcp %(version)s")

@@ -7,6 +7,7 @@ import click
 
 import bqcp
 from bqcp.cli import options
+from bqcp.cli.label import STORAGE as LABELS
 from bqcp.cli.messages import note
 from bqcp.cli.output import write_fields, write_json
 
@@ -82,8 +83,8 @@ def calibrate(
 
     from bqcp.predictors.saving import STUDY
 
-    if (out / STUDY).exists():
-        raise ValueError(f"{out} holds the result of a search; choose another --out")
+    if (out / STUDY).exists() or (out / LABELS).exists():
+        raise ValueError(f"{out} holds the work of `bqcp tune` or `bqcp label`; choose another --out")
     kind = bqcp.ConformalRegressor if rows.task == "regression" else bqcp.ConformalClassifier
     predictor = kind(model, **settings).conformalize(rows.X, rows.y, by=rows.by, clusters=rows.clusters)
     summary = _summary(
