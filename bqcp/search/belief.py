@@ -18,6 +18,8 @@ from bqcp.search.space import Codes
 from bqcp.search.surrogate import Surrogate
 from bqcp.search.trials import Best, Record
 
+# Prior lengthscales. Sizes have plateaus and narrow valleys; risks mostly rise or fall across the space.
+_ROUGH, _SMOOTH = 0.25, 0.5
 _BEATEN = 0.67  # standard deviations by which the start must be beaten: odds of three to one
 
 
@@ -48,7 +50,7 @@ class Belief:
         self._nodes, self._x = stack_nodes(rows), problem.features([record.codes for record in rows])
 
         standard, warp = standard_sizes(self._x.new_tensor([record.size for record in self.done]))
-        self.size = MeanSize(self._surrogate("size", standard), standard, warp, problem.support)
+        self.size = MeanSize(self._surrogate("size", standard, _ROUGH), standard, warp, problem.support)
 
         self.risks, self.bounds = np.empty((len(self.done), 0)), np.empty(0)
         if problem.max_risk is not None:
@@ -59,7 +61,7 @@ class Belief:
         self.failure = None
         if self.failed and not final:
             standard = Standard(self._x.new_tensor([0.0] * len(self.done) + [1.0] * len(self.failed)))
-            self.failure = Mean(self._surrogate("failure", standard), standard)
+            self.failure = Mean(self._surrogate("failure", standard, _ROUGH), standard)
 
     @property
     def fit(self) -> bytes:
@@ -118,17 +120,17 @@ class Belief:
         """Whether risks (..., risks) are all within their bounds, up to rounding."""
         return (risks <= self.bounds + 1e-8 * np.abs(self.bounds)).all(axis=-1)
 
-    def _surrogate(self, name: str, standard: Standard) -> Surrogate:
+    def _surrogate(self, name: str, standard: Standard, reach: float) -> Surrogate:
         y = standard.values
         nodes, x = self._nodes[: len(y)], self._x[: len(y)]
         kernel, self._fits[name] = fitted_kernel(
-            self.problem, nodes, x, y, self._previous.get(name), self._final
+            self.problem, reach, nodes, x, y, self._previous.get(name), self._final
         )
         return Surrogate(kernel, self._nodes, self._x, y)
 
     def _risk(self, column: int) -> Outcome:
         standard = Standard(torch.from_numpy(self.risks[:, column]))
-        surrogate = self._surrogate(f"risk {column}", standard)
+        surrogate = self._surrogate(f"risk {column}", standard, _SMOOTH)
         if self.problem.worst:
             return Worst(surrogate, standard, worst_nodes(self.problem, surrogate))
         return Mean(surrogate, standard)

@@ -18,11 +18,17 @@ _FIT_ROWS = 256  # hyperparameters are fitted on at most this many trials
 
 
 def fitted_kernel(
-    problem: Problem, nodes: Tensor, x: Tensor, y: Tensor, previous: dict[str, Any] | None, final: bool
+    problem: Problem,
+    reach: float,
+    nodes: Tensor,
+    x: Tensor,
+    y: Tensor,
+    previous: dict[str, Any] | None,
+    final: bool,
 ) -> tuple[JointKernel, dict[str, Any]]:
     """A kernel for values y (n,), and what the next call should get as `previous`."""
     previous = previous or {"rows": 0, "columns": [], "values": []}
-    kernel = _build(problem, previous["columns"])
+    kernel = _build(problem, reach, previous["columns"])
     if len(previous["values"]) == len(kernel.flat()):
         kernel.set_flat(np.array(previous["values"]))
         if previous["rows"] == len(y) or (len(y) < _GROWTH * previous["rows"] and not final):
@@ -46,9 +52,9 @@ def _has_many_coordinates(problem: Problem) -> bool:
     return problem.measure._law.dimension > FEW
 
 
-def _build(problem: Problem, columns: list[int]) -> JointKernel:
+def _build(problem: Problem, reach: float, columns: list[int]) -> JointKernel:
     if _has_many_coordinates(problem):
         theta = SmoothThetaKernel(problem.measure, torch.tensor(columns, dtype=torch.long))
     else:
         theta = theta_kernel(problem.measure)
-    return JointKernel(theta, problem.column_knobs)
+    return JointKernel(theta, problem.column_knobs, reach)

@@ -16,6 +16,7 @@ from bqcp.search.space import Codes
 from bqcp.search.trials import Record
 
 DESIGN = 5  # trials before the surrogate takes over
+_CHECKABLE = 8  # fewer trials say nothing in a leave-one-out check
 _FEW_DRAWS = 16  # so few draws are all visited soon, whatever the order
 
 
@@ -31,7 +32,7 @@ def propose(problem: Problem, records: list[Record], fit: bytes | None) -> Propo
     spent = {codes for codes, group in groups.items() if len(group) >= problem.theta_count}
     successes = sum(record.state == "done" for record in records)
 
-    with torch.device("cpu"), torch.no_grad():
+    with torch.no_grad():
         if number < max(DESIGN, len(problem.starts)) or successes < 2:
             codes = _design(problem, records) or _any_left(problem, groups, spent)
             return None if codes is None else Proposal(codes, _design_node(problem, records, codes), None)
@@ -101,7 +102,7 @@ def _choose_node(belief: Belief, records: list[Record], codes: Codes, incumbent:
     if not (
         isinstance(problem.measure, Indices)
         or problem.theta_count <= _FEW_DRAWS
-        or (len(belief.done) >= 3 * DESIGN and all(each.surrogate.understands_theta() for each in outcomes))
+        or (len(belief.done) >= _CHECKABLE and all(each.surrogate.understands_theta() for each in outcomes))
     ):
         return _sobol_node(problem, records, codes)
 

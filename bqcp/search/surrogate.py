@@ -24,15 +24,18 @@ _NOISE_FLOOR = 1e-7
 
 
 class JointKernel(Kernel):
-    """The covariance above and the noise, with log-normal priors. k_x is Matérn-5/2, a lengthscale a knob."""
+    """The covariance above and the noise, with log-normal priors, for values of unit variance.
 
-    def __init__(self, theta: ThetaKernel, column_knobs: np.ndarray) -> None:
+    k_x is Matérn-5/2 with a lengthscale a knob, whose prior median is `reach` times the space's diagonal.
+    """
+
+    def __init__(self, theta: ThetaKernel, column_knobs: np.ndarray, reach: float) -> None:
         super().__init__()
         self.theta = theta
         self.column_knobs = torch.from_numpy(column_knobs)
         knobs = int(column_knobs[-1]) + 1
-        self._add("log_lengthscale", [0.25 * math.sqrt(max(knobs - 1, 2))] * knobs, [0.7] * knobs)
-        self._add("log_variances", [1.0, 0.04, 0.05, 0.003], [1.0, 1.5, 1.5, 2.0])
+        self._add("log_lengthscale", [reach * math.sqrt(max(knobs - 1, 2))] * knobs, [0.7] * knobs)
+        self._add("log_variances", [(reach / 0.25) ** 1.5, 0.04, 0.05, 0.003], [1.0, 1.5, 1.5, 2.0])
 
     def _add(self, name: str, medians: list[float], spreads: list[float]) -> None:
         centre = torch.tensor(medians, dtype=torch.float64).log()
@@ -62,9 +65,11 @@ class JointKernel(Kernel):
         full = self.combine(self.knobs(x1[..., :split], x2[..., :split]), k_theta)
         return full.diagonal(dim1=-2, dim2=-1) if diag else full
 
+    def with_noise(self, covariance: Tensor) -> Tensor:
+        return covariance + torch.diag(self.variances()[3] + 1e-11 * covariance.diagonal().detach())
+
     def noisy_factor(self, covariance: Tensor) -> Tensor:
-        noise = self.variances()[3] + 1e-11 * covariance.diagonal()
-        return torch.linalg.cholesky(covariance + torch.diag(noise))
+        return torch.linalg.cholesky(self.with_noise(covariance))
 
     def flat(self) -> np.ndarray:
         return torch.cat([parameter.detach() for parameter in self.parameters()]).numpy()
@@ -82,18 +87,14 @@ class JointKernel(Kernel):
         def objective(vector: np.ndarray) -> tuple[float, np.ndarray]:
             self.set_flat(vector)
             with torch.enable_grad():
-                covariance = self.forward(rows, rows)
-                noise = self.variances()[3]
-            with torch.no_grad():
-                factor = self.noisy_factor(covariance)
+                covariance = self.with_noise(self.forward(rows, rows))
+                factor = torch.linalg.cholesky(covariance.detach())
                 inverse = torch.cholesky_inverse(factor)
                 weights = inverse @ y
-                slope = 0.5 * (inverse - torch.outer(weights, weights))
                 loss = float(0.5 * y @ weights + factor.diagonal().log().sum())
-            # The slope in the covariance is known, which spares autograd the Cholesky factor.
-            parts = torch.autograd.grad(
-                [covariance, noise], parameters, [slope, slope.trace()], materialize_grads=True
-            )
+                # The slope in the covariance is known, which spares autograd the Cholesky factor.
+                linear = 0.5 * (covariance * (inverse - torch.outer(weights, weights))).sum()
+                parts = torch.autograd.grad(linear, parameters, materialize_grads=True)
             z = (vector - centre) / spread
             return loss + 0.5 * float(z @ z), torch.cat(parts).numpy() + z / spread
 
@@ -153,7 +154,7 @@ class Surrogate:
         count, (a, b, c, _) = len(self.y), self.kernel.variances()
         inverse = torch.cholesky_inverse(self.factor[:count, :count])
         errors = self.weights[:count] / inverse.diagonal()
-        if (errors.square() * inverse.diagonal()).mean() > 2:
+        if (errors.square() * inverse.diagonal()).mean() > 3:
             return False
         if b + c < 0.005 * a:
             return True
@@ -161,7 +162,7 @@ class Surrogate:
         blind = torch.cholesky_inverse(
             self.kernel.noisy_factor(self.kernel.combine(self.k_x[:count, :count], white))
         )
-        return bool(errors.abs().mean() < 0.7 * (blind @ self.y / blind.diagonal()).abs().mean())
+        return bool(errors.abs().mean() < 0.9 * (blind @ self.y / blind.diagonal()).abs().mean())
 
     def _to_rows(self, x: Tensor) -> Tensor:
         return self.kernel.knobs(x.reshape(-1, x.shape[-1]), self.x).reshape(*x.shape[:-1], -1)
