@@ -1,1 +1,152 @@
 """Pictures of sets, diagnostics and the posterior of a loss."""
+
+from typing import Any
+
+import numpy as np
+
+from bqcp.checks import to_numpy
+from bqcp.conformal.labels import factorize, positions
+from bqcp.conformal.targets import check_targets, label_table
+
+_BLUE, _RED, _GREY = "#2b6cb0", "#c53030", "#718096"
+_MOST_INTERVAL_ROWS, _MOST_LABEL_ROWS, _MOST_NAMES = 500, 80, 40
+
+
+def interval_sets(sets: Any, ax: Any, x: Any, y: Any) -> Any:
+    """Unbounded ends run to the edge of the picture. Without `x`, rows are ordered by their sets' middles."""
+    if x is not None and to_numpy(x).shape not in ((len(sets),), (len(sets), 1)):
+        raise ValueError(f"x must have shape ({len(sets)},), got {to_numpy(x).shape}")
+    covered = None if y is None else sets.contains(y)
+    rows = _spread_rows(len(sets), _MOST_INTERVAL_ROWS)
+    shown = sets[rows]
+    if x is None:
+        middles = np.nan_to_num(shown.hull(), nan=0, posinf=0, neginf=0).sum(axis=1)
+        place = np.argsort(np.argsort(middles, kind="stable"))
+    else:
+        place = to_numpy(x).reshape(-1)[rows]
+        place = np.array([_text(value) for value in place]) if place.dtype.kind in "OU" else place
+    targets = np.empty(0) if y is None else check_targets(y, "regression")[rows]
+    finite = np.append(shown._bounds[np.isfinite(shown._bounds)], targets)
+    low, high = (finite.min(), finite.max()) if len(finite) else (0.0, 0.0)
+    margin = 0.05 * (high - low) or 1.0
+    bounds = np.clip(shown._bounds, low - margin, high + margin)
+
+    ax = _axes(ax, (8, 4.5))
+    width = float(np.clip(300 / max(len(rows), 1), 1.2, 6))
+    ax.vlines(place[shown._rows], *bounds.T, color=_BLUE, alpha=0.45, lw=width, label="set")
+    if (points := bounds[:, 0] == bounds[:, 1]).any():
+        ax.plot(place[shown._rows[points]], bounds[points, 0], "_", color=_BLUE)
+    if shown.empty.any():
+        ax.plot(
+            place[shown.empty], np.full(shown.empty.sum(), low), "o", color=_GREY, mfc="none", label="empty"
+        )
+    if covered is not None:
+        _mark_targets(ax, place, targets, covered[rows])
+    name = "rows, in order of their sets" if x is None else _text(getattr(x, "name", None) or "x")
+    ax.set(xlabel=name, ylabel=_text(getattr(y, "name", None) or "y"), ylim=(low - margin, high + margin))
+    return _finish(ax, _sets_title(sets, len(rows), covered))
+
+
+def label_sets(sets: Any, ax: Any, y: Any) -> Any:
+    from matplotlib.colors import ListedColormap
+
+    covered = None if y is None else sets.contains(y)
+    rows = _spread_rows(len(sets), _MOST_LABEL_ROWS)
+    rows = rows[np.lexsort((sets.size[rows], sets.mask[rows].argmax(axis=1)))]
+    mask, count = sets.mask[rows], len(sets.classes)
+    ax = _axes(ax, (8, float(np.clip(1.8 + 0.22 * count, 3, 8))))
+    colours = ListedColormap(["white", "#9fc0e4"])
+    if len(rows):
+        ax.imshow(mask.T, cmap=colours, vmin=0, vmax=1, aspect="auto", interpolation="nearest")
+    if y is not None:
+        if sets._multilabel:
+            truth = label_table(y, sets.classes)[rows]
+        else:
+            codes, labels = factorize("y", y)
+            truth = positions(labels, sets.classes)[codes[rows], None] == np.arange(count)
+        _mark_targets(ax, *np.nonzero(truth), mask[truth])
+    ticks = _spread_rows(count, _MOST_NAMES)
+    ax.set_yticks(ticks, [_text(label) for label in sets.classes[ticks]])
+    ax.set(xlabel="rows, in order of their sets (shaded)", xticks=[])
+    return _finish(ax, _sets_title(sets, len(rows), covered))
+
+
+def diagnostics(result: Any, ax: Any) -> Any:
+    """On a given `ax` there is room for the coverages only."""
+    names, parts = zip(*result._parts(), strict=True)
+    beside = None
+    if ax is None:
+        ax, beside = _axes(None, (9, 1.6 + 0.3 * len(parts)), ncols=2, sharey=True, width_ratios=(2, 1))
+    for place, part in enumerate(parts):
+        colour = _RED if part.interval[1] < result.confidence else _BLUE
+        ax.plot(part.interval, (place, place), color=colour)
+        ax.plot(part.coverage, place, "o", color=colour, ms=5)
+    ax.axvline(result.confidence, color=_GREY, ls="--", lw=1)
+    ticks = [f"{_text(name)} (n={part.rows:,})" for name, part in zip(names, parts, strict=True)]
+    ax.set_yticks(range(len(parts)), ticks)
+    ax.set(xlabel="coverage, with its 95% interval", ylim=(len(parts) - 0.5, -0.5))
+    if beside is not None:
+        sizes = np.array([part.mean_size for part in parts])
+        bars = beside.barh(range(len(parts)), np.where(np.isfinite(sizes), sizes, 0), color=_BLUE, alpha=0.45)
+        beside.bar_label(bars, [f"{size:.3g}" for size in sizes], padding=2, fontsize=8)
+        beside.set(xlabel="mean size", xmargin=0.2)
+        beside.tick_params(left=False)
+        score = result.interval_score
+        _finish(beside, "" if score is None else f"interval score {score:.4g}")
+    return _finish(ax, f"asked for {result.confidence:g}; {result.empty_share:.1%} of sets are empty")
+
+
+def loss_posterior(posterior: Any, ax: Any, max_risk: float | None, assurance: float) -> Any:
+    bound = posterior.quantile(assurance)
+    edges = np.linspace(posterior.quantile(1e-4), posterior.quantile(1 - 1e-4), 161)
+    ax = _axes(ax, (7, 3.8))
+    if edges[-1] > edges[0]:
+        middles, density = (edges[1:] + edges[:-1]) / 2, np.diff(posterior.cdf(edges)) / np.diff(edges)
+        ax.plot(middles, density, color=_BLUE)
+        ax.fill_between(middles, density, where=middles <= bound, color=_BLUE, alpha=0.2, lw=0)
+    ax.axvline(posterior.mean, color=_GREY, ls=":", label=f"mean, {posterior.mean:.3g}")
+    ax.axvline(bound, color=_BLUE, ls="--", label=f"{assurance:g} quantile, {bound:.3g}")
+    if max_risk is not None:
+        chance = posterior.cdf(max_risk)
+        ax.axvline(max_risk, color=_RED, label=f"limit {max_risk:g}, met with probability {chance:.3f}")
+    ax.set(xlabel="bound on the expected loss", ylabel="posterior density", ylim=(0, None))
+    return _finish(ax, "")
+
+
+def _axes(ax: Any, size: tuple[float, float], **layout: Any) -> Any:
+    if ax is not None:
+        return ax
+    import matplotlib.pyplot as plt
+
+    return plt.subplots(figsize=size, layout="constrained", **layout)[1]
+
+
+def _finish(ax: Any, title: str) -> Any:
+    ax.set_title(title, loc="left", fontsize=10)
+    ax.spines[["top", "right"]].set_visible(False)
+    if ax.get_legend_handles_labels()[0]:
+        ax.legend(fontsize=8, framealpha=0.9, loc="upper right" if ax.images else "best")
+    return ax.figure
+
+
+def _mark_targets(ax: Any, x: np.ndarray, y: np.ndarray, covered: np.ndarray) -> None:
+    ax.plot(x[covered], y[covered], ".", color="black", ms=3, label="covered")
+    ax.plot(x[~covered], y[~covered], "x", color=_RED, ms=5, label="missed")
+
+
+def _sets_title(sets: Any, shown: int, covered: np.ndarray | None) -> str:
+    if not len(sets):
+        return "no rows"
+    coverage = "" if covered is None else f", coverage {covered.mean():.3f}"
+    sample = f" ({shown} shown)" * (shown < len(sets))
+    return f"{len(sets):,} rows{sample}: mean size {sets.size.mean():.4g}{coverage}"
+
+
+def _spread_rows(count: int, most: int) -> np.ndarray:
+    return np.linspace(0, count - 1, min(count, most)).astype(np.intp)
+
+
+def _text(label: Any) -> str:
+    """A user's label, short enough to show and never read as mathematics."""
+    text = " ".join(str(label).split())
+    return (text if len(text) <= 40 else text[:39] + "…").replace("$", r"\$")

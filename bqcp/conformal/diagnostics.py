@@ -1,0 +1,188 @@
+"""How sets did on labelled rows that neither fitting nor calibration saw."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from scipy.special import betaincinv
+
+from bqcp.checks import check_count, check_probability
+from bqcp.conformal import plots
+from bqcp.conformal.labels import factorize, plain, rows_by_code
+from bqcp.conformal.sets import IntervalSets, LabelSets, Sets
+from bqcp.conformal.slab import read_features, worst_slab
+from bqcp.conformal.targets import check_targets, label_table
+from bqcp.limits import check_limit
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_SIZE_BINS = 5
+_SLAB_ROWS = 40
+_PRINTED_GROUPS = 20
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """The share of some rows that were covered, with its exact 95% interval."""
+
+    rows: int
+    coverage: float
+    interval: tuple[float, float]
+    mean_size: float
+
+
+@dataclass(frozen=True)
+class Slab(Coverage):
+    """Coverage where the features, weighted by `direction` and summed, lie within `bounds`."""
+
+    direction: dict[str, float]
+    bounds: tuple[float, float]
+
+
+@dataclass(frozen=True, repr=False)
+class Diagnostics(Coverage):
+    """Coverage over all rows and in parts of them. What was not asked for, or does not apply, is None."""
+
+    confidence: float
+    median_size: float
+    empty_share: float
+    interval_score: float | None
+    false_negative_rate: float | None
+    by_size: dict[str, Coverage]
+    by_group: dict[Any, Coverage] | None
+    worst_slab: Slab | None
+
+    def plot(self, ax: "Axes | None" = None) -> "Figure":
+        """Each coverage with its interval against the confidence, and beside it each mean size."""
+        return plots.diagnostics(self, ax)
+
+    def _parts(self) -> list[tuple[str, Coverage]]:
+        """Everything to show, by name. Of many groups, those that are most surely short."""
+        groups = list((self.by_group or {}).items())
+        if len(groups) > _PRINTED_GROUPS:
+            groups = sorted(groups, key=lambda item: item[1].interval[1])[:_PRINTED_GROUPS]
+        return [
+            ("all rows", self),
+            *((f"group {label}", part) for label, part in groups),
+            *((f"size {label}", part) for label, part in self.by_size.items()),
+            *([("worst slab", self.worst_slab)] if self.worst_slab else []),
+        ]
+
+    def __repr__(self) -> str:
+        parts = [
+            (ascii(name)[1:-1] if not name.isprintable() else name, part) for name, part in self._parts()
+        ]
+        width = max(len(name) for name, _ in parts)
+        lines = [f"{'':{width}}       rows  coverage    95% interval  mean size"]
+        for name, part in parts:
+            low, high = part.interval
+            flag = f"  below {self.confidence:g}" * (high < self.confidence)
+            numbers = f"{part.rows:9,}  {part.coverage:8.3f}  {low:.3f} to {high:.3f}  {part.mean_size:9.4g}"
+            lines.append(f"{name:{width}}  {numbers}{flag}")
+        if len(self.by_group or ()) > _PRINTED_GROUPS:
+            lines.append(f"shown: the {_PRINTED_GROUPS} worst of {len(self.by_group or ()):,} groups")
+        totals = {
+            "median size": self.median_size,
+            "share of empty sets": self.empty_share,
+            "interval score": self.interval_score,
+            "false-negative rate": self.false_negative_rate,
+        }
+        lines.append(", ".join(f"{name} {value:.4g}" for name, value in totals.items() if value is not None))
+        return "\n".join(lines)
+
+
+def diagnose(
+    sets: Sets, y: Any, *, by: Any = None, X: Any = None, confidence: float = 0.9, seed: int = 0
+) -> Diagnostics:
+    """Measure the coverage and size of sets.
+
+    Args:
+        sets: what `predict_set` gave for n rows.
+        y: their targets.
+        by: (n,) groups to measure apart, or "class" for each true class.
+        X: (n, d) features, to search for the slab with the worst coverage.
+        confidence: the coverage that was asked for; it also sets the interval score's penalty.
+        seed: for the slab's search.
+    """
+    if not isinstance(sets, IntervalSets | LabelSets):
+        raise TypeError(f"sets must be a result of predict_set, got {type(sets).__name__}")
+    confidence, seed = check_probability("confidence", confidence), check_count("seed", seed, 0)
+    covered, size = sets.contains(y), sets.size.astype(np.float64)
+    if not len(sets):
+        raise ValueError("there are no sets to diagnose")
+    truth = label_table(y, sets.classes) if isinstance(sets, LabelSets) and sets._multilabel else None
+    missed_share = None
+    if isinstance(sets, LabelSets) and truth is not None:
+        missed_share = float(((truth & ~sets.mask).sum(axis=1) / np.maximum(truth.sum(axis=1), 1)).mean())
+    return Diagnostics(
+        **vars(_measure(covered, size)),
+        confidence=confidence,
+        median_size=float(np.median(size)),
+        empty_share=float(sets.empty.mean()),
+        interval_score=_interval_score(sets, y, confidence) if isinstance(sets, IntervalSets) else None,
+        false_negative_rate=missed_share,
+        by_size=_by_size(covered, size),
+        by_group=None if by is None else _by_group(sets, y, truth, by, covered),
+        worst_slab=None if X is None else _slab(X, covered, size, seed),
+    )
+
+
+def _measure(covered: np.ndarray, size: np.ndarray) -> Coverage:
+    """With Clopper and Pearson's interval."""
+    n, hits = len(covered), int(covered.sum())
+    if not n:
+        return Coverage(0, np.nan, (0.0, 1.0), np.nan)
+    low = betaincinv(hits, n - hits + 1, 0.025) if hits else 0.0
+    high = betaincinv(hits + 1, n - hits, 0.975) if hits < n else 1.0
+    return Coverage(n, hits / n, (float(low), float(high)), float(size.mean()))
+
+
+def _by_group(sets: Sets, y: Any, truth: np.ndarray | None, by: Any, covered: np.ndarray) -> dict:
+    if isinstance(by, str):
+        if by != "class" or not isinstance(sets, LabelSets):
+            raise ValueError(f"by must hold one group a row, or be 'class' for sets of labels; got {by!r}")
+        if truth is not None:
+            columns = zip(sets.classes, sets.mask.T, truth.T, strict=True)
+            return {plain(label): _measure(held[true], sets.size[true]) for label, held, true in columns}
+        by = y
+    codes, labels = factorize("by", by, len(sets))
+    check_limit("groups", len(labels))
+    members = zip(labels, rows_by_code(codes, len(labels)), strict=True)
+    return {label: _measure(covered[rows], sets.size[rows]) for label, rows in members}
+
+
+def _by_size(covered: np.ndarray, size: np.ndarray) -> dict[str, Coverage]:
+    """A bin for each size if there are few, and otherwise bins of about equal counts."""
+    # Equal widths differ in their last bits, in a way that says nothing about the set.
+    mantissa, exponent = np.frexp(size)
+    rounded = np.ldexp(np.round(mantissa, 5), exponent)
+    tops = np.unique(rounded)
+    if len(tops) > _SIZE_BINS + 1:
+        tops = np.unique(np.quantile(rounded, np.linspace(0, 1, _SIZE_BINS + 1)[1:], method="lower"))
+        tops = np.union1d(tops, rounded[rounded == 0][:1])
+    bins: dict[str, np.ndarray] = {}
+    for rows in rows_by_code(np.searchsorted(tops, rounded), len(tops)):
+        name = " to ".join(dict.fromkeys(f"{end:.4g}" for end in (size[rows].min(), size[rows].max())))
+        bins[name] = np.append(bins[name], rows) if name in bins else rows
+    return {name: _measure(covered[rows], size[rows]) for name, rows in bins.items()}
+
+
+def _interval_score(sets: IntervalSets, y: Any, confidence: float) -> float:
+    """Winkler's score, with the distance to the nearest interval. Empty sets have none and are left out."""
+    values, held = check_targets(y, "regression")[sets._rows], ~sets.empty
+    if not held.any():
+        return np.nan
+    outside = np.maximum(np.maximum(sets._bounds[:, 0] - values, values - sets._bounds[:, 1]), 0)
+    distance = np.minimum.reduceat(outside, sets._starts[:-1][held])
+    return float((sets.size[held] + 2 / (1 - confidence) * distance).mean())
+
+
+def _slab(X: Any, covered: np.ndarray, size: np.ndarray, seed: int) -> Slab:
+    if len(covered) < _SLAB_ROWS:
+        raise ValueError(f"the search for a slab needs at least {_SLAB_ROWS} rows, got {len(covered)}")
+    features, names = read_features(X, len(covered))
+    direction, bounds, rows = worst_slab(features, covered, seed)
+    weights = {name: weight for name, weight in zip(names, direction.tolist(), strict=True) if weight}
+    return Slab(**vars(_measure(covered[rows], size[rows])), direction=weights, bounds=bounds)
