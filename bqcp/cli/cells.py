@@ -14,7 +14,7 @@ from bqcp.limits import LIMITS, check_limit
 
 Row = tuple[int, list[str]]  # the line on which it starts, and its cells
 
-_HEAD = 50  # rows among which the header is looked for
+HEAD = 50  # rows among which the header is looked for
 _BLOCK_CELLS = 200_000  # held as Python strings at one time
 
 
@@ -41,7 +41,7 @@ def gather(
     """Rows of delimited text (with a `separator`) must be whole; a sheet's rows end at their last value."""
     rows = (row for row in rows if row[0] >= (header_line or 1) and any(map(str.strip, row[1])))
     head = []
-    for row in islice(rows, _HEAD):
+    for row in islice(rows, HEAD):
         check_limit("columns", _extent(row[1]))
         head.append((row[0], row[1][: LIMITS["columns"]]))
     if not head:

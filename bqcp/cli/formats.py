@@ -15,7 +15,7 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bqcp.cli.cells import Cells, Row, gather
+from bqcp.cli.cells import HEAD, Cells, Row, fold, gather
 from bqcp.cli.messages import quote, quote_all
 from bqcp.cli.options import Reading
 from bqcp.limits import LIMITS, check_limit
@@ -34,9 +34,7 @@ def read_cells(path: Path, reading: Reading, expect: Collection[str]) -> Cells:
         if suffix in (".parquet", ".pq"):
             return _parquet(file, reading.decimal or ".")
         if suffix in (".xlsx", ".xlsm"):
-            return gather(
-                _sheet_rows(file, reading.sheet, reading.decimal or "."), reading.header_line, expect
-            )
+            return gather(_sheet_rows(file, reading, expect), reading.header_line, expect)
         with io.TextIOWrapper(file, reading.encoding or "utf-8-sig") as text:
             return _delimited(text, reading, expect)
 
@@ -109,7 +107,7 @@ def _damage(kind: str) -> Iterator[None]:
         raise ValueError(f"this is not a readable {kind} file ({error})") from error
 
 
-def _sheet_rows(file: IO[bytes], name: str | None, mark: str) -> Iterator[Row]:
+def _sheet_rows(file: IO[bytes], reading: Reading, expect: Collection[str]) -> Iterator[Row]:
     import openpyxl
 
     with _damage("xlsx"):
@@ -117,18 +115,23 @@ def _sheet_rows(file: IO[bytes], name: str | None, mark: str) -> Iterator[Row]:
     check_limit("bytes", unpacked)
     with _damage("xlsx"), warnings.catch_warnings(action="ignore"):  # about styles and extensions
         sheets = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
-        for sheet in sheets:
-            sheet.reset_dimensions()  # the stated extent is often wrong
-        filled = [sheet for sheet in sheets if any(any(row) for row in sheet.values)]
-    if name is None:
-        chosen = [sheet for sheet in filled if sheet.sheet_state == "visible"] or sheets[:1]
+        merit = {sheet: _sheet_merit(sheet, expect) for sheet in sheets}
+    if reading.sheet is None:
+        chosen = [sheet for sheet in sheets if merit[sheet] == max(merit.values())]
     else:
-        chosen = [sheet for sheet in sheets if sheet.title.casefold() == name.casefold()]
+        chosen = [sheet for sheet in sheets if fold(sheet.title) == fold(reading.sheet)]
     if len(chosen) != 1:
-        raise ValueError(f"choose a sheet with --sheet: {quote_all([sheet.title for sheet in filled])}")
+        raise ValueError(f"choose a sheet with --sheet: {quote_all([sheet.title for sheet in sheets])}")
     with _damage("xlsx"):
         for line, row in enumerate(chosen[0].iter_rows(), 1):
-            yield line, [_cell_text(cell, mark) for cell in row]
+            yield line, [_cell_text(cell, reading.decimal or ".") for cell in row]
+
+
+def _sheet_merit(sheet: Any, expect: Collection[str]) -> tuple[bool, bool]:
+    """Whether a sheet shows anything, and whether its first rows name a column that is wanted."""
+    sheet.reset_dimensions()  # the stated extent is often wrong
+    top = {fold(str(value)) for row in islice(sheet.values, HEAD) for value in row if value is not None}
+    return bool(top) and sheet.sheet_state == "visible", not top.isdisjoint(map(fold, expect))
 
 
 def _cell_text(cell: Any, mark: str) -> str:

@@ -156,7 +156,7 @@ class Table:
         for name, kind in kinds.items():
             if kind == "category":
                 cells = self.text(name)
-                columns[name] = pd.Series(np.where(cells == "", None, cells), dtype="category")
+                columns[name] = pd.Series(cells, dtype=object).mask(cells == "").astype("category")
             else:
                 read = self.numbers if kind == "number" else self.dates
                 columns[name] = pd.Series(read(name, advice=advice))

@@ -122,10 +122,11 @@ def test_workbooks_and_parquet_read_as_the_clean_file(tmp_path, decimal):
     assert_clean(tmp_path / "t.parquet", decimal=decimal)
 
 
-def test_a_workbook_with_several_sheets_needs_one_named(tmp_path):
-    path = workbook(tmp_path / "t.xlsx", notes=[["read me"]], Data=TYPED)
-    with pytest.raises(ValueError, match="--sheet: 'notes', 'Data'"):
-        read_table(path, Reading())
+def test_a_workbook_with_several_sheets_needs_one_named_if_two_could_be_meant(tmp_path):
+    assert_clean(workbook(tmp_path / "t.xlsx", notes=[["read me"]], Data=TYPED))
+    path = workbook(tmp_path / "t.xlsx", old=TYPED[:2], Data=TYPED)
+    with pytest.raises(ValueError, match="--sheet: .*'old', 'Data'"):
+        read_table(path, Reading(), ["price"])
     assert_clean(path, sheet="data")
 
 
