@@ -102,7 +102,8 @@ class Settled:
         guarantee, labelled = self._pool.guarantee, self._labelled[:count]
         losses = np.ones((count, len(thresholds)))
         if self._kept is not None and labelled.any():
-            outputs, targets = (part[: labelled.sum()] for part in self._kept)
+            kept = int(labelled.sum())
+            outputs, targets = self._kept[0][:kept], self._kept[1][:kept]
             for column, threshold in enumerate(thresholds.tolist()):
                 sets = self._pool.sets(outputs, threshold)
                 losses[labelled, column] = guarantee.losses(sets, targets) / guarantee.max_loss

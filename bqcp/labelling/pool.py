@@ -59,7 +59,7 @@ class Pool:
     def matches(self, probe: np.ndarray) -> bool:
         """Whether these are the first rows of `self.probe`, but for another machine's rounding."""
         own = self.probe[: len(probe)]
-        room = 1e-4 * self.probe.std(axis=0) + 1e-9 * np.abs(own)
+        room = 1e-4 * self.probe.std(axis=0) + 1e-13 * np.abs(own)
         return probe.shape == own.shape and bool((np.abs(probe - own) <= room).all())
 
     def outputs(self, rows: np.ndarray) -> Outputs:

@@ -44,7 +44,7 @@ class Store:
         self.draws = Draws.none()
         self.numbers: dict[int, int] = {}
         self.answers: dict[int, Any] = {}
-        with self._database.transaction() as connection:
+        with self.current(), self._database.transaction() as connection:
             stored = connection.execute("SELECT outputs FROM label_probe").fetchone()
             if stored is None:
                 connection.execute("INSERT INTO label_probe VALUES (?)", [json.dumps(probe.tolist())])
@@ -59,7 +59,7 @@ class Store:
         with self._database.transaction() as connection:
             query = "SELECT * FROM label_draws WHERE number >= ? ORDER BY number"
             draws = connection.execute(query, [len(self.draws)]).fetchall()
-            query = 'SELECT "row", label FROM label_answers WHERE arrival > ? ORDER BY arrival'
+            query = 'SELECT arrival, "row", label FROM label_answers WHERE arrival > ? ORDER BY arrival'
             answers = connection.execute(query, [len(self.answers)]).fetchall()
             with self._reading():
                 self._take_draws(draws)
@@ -92,9 +92,11 @@ class Store:
         self.draws += draws
 
     def _take_answers(self, records: list[tuple]) -> None:
-        if any(row not in self.numbers for row, _ in records):
+        if records and records[-1][0] != len(self.answers) + len(records):
+            raise ValueError("an answer is missing")
+        if any(row not in self.numbers for _, row, _ in records):
             raise ValueError("an answer has no draw")
-        self.answers.update({row: None if text is None else json.loads(text) for row, text in records})
+        self.answers.update({row: None if text is None else json.loads(text) for _, row, text in records})
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

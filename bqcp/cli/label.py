@@ -1,0 +1,207 @@
+"""`bqcp label`: buy only the labels that a guarantee needs, in a terminal or through a spreadsheet."""
+
+import io
+import sys
+import warnings
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import bqcp
+from bqcp.cli import options
+from bqcp.cli.messages import note, quote_all
+from bqcp.cli.output import write_json
+
+if TYPE_CHECKING:
+    from bqcp.cli.label_sheet import Sheets
+    from bqcp.labelling.loop import ActiveCalibrator
+
+STORAGE, ANSWERS, PLOT = "labels.sqlite", "labels.csv", "labelling.png"
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
+
+
+@click.command(short_help="Label rows until the sets are certified and small enough.")
+@click.argument("pool", type=options.TABLE)
+@options.out_option
+@click.option(
+    "--predictor", "saved", type=options.SAVED, metavar="DIR", help="Default: POOL holds a model's outputs."
+)
+@click.option("--ask", type=_NEW_FILE, metavar="FILE", help="Write the next rows to label, as CSV.")
+@click.option("--tell", type=_FILE, metavar="FILE", help="Read such a file, filled in.")
+@click.option(
+    "--batch",
+    default=50,
+    show_default=True,
+    type=click.IntRange(1),
+    metavar="N",
+    help="Rows in a file, or between reports in the terminal.",
+)
+@click.option(
+    "--budget", type=click.IntRange(1), metavar="N", help="The most labels. Best declared, if known."
+)
+@click.option("--target-size", type=float, metavar="SIZE", help="Be done at this mean set size.")
+@click.option("--keep-going", is_flag=True, help="Ask for more rows though the loop is done.")
+@click.option(
+    "--confidence",
+    type=float,
+    callback=options.probability,
+    metavar="P",
+    help="The share of sets that hold the true value. Default: the predictor's, or 0.9.",
+)
+@click.option(
+    "--assurance",
+    type=float,
+    callback=options.probability,
+    metavar="P",
+    help="The probability that the confidence is reached. Default: the predictor's, or 0.95.",
+)
+@click.option(
+    "--model", type=click.Choice(["precomputed", "logits"]), help="logits, if the class columns hold those."
+)
+@options.task_option
+@click.option("--conformity-score", metavar="NAME", help="As for calibrate. Default: from the columns.")
+@click.option("--show", multiple=True, metavar="COL", help="A column for the labeller to see. Repeatable.")
+@options.drop_option
+@click.option(
+    "--sampling",
+    type=click.Choice(["auto", "uniform"]),
+    default="auto",
+    help="auto chooses rows if that pays.",
+)
+@click.option("--pool-only", is_flag=True, help="Certify the pool's own rows, and not new ones.")
+@options.seed_option
+@options.json_option
+@options.reading_options
+def label(
+    pool: Path,
+    out: Path,
+    saved: Path | None,
+    ask: Path | None,
+    tell: Path | None,
+    batch: int,
+    keep_going: bool,
+    show: tuple[str, ...],
+    drop: tuple[str, ...],
+    as_json: bool,
+    reading: options.Reading,
+    **settings: Any,
+) -> None:
+    """Ask for labels of rows of the table POOL, which the model was not fitted or tuned on.
+
+    Stop whenever you like: `bqcp predict DIR` then has the guarantee. Run the same command to go on.
+    Labels are typed in the terminal, unless --ask or --tell is given.
+    """
+    from bqcp.cli.label_pool import read_pool
+    from bqcp.cli.label_sheet import Sheets
+    from bqcp.predictors.saving import PREDICTOR
+
+    if (out / PREDICTOR).exists() and not (out / STORAGE).exists():
+        raise ValueError(f"{out} holds another predictor; choose another --out")
+    if ask is not None and (ask.suffix.lower() in (".xlsx", ".parquet") or str(ask) == "-"):
+        raise ValueError("--ask writes a CSV file; give it a name such as sheet.csv")
+    if ask is not None and ask.resolve() in [
+        (out / name).resolve() for name in (STORAGE, ANSWERS, PLOT, PREDICTOR)
+    ]:
+        raise ValueError(f"{ask} is one of the files that are saved in --out; give --ask another name")
+    choices = {
+        name: settings.pop(name) for name in ("model", "task", "conformity_score", "confidence", "assurance")
+    }
+    rows = read_pool(pool, reading, saved, show, drop, **choices)
+    loop = bqcp.ActiveCalibrator(rows.predictor, rows.X, storage=out / STORAGE, **settings)
+    sheets = Sheets(rows)
+    try:
+        if tell is not None:
+            _tell(loop, sheets.read(tell, loop))
+        if ask is not None:
+            sheets.check_replaceable(ask, loop)
+            wanted = _next_rows(loop, batch, keep_going)
+            sheets.write(ask, wanted)
+            note(f"Wrote {len(wanted):,} rows to label in {ask}")
+        elif tell is None:
+            _converse(loop, sheets, batch, keep_going)
+    finally:
+        _save(loop, sheets, out)
+    if as_json:
+        write_json(asdict(loop.status) | {"done": loop.done})
+    else:
+        click.echo(str(loop.status))
+    note(f"Saved in {out}")
+
+
+def _tell(loop: "ActiveCalibrator", answers: dict[int, Any]) -> None:
+    labels = {row: label for row, label in answers.items() if label is not None}
+    loop.tell(list(labels), list(labels.values()))
+    loop.skip([row for row in answers if row not in labels])
+
+
+def _next_rows(loop: "ActiveCalibrator", count: int, keep_going: bool) -> list[int]:
+    """Pending rows come first, since they hold up the answers behind them."""
+    rows = loop.pending[:count].tolist()
+    if len(rows) < count and (keep_going or not loop.done):
+        rows += loop.ask(count - len(rows)).tolist()
+    return rows
+
+
+def _converse(loop: "ActiveCalibrator", sheets: "Sheets", batch: int, keep_going: bool) -> None:
+    from bqcp.cli.label_sheet import QUIT, SKIP
+
+    classes = sheets.rows.classes
+    wanted = "a number" if classes is None else f"one of {quote_all(list(map(str, classes)), 100)}"
+    note(f"Type {wanted}; {SKIP} if a row has no label, or {QUIT} to stop.")
+    answered = 0
+    while rows := _next_rows(loop, 1, keep_going):
+        note(f"\nRow {rows[0]}")
+        for name, cells in sheets.rows.shown.items():
+            note(f"  {_printable(name)}: {_printable(cells[rows[0]])}")
+        for typed in _typed_lines():
+            if sheets.means(typed, QUIT):
+                return
+            try:
+                answer = sheets.parse(typed)
+            except ValueError as error:
+                note(str(error))
+            else:
+                _tell(loop, {rows[0]: answer})
+                break
+        else:
+            return
+        answered += 1
+        if answered % batch == 0:
+            note(f"\n{loop.status}")
+
+
+def _typed_lines() -> Iterator[str]:
+    """Until the input ends. Prompts stay off stdout, which is for the result."""
+    while True:
+        click.echo("label> ", nl=False, err=True)
+        if not (line := sys.stdin.readline()):
+            note("")
+            return
+        if line.strip():
+            yield line.strip()
+
+
+def _printable(text: str) -> str:
+    """Text that cannot steer the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def _save(loop: "ActiveCalibrator", sheets: "Sheets", out: Path) -> None:
+    from matplotlib.figure import Figure
+
+    from bqcp.storage.files import write_atomic
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "nothing is certified yet")  # the status says so
+        predictor = loop.predictor
+    sheets.rows.layout.attach(predictor)
+    predictor.save(out)
+    sheets.write(out / ANSWERS, list(loop.labels), loop.labels)
+    picture = io.BytesIO()
+    loop.plot(Figure(figsize=(7, 4), layout="constrained").subplots()).savefig(picture, format="png", dpi=120)
+    write_atomic(out / PLOT, picture.getvalue())

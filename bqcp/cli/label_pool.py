@@ -1,0 +1,124 @@
+"""The pool of `bqcp label`: its predictor, the predictor's columns, and those that a labeller sees."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import bqcp
+from bqcp.cli.layout import REGRESSION_OUTPUTS, Layout, read_rows
+from bqcp.cli.messages import quote_all
+from bqcp.cli.options import Reading
+from bqcp.cli.table import Table, read_table
+from bqcp.limits import check_limit
+
+_PREFIX = re.compile(r"(?i)\.?(p|pred|prob|proba|probability|logit)[_. ](?=.)")
+_ADVICE = "give other columns to --show or --drop"
+
+
+@dataclass(frozen=True)
+class PoolRows:
+    predictor: Any
+    layout: Layout
+    X: pd.DataFrame
+    classes: list | None
+    shown: dict[str, np.ndarray]  # (n,) cells as typed
+
+
+def read_pool(
+    path: Path, reading: Reading, saved: Path | None, show: Sequence[str], drop: Sequence[str], **choices: Any
+) -> PoolRows:
+    """`choices` are the flags model, task, conformity_score, confidence and assurance, or None."""
+    given = {name: value for name, value in choices.items() if value is not None}
+    if saved is None:
+        table = read_table(path, reading, [*show, *drop, *REGRESSION_OUTPUTS])
+        model, task = given.pop("model", "precomputed"), given.pop("task", None)
+        layout, classes = _find_outputs(table, {*map(table.find, (*show, *drop))}, task, model == "logits")
+        predictor = (bqcp.ConformalRegressor if classes is None else bqcp.ConformalClassifier)(model, **given)
+    else:
+        if fixed := sorted(given.keys() - {"confidence", "assurance"}):
+            raise ValueError(f"--{fixed[0].replace('_', '-')} is settled by the --predictor; leave it out")
+        predictor = bqcp.load(saved)
+        if predictor._task == "multilabel":
+            raise ValueError("bqcp label takes one label a row; use ActiveCalibrator for this predictor")
+        table, layout = read_rows(predictor, path, reading)
+        classes = None if predictor._task == "regression" else predictor.classes_.tolist()
+        if given and predictor._method is None:
+            if isinstance(predictor.threshold_, dict):
+                warnings.warn("the loop certifies one threshold for all rows, not one a group", stacklevel=1)
+            predictor.set_params(conformity_score=predictor.score_, **given)
+    X = layout.features(table)
+    names = [table.find(name) for name in show]
+    if not names:
+        dropped = set(map(table.find, drop))
+        kept = [name for name in table.names if name not in dropped]
+        precomputed = isinstance(predictor._model_as_it_is(), str)
+        outputs = {table.find(name) for name in layout.columns or X} if precomputed else set()
+        names = [name for name in kept if name not in outputs] or kept
+    return PoolRows(
+        predictor, replace(layout, by=None), X, classes, {name: table.text(name) for name in names}
+    )
+
+
+def _find_outputs(
+    table: Table, others: set[str], task: str | None, logits: bool
+) -> tuple[Layout, list | None]:
+    """With no labels to go by, the columns' names and values must tell the task and the classes."""
+    if not len(table):
+        raise ValueError(f"{table.source} has column names but no rows")
+    rest = [name for name in table.names if name not in others]
+    named = [name for name in REGRESSION_OUTPUTS if name in table and table.find(name) in rest]
+    prefixed = [name for name in rest if _PREFIX.match(name)]
+    if task is None:
+        if named and len(prefixed) > 1 and not logits:
+            raise ValueError(
+                f"{table.source} has {quote_all(named)} and also {quote_all(prefixed)}; "
+                "give --task regression or --task classification"
+            )
+        numeric = any(table.kind(name, _ADVICE) == "number" for name in named)
+        task = "regression" if numeric and not logits else "classification"
+    if task == "regression":
+        if not named:
+            raise ValueError(
+                f"{table.source} needs a column named prediction (with scale, if the model gives one), or "
+                f"columns named lower and upper; it has {quote_all(table.names)}"
+            )
+        return Layout(named, ["number"] * len(named), habits=table.habits), None
+
+    if len(prefixed) > 1:
+        columns, labels = prefixed, [_PREFIX.sub("", name, count=1) for name in prefixed]
+    else:
+        columns = labels = [name for name in rest if _could_be_a_class(table, name, logits)]
+    if len(columns) < 2:
+        raise ValueError(
+            f"{table.source} needs a model's outputs: a column named prediction, or a column of "
+            f"{'logits' if logits else 'probabilities'} for each class. It has {quote_all(table.names)}. "
+            "If these are features, give the --predictor; if logits, --model logits"
+        )
+    check_limit("classes", len(columns))
+    if (
+        not logits
+        and np.median(np.abs(sum(table.numbers(name, required=True) for name in columns) - 1)) > 0.1
+    ):
+        raise ValueError(f"the columns {quote_all(columns)} are not probabilities that sum to 1; {_ADVICE}")
+    if logits and len(prefixed) < 2:
+        warnings.warn(f"the classes are taken to be {quote_all(columns)}; {_ADVICE}", stacklevel=1)
+    whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,14}", label) for label in labels)
+    pairs = sorted(
+        (int(label) if whole else label, name) for label, name in zip(labels, columns, strict=True)
+    )
+    classes: list = [label for label, _ in pairs]
+    return Layout([name for _, name in pairs], ["number"] * len(pairs), classes, habits=table.habits), classes
+
+
+def _could_be_a_class(table: Table, name: str, logits: bool) -> bool:
+    if table.kind(name, _ADVICE) != "number":
+        return False
+    values = table.numbers(name, advice=_ADVICE)
+    values = values[~np.isnan(values)]
+    return bool((values != values.round()).any() if logits else ((values >= 0) & (values <= 1)).all())

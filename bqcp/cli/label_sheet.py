@@ -1,0 +1,164 @@
+"""Rows to label as a CSV file, and labels as a person or a spreadsheet writes them."""
+
+import codecs
+import hashlib
+import io
+import math
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from decimal import Decimal, InvalidOperation
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from bqcp.cli.cells import fold
+from bqcp.cli.label_pool import PoolRows
+from bqcp.cli.messages import quote, quote_all
+from bqcp.cli.numbers import Numerals
+from bqcp.cli.options import Reading
+from bqcp.cli.output import unguard, write_csv
+from bqcp.cli.table import Table, read_table
+from bqcp.labelling.answers import unstored
+from bqcp.labelling.loop import ActiveCalibrator
+from bqcp.storage.files import write_atomic
+from bqcp.storage.fingerprint import fingerprint
+
+SKIP, QUIT = ":skip", ":quit"
+_OWN = ("row", "label", "check")
+
+
+class Sheets:
+    """The files of one pool. A label of None is a skip."""
+
+    def __init__(self, rows: PoolRows) -> None:
+        self.rows, self._job = rows, fingerprint(rows.X)
+        self._exact = {str(label): label for label in rows.classes or ()}
+        self._alike: dict[Any, list] = {}
+        for text, label in self._exact.items():
+            self._alike.setdefault(_likeness(text), []).append(label)
+
+    def write(self, path: Path, rows: Sequence[int], labels: Mapping[int, Any] | None = None) -> None:
+        """With a byte order mark, without which spreadsheets misread UTF-8."""
+        shown = self.rows.shown
+        names = [f"{name} (pool)" if fold(name) in _OWN else name for name in shown]
+        answers = {row: SKIP if label is None else label for row, label in (labels or {}).items()}
+        lines = (
+            [row, answers.get(row), *(cells[row] for cells in shown.values()), self._check(row)]
+            for row in rows
+        )
+        text = io.StringIO()
+        write_csv(["row", "label", *names, "check"], lines, text)
+        write_atomic(path, text.getvalue().encode("utf-8-sig"))
+
+    def read(self, path: Path, loop: ActiveCalibrator) -> dict[int, Any]:
+        """The answers that the loop does not have yet. One bad line refuses the file."""
+        table = read_table(path, Reading(encoding=_encoding(path)), _OWN)
+        stored = loop.labels
+        asked = {self._check(row): row for row in (*stored, *loop.pending.tolist())}
+        rows = np.array([asked.get(cell.lower(), -1) for cell in table.text("check")], dtype=np.int64)
+        cells = table.text("label")
+        filled = cells != ""
+        if (strange := filled & (rows < 0)).any():
+            table.refuse(
+                "check", strange, "is not of a row that was asked for", "is this another pool's file?"
+            )
+        moved = filled & ~np.array(list(map(_spells, table.text("row"), rows.tolist())), dtype=bool)
+        if moved.any():
+            table.refuse(
+                "row", moved, "does not belong with its check", "sort whole lines, not single columns"
+            )
+        return unstored(rows[filled].tolist(), self._labels(table, np.flatnonzero(filled)), stored)
+
+    def check_replaceable(self, path: Path, loop: ActiveCalibrator) -> None:
+        if not path.exists() or path.stat().st_size == 0:
+            return
+        try:
+            unread = self.read(path, loop)
+        except ValueError as error:
+            raise ValueError(f"--ask would write over {path}; give another name ({error})") from error
+        if unread:
+            raise ValueError(
+                f"{path} holds {len(unread):,} labels that are not stored yet; add --tell {path}"
+            )
+
+    def means(self, text: str, command: str) -> bool:
+        """The colon may be left out, unless a class has that name."""
+        return fold(text) in (command, command[1:]) and _likeness(text) not in self._alike
+
+    def parse(self, text: str) -> Any:
+        """One typed label. Numbers have a decimal point."""
+        if self.means(text, SKIP):
+            return None
+        if self.rows.classes is None:
+            with suppress(ValueError):
+                if math.isfinite(number := float(text)):
+                    return number
+            raise ValueError(f"{quote(text)} is not a number such as -1234.5")
+        for spelling in (text, unguard(text)):
+            if spelling in self._exact:
+                return self._exact[spelling]
+        alike = self._alike.get(_likeness(unguard(text)), [])
+        if len(alike) == 1:
+            return alike[0]
+        near = list(map(str, alike)) or get_close_matches(text, self._exact)
+        hint = f"did you mean {quote_all(near)}?" if near else f"they are {quote_all(list(self._exact))}"
+        raise ValueError(f"{quote(text)} is not one of the classes; {hint}")
+
+    def _labels(self, table: Table, lines: np.ndarray) -> list:
+        cells = table.text("label")
+        if self.rows.classes is None:
+            return _numbers(table, lines, np.array([self.means(cell, SKIP) for cell in cells], dtype=bool))
+        parsed = {}
+        for text in dict.fromkeys(cells[lines]):
+            try:
+                parsed[text] = self.parse(text)
+            except ValueError as error:
+                table.refuse("label", cells == text, "is not a class", str(error).rpartition("classes; ")[2])
+        return [parsed[text] for text in cells[lines]]
+
+    def _check(self, row: int) -> str:
+        """Begins with a letter, so that no spreadsheet takes it for a number."""
+        return "k" + hashlib.sha256(f"{self._job} {row}".encode()).hexdigest()[:11]
+
+
+def _encoding(path: Path) -> str | None:
+    """As spreadsheets save. A wrong guess is harmless: a label that it garbles matches no class."""
+    data = path.read_bytes()
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    try:
+        data.decode("utf-8")
+    except UnicodeDecodeError:
+        return "cp1252"
+    return None
+
+
+def _likeness(text: str) -> Any:
+    """What a spreadsheet keeps of a cell: its number if it is one, or else its letters in any case."""
+    with suppress(InvalidOperation):
+        if (number := Decimal(re.sub(r",(?!\d{3}$)", ".", text))).is_finite():
+            return number
+    return fold(text)
+
+
+def _spells(cell: str, row: int) -> bool:
+    """Whether a cell is this whole number, perhaps with grouped thousands or with decimals."""
+    return str(row) in (re.sub(r"\D", "", text) for text in (cell, re.sub(r"[.,]0+$", "", cell)))
+
+
+def _numbers(table: Table, lines: np.ndarray, skipped: np.ndarray) -> list[float | None]:
+    cells = np.where(skipped, "", table.text("label"))
+    column = Numerals(pa.array(cells.tolist(), pa.large_string()))
+    plain = table.habits["separator"] in (",", None) and not any("," in cell for cell in cells)
+    mark = column.mark or ("." if plain else None)
+    if mark is None and (marked := column.marked()).any():
+        advice = "add a 0 to the decimals, or remove the thousands mark"
+        table.refuse("label", marked, "could hold a decimal mark or a thousands mark", advice)
+    values = column.values(mark or ".")
+    if (stray := (cells != "") & ~np.isfinite(values)).any():
+        table.refuse("label", stray, "is not a finite number", f"correct it, clear it, or write {SKIP}")
+    return [None if skipped[line] else float(values[line]) for line in lines]

@@ -1,0 +1,207 @@
+import csv
+import io
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import bqcp
+
+CLASSES = ["007", "=sum", "Café", "true"]
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def quick_pictures(request, monkeypatch):
+    """Drawing takes most of a run's time, so one test does it."""
+    if "picture" not in request.node.name:
+        monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+
+
+def class_pool(rows=300, classes=CLASSES, path="pool.csv", seed=0):
+    rng = np.random.default_rng(seed)
+    chances = rng.dirichlet([0.2] * len(classes), rows)
+    table = pd.DataFrame(chances, columns=[f"p_{name}" for name in classes])
+    table.insert(0, "text", [f'=HYPERLINK("{row}")\nsecond; line\x1b[2J' for row in range(rows)])
+    table.to_csv(path, index=False)
+    return np.array(classes)[(np.log(chances + 1e-300) + rng.gumbel(size=chances.shape)).argmax(axis=1)]
+
+
+def number_pool(rows=300):
+    prediction = np.linspace(1000, 2000, rows)
+    pd.DataFrame({"label": "x", "prediction": prediction}).to_csv("pool.csv", index=False)
+    return (prediction + np.random.default_rng(0).normal(size=rows)).round(2)
+
+
+def read(path="sheet.csv"):
+    return pd.read_csv(path, dtype=str, keep_default_na=False)
+
+
+def fill(y, path="sheet.csv"):
+    sheet = read(path)
+    return sheet.assign(label=[str(y[int(row)]) for row in sheet["row"]])
+
+
+@pytest.fixture
+def label(run):
+    return lambda *flags, **options: run("label", "pool.csv", "--out", "out", *flags, **options)
+
+
+def test_a_round_trip_gives_the_predictor_of_the_python_loop_and_a_picture(run, label):
+    y = class_pool()
+    first = label("--budget", 200, "--batch", 100, "--ask", "sheet.csv")
+    assert "full set" in first.stdout and list(read()) == ["row", "label", "text", "check"]
+    assert read()["text"].str.startswith("'=").all()
+    for _ in range(2):
+        fill(y).to_csv("sheet.csv", index=False)
+        result = label("--budget", 200, "--batch", 100, "--tell", "sheet.csv", "--ask", "sheet.csv", "--json")
+    status = json.loads(result.stdout)
+    assert (status["labelled"], status["done"], len(read())) == (200, True, 0)
+
+    pool = pd.read_csv("pool.csv").iloc[:, 1:].set_axis(CLASSES, axis=1)
+    loop = bqcp.ActiveCalibrator(bqcp.ConformalClassifier("precomputed"), pool, budget=200)
+    rows = loop.ask(200)
+    loop.tell(rows, y[rows])
+    assert status["threshold"] == pytest.approx(loop.status.threshold, rel=1e-12)
+    predicted = pd.read_csv(io.StringIO(run("predict", "out", "pool.csv").stdout))
+    assert predicted["set"].map(json.loads).tolist() == list(loop.predictor.predict_set(pool))
+    assert read("out/labels.csv")["label"].str.lstrip("'").tolist() == y[rows].tolist()
+    with open("out/labelling.png", "rb") as picture:
+        assert picture.read(4) == b"\x89PNG"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_a_sheet_survives_a_spreadsheet(label, encoding):
+    y = class_pool(3000)
+    label("--ask", "sheet.csv")
+    sheet = fill(y).sample(frac=1, random_state=0).assign(remark="seen")
+    mangled = {"007": "7", "true": "TRUE", "Café": " café ", "=sum": "'=sum"}
+    sheet["label"] = sheet["label"].map(mangled)
+    sheet["row"] = [f"{int(row):,}".replace(",", ".") + ",00" for row in sheet["row"]]
+    sheet.iloc[0, 1] = ""
+    sheet.iloc[1, 1] = ":SKIP"
+    sheet.rename(columns=str.title).iloc[:-1, ::-1].to_csv(
+        "sheet.csv", sep=";", index=False, encoding=encoding, lineterminator="\r\n", quoting=csv.QUOTE_MINIMAL
+    )
+    result = label("--tell", "sheet.csv", "--json")
+    status = json.loads(result.stdout)
+    assert (status["labelled"], status["skipped"], status["pending"]) == (47, 1, 2)
+    assert "worst loss" in result.stderr
+    stored = read("out/labels.csv")
+    assert all(
+        text.lstrip("'") in (y[int(row)], ":skip") for row, text in stored[["row", "label"]].to_numpy()
+    )
+    assert json.loads(label("--tell", "out/labels.csv", "--json").stdout) == status
+
+
+def test_numbers_with_decimal_commas_are_read_and_doubtful_ones_are_not(label):
+    y = number_pool()
+    label("--ask", "sheet.csv", "--show", "label")
+    sheet = fill(y)
+    assert list(sheet) == ["row", "label", "label (pool)", "check"]
+    sheet.assign(label="1,234").to_csv("doubtful.csv", sep=";", index=False)
+    assert "thousands mark" in label("--tell", "doubtful.csv", status=2).stderr
+    sheet.assign(label=sheet["label"].str.replace(".", ",")).to_csv("sheet.csv", sep=";", index=False)
+    label("--tell", "sheet.csv")
+    assert read("out/labels.csv")["label"].tolist() == sheet["label"].tolist()
+
+
+def test_a_bad_sheet_is_refused_whole_and_is_never_written_over(label, tmp_path):
+    y = class_pool()
+    label("--ask", "sheet.csv")
+    sheet = fill(y)
+    for changed, message in [
+        (sheet.assign(label=[*sheet["label"][:-1], "cafe"]), "column 'label': 'cafe' is not a class"),
+        (sheet.assign(row=sheet["row"].to_numpy()[::-1]), "does not belong"),
+        (sheet.assign(check="k0"), "another pool"),
+        (sheet.drop(columns="check"), "no column 'check'"),
+        (pd.concat([sheet, sheet[:1].assign(label=":skip")]), "answers are final"),
+    ]:
+        changed.to_csv("sheet.csv", index=False)
+        before = (tmp_path / "sheet.csv").read_bytes()
+        assert message in label("--tell", "sheet.csv", "--ask", "sheet.csv", status=2).stderr
+        assert (tmp_path / "sheet.csv").read_bytes() == before and len(read("out/labels.csv")) == 0
+    sheet.to_csv("sheet.csv", index=False)
+    assert "50 labels that are not stored" in label("--ask", "sheet.csv", status=2).stderr
+    assert "would write over" in label("--ask", "pool.csv", status=2).stderr
+    assert len(read("pool.csv")) == 300
+
+
+def test_another_pools_sheet_and_changed_flags_are_refused(run, label):
+    y = class_pool()
+    class_pool(path="other.csv", seed=1)
+    label("--ask", "sheet.csv")
+    run("label", "other.csv", "--out", "second", "--ask", "other_sheet.csv")
+    fill(y, "other_sheet.csv").to_csv("other_sheet.csv", index=False)
+    assert "another pool" in label("--tell", "other_sheet.csv", status=2).stderr
+    assert "pool.hash was" in run("label", "other.csv", "--out", "out", status=2).stderr
+    assert "budget was None and is now 99" in label("--budget", 99, status=2).stderr
+
+
+def test_the_terminal_stores_each_answer_and_resumes_at_the_same_row(label):
+    y = class_pool()
+    order = bqcp.ActiveCalibrator(bqcp.ConformalRegressor("precomputed"), np.zeros(300)).ask(300)
+    first = label(input=f"{y[order[0]]}\n\nzebra\n{y[order[1]].upper()}\nskip\n:quit\n")
+    assert "'zebra' is not one of the classes" in first.stderr and "\x1b" not in first.stderr
+    assert first.stdout.startswith("Labels used: 2; 1 skipped")
+    assert f"Row {order[3]}\n" in label(input="").stderr
+
+    rest = "".join(f"{text}\n" for text in y[order[3:]])
+    result = label("--target-size", 3, "--json", input=rest)
+    status = json.loads(result.stdout)
+    assert status["size"] <= 3 and status["labelled"] < 250 and "Labels used: 52" in result.stderr
+    label("--target-size", 3, "--ask", "sheet.csv")
+    assert len(read()) == 0
+    label("--target-size", 3, "--ask", "sheet.csv", "--keep-going")
+    assert read()["row"].astype(int).tolist() == order[status["counted"] :][:50].tolist()
+
+
+def test_classes_that_look_alike_or_like_a_command_must_be_exact(label):
+    class_pool(classes=["1", "01", "skip"])
+    result = label(input="1.0\n01\nskip\n:skip\n")
+    assert "did you mean" in result.stderr
+    assert read("out/labels.csv")["label"].tolist() == ["01", "skip", ":skip"]
+
+
+def test_a_saved_predictor_is_certified_and_left_as_it_was(run, label, tmp_path):
+    y = number_pool()
+    old = pd.DataFrame({"prediction": 0.0, "y": np.linspace(-9, 9, 100), "site": ["a", "b"] * 50})
+    old.to_csv("old.csv", index=False)
+    run("calibrate", "old.csv", "--target", "y", "--by", "site", "--confidence", 0.8, "--out", "saved")
+    before = (tmp_path / "saved" / "predictor.npz").read_bytes()
+    flags = ("--predictor", "saved", "--budget", 150, "--assurance", 0.9)
+    assert "one threshold for all rows" in label(*flags, "--batch", 150, "--ask", "sheet.csv").stderr
+    fill(y).to_csv("sheet.csv", index=False)
+    label(*flags, "--tell", "sheet.csv")
+    predictor = bqcp.load("out")
+    assert (predictor.confidence, predictor.assurance) == (0.8, 0.9) and 1.1 < predictor.threshold_ < 1.7
+    assert len(run("predict", "out", "pool.csv").stdout.splitlines()) == 301
+    assert (
+        "another predictor"
+        in run("label", "pool.csv", "--predictor", "saved", "--out", "saved", status=2).stderr
+    )
+    assert (tmp_path / "saved" / "predictor.npz").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "message"),
+    [
+        ("age,height\n30,180\n", [], "give the --predictor"),
+        ("cat,dog,flag\n0.5,0.5,1\n", [], "--show or --drop"),
+        ("prediction\n", [], "no rows"),
+        ("prediction,id\n1,a\n,b\n", [], "row 1"),
+        ("prediction,p_0,p_1\n1,0.2,0.8\n", [], "give --task"),
+        ("prediction\n1\n", ["--show", "text"], "no column 'text'"),
+        ("prediction\n1\n", ["--target-size", "-1"], "must be positive"),
+        ("prediction\n1\n", ["--ask", "sheet.xlsx"], "writes a CSV"),
+    ],
+)
+def test_bad_input_is_named_before_anything_is_saved(label, write, tmp_path, content, flags, message):
+    write(content, "pool.csv")
+    assert message in label(*flags, status=2).stderr
+    assert not (tmp_path / "out").exists()
