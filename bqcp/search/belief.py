@@ -9,13 +9,13 @@ import torch
 from scipy.special import log_ndtr
 from torch import Tensor
 
+from bqcp.quadrature.joint import Surrogate
 from bqcp.search.fitting import fitted_kernel
 from bqcp.search.model import IntegratedModel
 from bqcp.search.outcomes import Mean, MeanSize, Outcome, Standard, Worst, standard_sizes
 from bqcp.search.problem import Problem, by_codes, stack_nodes
 from bqcp.search.region import worst_nodes
 from bqcp.search.space import Codes
-from bqcp.search.surrogate import Surrogate
 from bqcp.search.trials import Best, Record
 
 # Prior lengthscales. Sizes have plateaus and narrow valleys; risks mostly rise or fall across the space.

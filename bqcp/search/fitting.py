@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bqcp.quadrature.joint import JointKernel, Surrogate
 from bqcp.quadrature.kernels import FEW, SmoothThetaKernel, theta_kernel
 from bqcp.search.problem import Problem
-from bqcp.search.surrogate import JointKernel, Surrogate
 
 _GROWTH = 1.15  # a refit is due when the trials have grown by this factor
 _FIT_ROWS = 256  # hyperparameters are fitted on at most this many trials

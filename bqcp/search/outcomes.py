@@ -5,7 +5,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from bqcp.search.surrogate import Surrogate
+from bqcp.quadrature.joint import Surrogate
 from bqcp.search.warp import SizeWarp
 
 _PESSIMISM = 0.7  # far from every trial, sizes are expected this many standard deviations above their mean
@@ -79,7 +79,7 @@ class MeanSize:
         logs = self.warp.to_log(centre + scale * by_node.minimum(mean[..., None].maximum(self._ceiling)))
         log_mean = torch.logsumexp(logs + self._masses.log(), -1)
 
-        near = self.surrogate._to_rows(x)[..., : len(self._residuals)].square()
+        near = self.surrogate.k_x_to_rows(x)[..., : len(self._residuals)].square()
         near = near / near.sum(-1, keepdim=True).clamp_min(1)
         smear = torch.log1p(near @ torch.expm1(self._residuals)) - near @ self._residuals
         return (self.warp.from_log(log_mean + smear) - centre) / scale, covariance

@@ -6,10 +6,10 @@ import torch
 from scipy.stats import chi2
 from torch import Tensor
 
+from bqcp.quadrature.joint import Surrogate
 from bqcp.quadrature.laws import HALF_WIDTH, Box, Discrete, Mixture
 from bqcp.quadrature.measures import Measure
 from bqcp.search.problem import SUPPORT, Problem
-from bqcp.search.surrogate import Surrogate
 
 _MASS = 0.95
 _DRAWS = 20_000  # a discrete measure is searched over at most this many draws

@@ -29,7 +29,7 @@ class JointKernel(Kernel):
     k_x is Matérn-5/2 with a lengthscale a knob, whose prior median is `reach` times the space's diagonal.
     """
 
-    def __init__(self, theta: ThetaKernel, column_knobs: np.ndarray, reach: float) -> None:
+    def __init__(self, theta: ThetaKernel, column_knobs: np.ndarray, reach: float = 0.25) -> None:
         super().__init__()
         self.theta = theta
         self.column_knobs = torch.from_numpy(column_knobs)
@@ -132,7 +132,7 @@ class Surrogate:
         """The means (..., S) at each x (..., columns) and at S nodes, given their k_θ (S, N) to the rows."""
         a, b, c, _ = self.kernel.variances()
         offsets = (c * k_theta + _LEVEL) @ self.weights
-        return self._to_rows(x) @ ((a + b * k_theta) * self.weights).T + offsets
+        return self.k_x_to_rows(x) @ ((a + b * k_theta) * self.weights).T + offsets
 
     def reduction(self, x: Tensor, nodes: Tensor, rival: Tensor | None = None) -> Tensor:
         """The share (S,) of the integral's variance at x (1, columns) that a trial at each node removes.
@@ -141,8 +141,8 @@ class Surrogate:
         """
         kernel, theta = self.kernel, self.kernel.theta
         points = x if rival is None else torch.cat([x, rival])
-        trial = self._whiten(kernel.combine(self._to_rows(x), theta.forward(nodes, self.nodes)))
-        integral = self._whiten(kernel.combine(self._to_rows(points), self.kernel_mean))
+        trial = self._whiten(kernel.combine(self.k_x_to_rows(x), theta.forward(nodes, self.nodes)))
+        integral = self._whiten(kernel.combine(self.k_x_to_rows(points), self.kernel_mean))
         cross = kernel.combine(kernel.knobs(points, x), theta.mean(nodes)) - integral @ trial.T
         own = kernel.combine(1.0, theta.forward(nodes, nodes, diag=True)) - trial.square().sum(-1)
         contrasts = x.new_tensor([[1.0]] if rival is None else [[0.7, 0.0], [1.0, -1.0]])
@@ -164,15 +164,15 @@ class Surrogate:
         )
         return bool(errors.abs().mean() < 0.9 * (blind @ self.y / blind.diagonal()).abs().mean())
 
-    def _to_rows(self, x: Tensor) -> Tensor:
+    def k_x_to_rows(self, x: Tensor) -> Tensor:
         return self.kernel.knobs(x.reshape(-1, x.shape[-1]), self.x).reshape(*x.shape[:-1], -1)
 
     def _whiten(self, cross: Tensor) -> Tensor:
         flat = cross.reshape(-1, cross.shape[-1])
         return torch.linalg.solve_triangular(self.factor.T, flat, upper=True, left=False).reshape(cross.shape)
 
-    def _moments(self, x: Tensor, theta_to_rows: Tensor, theta_within: Tensor) -> tuple[Tensor, Tensor]:
-        cross = self.kernel.combine(self._to_rows(x), theta_to_rows)
+    def _moments(self, x: Tensor, thetak_x_to_rows: Tensor, theta_within: Tensor) -> tuple[Tensor, Tensor]:
+        cross = self.kernel.combine(self.k_x_to_rows(x), thetak_x_to_rows)
         whitened = self._whiten(cross)
         k_x = self.kernel.knobs(x, x) if x.shape[-2] > 1 else torch.ones_like(x[..., :1])
         return cross @ self.weights, self.kernel.combine(k_x, theta_within) - whitened @ whitened.mT
