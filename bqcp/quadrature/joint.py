@@ -35,7 +35,7 @@ class JointKernel(Kernel):
         self.column_knobs = torch.from_numpy(column_knobs)
         knobs = int(column_knobs[-1]) + 1
         self._add("log_lengthscale", [reach * math.sqrt(max(knobs - 1, 2))] * knobs, [0.7] * knobs)
-        self._add("log_variances", [(reach / 0.25) ** 1.5, 0.04, 0.05, 0.003], [1.0, 1.5, 1.5, 2.0])
+        self._add("log_variances", [(reach / 0.25) ** 1.5, 0.04, 0.05, 0.006], [2.0, 1.5, 2.0, 2.5])
 
     def _add(self, name: str, medians: list[float], spreads: list[float]) -> None:
         centre = torch.tensor(medians, dtype=torch.float64).log()

@@ -55,6 +55,10 @@ def choose_params(
         radius = _RADIUS if found and len(space) > 2 and number % 4 else 1.0
         promising = again[(mean[:, 0] + 10 * excess).argsort(stable=True)[:16].numpy()]
         codes, values = _maximise(score, space, centre, radius, promising, rng)
+    if number % 2:
+        # Uncertainty that all params share can keep the incumbent on top for good, so rivals get turns.
+        rivals = np.where((codes == tried[best]).all(axis=1), -np.inf, values)
+        values = rivals if rivals.max() > -np.inf else values
     return (tuple(codes[values.argmax()].tolist()) if values.max() > -np.inf else None), tried[best]
 
 

@@ -20,7 +20,7 @@ from bqcp.search.trials import Best, Record
 
 # Prior lengthscales. Sizes have plateaus and narrow valleys; risks mostly rise or fall across the space.
 _ROUGH, _SMOOTH = 0.25, 0.5
-_BEATEN = 0.67  # standard deviations by which the start must be beaten: odds of three to one
+_BEATEN = 1.28  # standard deviations by which the start must be beaten: a probability of 0.9
 
 
 class Prediction(NamedTuple):

@@ -67,22 +67,29 @@ class MeanSize:
         seen = surrogate.k_theta[:count, :count] + 1e-4 * torch.eye(count, dtype=cross.dtype)
         unresolved = self._masses @ (own - (cross * torch.linalg.solve(seen, cross.T).T).sum(1))
         _, b, c, noise = surrogate.kernel.variances()
-        residuals = (noise + unresolved.clamp(0, 1) * (b + c)) * surrogate.weights[:count]
-        self._residuals = (standard.scale * residuals).clamp(-10, 10)
+        self._residuals = (noise + unresolved.clamp(0, 1) * (b + c)) * surrogate.weights[:count]
         self._ceiling = surrogate.y.max()
 
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
         mean, covariance = self.surrogate.integrated(x)
         centre, scale = self.standard.centre, self.standard.scale
         by_node = self.surrogate.sweep(x, self._k_theta)
-        by_node = by_node + (mean - by_node @ self._masses)[..., None]
-        logs = self.warp.to_log(centre + scale * by_node.minimum(mean[..., None].maximum(self._ceiling)))
-        log_mean = torch.logsumexp(logs + self._masses.log(), -1)
+        resolved = self._log_mean(mean, by_node - (by_node @ self._masses)[..., None], self._masses)
 
-        near = self.surrogate.k_x_to_rows(x)[..., : len(self._residuals)].square()
-        near = near / near.sum(-1, keepdim=True).clamp_min(1)
-        smear = torch.log1p(near @ torch.expm1(self._residuals)) - near @ self._residuals
-        return (self.warp.from_log(log_mean + smear) - centre) / scale, covariance
+        near = self.surrogate.k_x_to_rows(x)[..., : len(self._residuals)].square() + 1e-6
+        near = near / near.sum(-1, keepdim=True)
+        smeared = self._log_mean(mean, self._residuals - (near @ self._residuals)[..., None], near)
+        log_size = resolved + smeared - self.warp.to_log(centre + scale * mean)
+        return (self.warp.from_log(log_size) - centre) / scale, covariance
+
+    def _log_mean(self, mean: Tensor, deviations: Tensor, weights: Tensor) -> Tensor:
+        """The log of the mean size when the warped one is mean (...) plus deviations (..., S).
+
+        The GP is not trusted to foresee a size beyond the largest seen.
+        """
+        values = (mean[..., None] + deviations).minimum(mean[..., None].maximum(self._ceiling))
+        logs = self.warp.to_log(self.standard.centre + self.standard.scale * values)
+        return torch.logsumexp(logs + weights.log(), -1)
 
     def unwarped(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The mean (m,) and covariance (m, m) of the mean size at x (m, columns), in its own units."""

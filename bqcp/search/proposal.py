@@ -32,7 +32,7 @@ def propose(problem: Problem, records: list[Record], fit: bytes | None) -> Propo
     spent = {codes for codes, group in groups.items() if len(group) >= problem.theta_count}
     successes = sum(record.state == "done" for record in records)
 
-    with torch.no_grad():
+    with torch.inference_mode(False), torch.no_grad():
         if number < max(DESIGN, len(problem.starts)) or successes < 2:
             codes = _design(problem, records) or _any_left(problem, groups, spent)
             return None if codes is None else Proposal(codes, _design_node(problem, records, codes), None)
@@ -107,7 +107,8 @@ def _choose_node(belief: Belief, records: list[Record], codes: Codes, incumbent:
         return _sobol_node(problem, records, codes)
 
     nodes = _untried(problem.nodes(int(min(problem.theta_count, number + SUPPORT))), records, codes)
-    gain = belief.size.surrogate.reduction(x, nodes, rival)
+    # Comparing with the incumbent favours folds whose offsets are known, so some trials ignore it.
+    gain = belief.size.surrogate.reduction(x, nodes, None if number % 4 == 2 else rival)
     for outcome in belief.constraints:
         gain += outcome.surrogate.reduction(x, nodes)
     if belief.failure is not None:

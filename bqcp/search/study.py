@@ -13,7 +13,7 @@ import numpy as np
 
 from bqcp.checks import check_count, check_option
 from bqcp.limits import check_limit
-from bqcp.quadrature.measures import Measure
+from bqcp.quadrature.measures import Measure, check_measure
 from bqcp.search.belief import Belief, Prediction
 from bqcp.search.plots import plot_study
 from bqcp.search.problem import Problem
@@ -44,10 +44,7 @@ class Study:
         seed: int = 0,
     ) -> None:
         knobs = Space(space)
-        if not isinstance(measure, Measure):
-            raise TypeError(
-                f"measure must be a Gaussian, GaussianMixture, Uniform, Empirical or Indices, got {measure!r}"
-            )
+        check_measure(measure)
         self._max_risk = None if max_risk is None else as_numbers("max_risk", max_risk)
         if self._max_risk is not None and not np.isfinite(self._max_risk).all():
             raise ValueError(f"max_risk must be finite, got {max_risk}")
@@ -86,6 +83,8 @@ class Study:
             if number >= len(records):
                 raise ValueError(f"there is no trial {number}: this study has {len(records)} trials")
             known = records[number]
+            if isinstance(trial, Trial) and not self._is_own(trial, known):
+                raise ValueError(f"this trial {number} was asked of another study")
             if known.state != "pending" and (known.size, known.risk) != (outcome.size, outcome.risk):
                 raise ValueError(
                     f"trial {number} is already {known.state}, with size {known.size} and risk {known.risk}"
@@ -199,6 +198,15 @@ class Study:
                         f"got {np.size(outcome.risk)}"
                     )
             self._store.finish(number, outcome)
+
+    def _is_own(self, trial: Trial, record: Record) -> bool:
+        """Only numbers are compared: a user may have added to the params, or fitted an option."""
+        own = self._trial(record)
+        return np.array_equal(trial.theta, own.theta) and all(
+            trial.params.get(name, value) == value
+            for name, value in own.params.items()
+            if type(value) is float
+        )
 
     def _trial(self, record: Record) -> Trial:
         return Trial(

@@ -1,0 +1,170 @@
+import numpy as np
+import pytest
+import torch
+from botorch.acquisition.logei import qLogNoisyExpectedImprovement
+from botorch.acquisition.objective import GenericMCObjective
+from botorch.optim import optimize_acqf
+from botorch.sampling import SobolQMCNormalSampler
+
+from bqcp import Empirical, Gaussian, GaussianMixture, Indices, Real, Study, Uniform
+from bqcp.quadrature.joint import JointKernel, Surrogate
+from bqcp.quadrature.kernels import theta_kernel
+from bqcp.search.region import confine
+
+COV = np.array([[2.0, 0.9], [0.9, 1.0]])
+DRAWS = np.random.default_rng(0).normal(size=(40, 2))
+
+
+def product_rule(points, weights):
+    return np.stack(np.meshgrid(points, points), -1).reshape(-1, 2), np.outer(weights, weights).ravel()
+
+
+def normal_rule(mean, cov):
+    points, weights = product_rule(*np.polynomial.hermite_e.hermegauss(20))
+    return mean + points @ np.linalg.cholesky(cov).T, weights / weights.sum()
+
+
+def mixture_rule():
+    (left, weights), (right, _) = normal_rule([-1, 0], COV), normal_rule([2, 1], np.eye(2))
+    return np.vstack([left, right]), np.concatenate([0.3 * weights, 0.7 * weights])
+
+
+def box_rule():
+    points, weights = product_rule(*np.polynomial.legendre.leggauss(20))
+    return (points + 1) / 2 * [1, 4], weights / 4
+
+
+RULES = {
+    "gaussian": (Gaussian([1, -1], COV), normal_rule([1, -1], COV)),
+    "mixture": (GaussianMixture([0.3, 0.7], [[-1, 0], [2, 1]], [COV, np.eye(2)]), mixture_rule()),
+    "box": (Uniform([0, 0], [1, 4]), box_rule()),
+    "draws": (Empirical(DRAWS, np.arange(1, 41)), (DRAWS, np.arange(1, 41) / 820)),
+    "folds": (Indices(5), (np.arange(5.0)[:, None], np.full(5, 0.2))),
+}
+
+
+def surrogate_under(measure, pending=0):
+    nodes = measure._nodes(20 + pending, seed=0)
+    x = torch.from_numpy(np.random.default_rng(1).random((20 + pending, 2)))
+    y = (torch.sin(3 * x[:, 0] + nodes[:, 0]) + x[:, 1] * nodes[:, -1])[:20]
+    kernel = JointKernel(theta_kernel(measure), np.arange(2))
+    return Surrogate(kernel, nodes, x, y)
+
+
+def dense_posterior(surrogate, nodes, x):
+    """The textbook formula, through GPyTorch's own evaluation of the kernel."""
+    kernel, rows, points = (
+        surrogate.kernel,
+        torch.cat([surrogate.x, surrogate.nodes], 1),
+        torch.cat([x, nodes], 1),
+    )
+    solved = torch.linalg.solve(kernel.with_noise(kernel(rows).to_dense()), kernel(rows, points).to_dense())
+    return surrogate.y @ solved, kernel(points).to_dense() - kernel(points, rows).to_dense() @ solved
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_the_closed_form_equals_numerical_integration_of_the_posterior(name):
+    measure, (thetas, weights) = RULES[name]
+    surrogate, weights = surrogate_under(measure), torch.from_numpy(weights)
+    nodes, x = measure._nodes_at(torch.from_numpy(thetas)), torch.tensor([[0.2, 0.7], [0.4, 0.5]]).double()
+    mean, covariance = dense_posterior(surrogate, nodes.repeat(2, 1), x.repeat_interleave(len(nodes), 0))
+    rule = torch.block_diag(weights, weights)
+    expected = rule @ covariance @ rule.T
+    if measure._count is None:
+        # A rule with finitely many nodes sees the kernel's white part, which has no area under a density.
+        _, b, c, _ = surrogate.kernel.variances()
+        white = surrogate.kernel.theta.shares[3] * weights.square().sum()
+        expected -= white * (b * surrogate.kernel.knobs(x, x) + c)
+    closed_mean, closed_covariance = surrogate.integrated(x)
+    np.testing.assert_allclose(closed_mean, rule @ mean, atol=1e-7)
+    np.testing.assert_allclose(closed_covariance, expected, atol=1e-8)
+
+
+def test_the_predicted_reduction_is_the_one_that_a_trial_brings():
+    measure = RULES["gaussian"][0]
+    before, after = surrogate_under(measure), surrogate_under(measure, pending=1)
+    x = after.x[-1:]
+    (mean, variance), (mean_after, variance_after) = before.integrated(x), after.integrated(x)
+    assert before.reduction(x, after.nodes[-1:]).item() == pytest.approx(
+        1 - (variance_after / variance).item()
+    )
+    assert mean_after.item() == pytest.approx(mean.item())
+
+
+def test_fitting_reaches_a_stationary_point_of_the_log_posterior():
+    surrogate = surrogate_under(RULES["gaussian"][0])
+    kernel, rows = surrogate.kernel.requires_grad_(True), torch.cat([surrogate.x, surrogate.nodes], 1)
+
+    def steepness():
+        covariance = kernel.with_noise(kernel.forward(rows, rows))
+        density = torch.distributions.MultivariateNormal(0 * surrogate.y, covariance).log_prob(surrogate.y)
+        density += sum(
+            prior.log_prob(get(module)).sum() for _, module, prior, get, _ in kernel.named_priors()
+        )
+        return torch.cat(torch.autograd.grad(density, list(kernel.parameters()))).norm()
+
+    before = steepness()
+    kernel.fit(surrogate.nodes, surrogate.x, surrogate.y, iterations=100)
+    assert steepness() < 0.01 * before
+
+
+@pytest.mark.parametrize(("signal", "passes"), [(1, True), (0, False)])
+def test_the_leave_one_out_check_tells_a_smooth_effect_of_theta_from_noise(signal, passes):
+    measure, rng = RULES["gaussian"][0], np.random.default_rng(0)
+    nodes, x = measure._nodes(40, seed=0), torch.from_numpy(rng.random((40, 1)))
+    y = x[:, 0] + signal * torch.sin(nodes[:, 0]) + (1 - signal) * torch.from_numpy(rng.normal(size=40))
+    kernel = JointKernel(theta_kernel(measure), np.arange(1))
+    kernel.fit(nodes, x, y, iterations=30)
+    assert Surrogate(kernel, nodes, x, y).understands_theta() is passes
+
+
+@pytest.fixture(scope="module", params=["mean", "worst"])
+def model(request):
+    study = Study({"x": Real(0, 1)}, Gaussian([0, 0], COV), max_risk=[0.5, 0.6], constraint=request.param)
+    study.optimize(lambda t, p: (1 + p["x"] + t[0] ** 2, [0.01 * t[0] + np.cos(3 * p["x"]), p["x"] ** 2]), 5)
+    return study._belief().model()
+
+
+def test_a_posterior_is_the_same_alone_and_in_a_batch(model):
+    X = torch.from_numpy(np.random.default_rng(0).random((4, 3, 2)))
+    batch, alone = model.posterior(X), model.posterior(X[2, 1:2])
+    np.testing.assert_allclose(batch.mean[2, 1], alone.mean[0], atol=1e-10)
+    np.testing.assert_allclose(batch.variance[2, 1], alone.variance[0], atol=1e-10)
+    np.testing.assert_allclose(model.posterior(X, output_indices=[1]).mean, batch.mean[..., 1:2])
+
+
+def test_samples_have_the_full_covariance_and_independent_outputs(model):
+    X = torch.tensor([[0.02, 0.0], [0.05, 0.0]], dtype=torch.float64)
+    samples = SobolQMCNormalSampler(torch.Size([2048]), seed=0)(model.posterior(X))
+    covariance = torch.block_diag(*(outcome.moments(X)[1] for outcome in model.outcomes))
+    spread = covariance.diagonal().sqrt()
+    np.testing.assert_allclose(
+        samples.mT.flatten(1).T.corrcoef(), covariance / spread / spread[:, None], atol=0.03
+    )
+
+
+def test_botorch_optimises_a_batch_acquisition_on_the_model(model):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        acquisition = qLogNoisyExpectedImprovement(
+            model,
+            X_baseline=model.outcomes[0].surrogate.x,
+            sampler=SobolQMCNormalSampler(torch.Size([16]), seed=0),
+            objective=GenericMCObjective(lambda samples, X=None: -samples[..., 0]),
+            constraints=[lambda samples: samples[..., 1]],
+            cache_root=False,
+        )
+        bounds = torch.tensor([[0.0, 0.0], [1.0, 0.0]], dtype=torch.float64)
+        start = torch.tensor([[[0.05, 0.0], [0.1, 0.0]]], dtype=torch.float64)
+        _, value = optimize_acqf(
+            acquisition, bounds, 2, 1, batch_initial_conditions=start, options={"maxiter": 5}
+        )
+        assert value > acquisition(start)
+
+
+def test_the_region_of_a_mixture_is_the_union_of_its_components_ellipsoids():
+    measure = GaussianMixture([0.5, 0.5], [[-10.0], [10.0]], [1.0, 4.0])
+    nodes = measure._nodes_at(torch.tensor([[-30.0], [-9.0], [-5.0], [30.0]], dtype=torch.float64))
+    np.testing.assert_allclose(
+        measure._thetas(confine(measure, nodes))[:, 0], [-11.96, -9, -8.04, 13.92], atol=1e-3
+    )
