@@ -128,6 +128,32 @@ class Box(Independent):
         span = 2 * HALF_WIDTH * torch.sqrt(precision.clamp_min(1e-100) / 2)
         return math.sqrt(math.pi) * torch.erf(span) / span + torch.expm1(-span.square()) / span.square()
 
+    def mean(self, kernel: Stationary, nodes: Tensor) -> Tensor:
+        if kernel.stretch.ndim == 1:
+            return super().mean(kernel, nodes)
+        return _along(kernel.stretch).mean(
+            Stationary(kernel.smoothness, nodes.new_ones(1)), nodes @ kernel.stretch
+        )
+
+    def variance(self, kernel: Stationary) -> Tensor:
+        if kernel.stretch.ndim == 1:
+            return super().variance(kernel)
+        return _along(kernel.stretch).variance(Stationary(kernel.smoothness, kernel.stretch.new_ones(1)))
+
+
+def _along(direction: Tensor) -> "Discrete":
+    """The law of the box's projection on one direction (d, 1), as weights on a grid.
+
+    They are the inverse transform of its characteristic function, a product of sincs. The filter stops
+    ringing, and leaves every moment below the twelfth as it is.
+    """
+    count, reach = 256, HALF_WIDTH * direction[:, 0].abs()
+    step = 2.6 * float(torch.minimum(reach.sum(), 4 * reach.norm()).clamp_min(1e-100)) / count
+    index = torch.arange(count, dtype=direction.dtype, device=direction.device)
+    share = 2 * index[: count // 2 + 1] / count  # of the highest frequency
+    transform = torch.sinc(share[:, None] * reach / step).prod(1) * torch.exp(-36 * share**12)
+    return Discrete((step * (index - count // 2))[:, None], torch.fft.irfft(transform).roll(count // 2))
+
 
 class Mixture(Law):
     """Gaussians with weights (J,), means (J, d) and covariances (J, d, d). Radial kernels only."""
