@@ -49,9 +49,9 @@ def fit_classes(rows: Rows) -> tuple[ClassStack, Outputs]:
     """The stack and its held-out outputs."""
     counts = np.bincount(rows.y, minlength=rows.classes)
     log_prior = np.log((counts + 0.5) / (counts + 0.5).sum())
-    members, held_out, weights = {}, {}, {"prior": np.ones(1)}
-    if counts.max() < len(rows):
-        members, held_out = fit_members(rows)
+    members, held_out = fit_members(rows) if counts.max() < len(rows) else ({}, {})
+    weights = {"prior": np.ones(1)}
+    if members:
         used = rows.sample(_POOLED_CELLS // rows.classes)
         terms = {name: _terms(name, output[used]) for name, output in held_out.items()}
         terms["prior"] = np.broadcast_to(log_prior, (1, len(used), rows.classes))

@@ -37,7 +37,8 @@ def _fit_elastic_net(rows: Rows) -> tuple[Linear, np.ndarray]:
 
     def path(part: Rows) -> Linear:
         centre, level = part.X.mean(axis=0), part.y.mean()
-        weights = enet_path(part.X - centre, part.y - level, l1_ratio=0.9, alphas=penalties, max_iter=200)[1]
+        settings = {"l1_ratio": 0.9, "alphas": penalties, "max_iter": 200, "random_state": 0}
+        weights = enet_path(part.X - centre, part.y - level, **settings)[1]
         return Linear(weights, level - centre @ weights)
 
     held_out = np.zeros((len(rows), len(penalties)))

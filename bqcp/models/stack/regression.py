@@ -36,7 +36,7 @@ class RegressionStack:
 
     @classmethod
     def from_state(cls, state: dict) -> Self:
-        parts = {
+        parts: dict[str, Any] = {
             "members": members_from_state(state["members"]),
             "warp": Warp(**state["warp"]),
             "misses": Forest(**state["misses"]),
