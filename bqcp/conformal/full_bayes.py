@@ -60,7 +60,7 @@ class FittedRows:
     def judge(self, likelihoods: Likelihoods, y: np.ndarray) -> np.ndarray:
         """(m, c) candidates -> (2, m, c) margins, which are at least 0 inside the set, and effective draws.
 
-        A candidate that no single draw would admit does not rest on the weights, and counts all draws.
+        A candidate that is clearly out under every single draw does not rest on the weights: all draws count.
         """
         result = np.empty((2, *y.shape))
         room = _CELLS // max(self.relative.shape)
@@ -85,7 +85,7 @@ class FittedRows:
             place = len(self.peaks) - self.rank
             cut = np.partition(fitted, place, axis=1)[:, place] - np.log(total)
             margin = np.where(possible, top + np.log(squares / total) - cut + _TIE, -np.inf)
-        return np.stack([margin, np.where(top >= cut, total**2 / squares, len(table))])
+        return np.stack([margin, np.where(top + 1 >= cut, total**2 / squares, len(table))])
 
 
 def full_mask(fitted: FittedRows, likelihoods: Likelihoods, classes: int) -> tuple[np.ndarray, np.ndarray]:

@@ -150,6 +150,7 @@ def _from_state(state: dict[str, Any], model: Any, function: Any, loss: Any) -> 
             model, score, None, classes, task, METHODS[state["method"]].from_state(state["calibration"])
         )
     predictor._fitted_on, predictor._notes = state["fitted_on"], state["notes"]
+    predictor._sketch = state["sketch"]
     if state["report"] is not None:
         from bqcp.report.report import Report
 

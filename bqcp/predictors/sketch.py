@@ -1,7 +1,7 @@
 """A few sums over what a user's model has learned, to notice when it is no longer the calibrated one.
 
 This needs no rows and no call to the model. It sees scikit-learn's own estimators, attributes that end in
-an underscore and torch parameters, so a change inside another library's private handle goes unnoticed.
+an underscore, torch parameters and posterior draws; a change behind a library's own handle goes unnoticed.
 """
 
 from collections.abc import Iterator
@@ -22,7 +22,8 @@ def sketch(model: Any) -> dict[str, Any]:
     """The model's class, and for some of its learned arrays the size and two sums."""
     model = _unwrap(model)
     sums = {path: _sums(values) for path, values in islice(_learned(model, "model", _DEPTH), _ARRAYS)}
-    return {"class": "list" if isinstance(model, tuple) else type(model).__name__, "sums": sums}
+    kind = f"list of {len(model)}" if isinstance(model, list | tuple) else type(model).__name__
+    return {"class": kind, "sums": sums}
 
 
 def difference(calibrated: dict[str, Any], model: Any) -> str | None:
@@ -32,7 +33,7 @@ def difference(calibrated: dict[str, Any], model: Any) -> str | None:
         return f"it is a {now['class']}, not a {calibrated['class']}"
     # Another version of a library may keep other attributes, so only those on both sides are compared.
     shared = [path for path in calibrated["sums"] if path in now["sums"]]
-    if calibrated["sums"] and not shared:
+    if calibrated["sums"] and not shared and hasattr(model, "fit"):
         return "it has not learned what that one had; is it fitted?"
     for path in shared:
         size, total, mixed = calibrated["sums"][path]
@@ -73,6 +74,8 @@ def _parts(obj: Any) -> list[tuple[str, Any]]:
         count = len(obj) if getattr(obj, "ndim", 1) else 0
         chosen = range(count) if count <= _ITEMS else (0, -1)
         return [(f"[{index}]", obj[index]) for index in reversed(chosen)]
+    if library == "bqcp" and type(obj).__name__ == "PyroPosterior":
+        return [(f"[{site!r}]", draws[0]) for site, draws in sorted(obj._draws.items())]
     if library == "sklearn" and type(obj).__name__ == "Tree":
         return [(".value", obj.value)]
     return [
