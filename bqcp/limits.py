@@ -11,6 +11,7 @@ LIMITS = {
     "risks": 100,
     "nodes": 2_048,
     "inducing points": 4_096,
+    "hidden units": 1_024,
     "components": 256,
     "cells": 100_000_000,
     "bytes": 2_000_000_000,
@@ -18,6 +19,7 @@ LIMITS = {
     "class cells for 'auto'": 50_000_000,
     "labels for 'auto'": 100,
     "likelihoods": 250_000_000,  # draws times fitted rows, in full conformal Bayes
+    "table cells": 500_000_000,
 }
 
 

@@ -1,0 +1,113 @@
+"""The predictive density of any continuous likelihood: a mixture over posterior draws."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bqcp.conformal.blocks import row_blocks
+from bqcp.models.families import Family
+from bqcp.models.pyro_state import seeded
+
+_TAIL = np.array([3.0, 4.0, 5.0, 7.0])
+_SCORES = np.concatenate([-_TAIL[::-1], np.arange(-2.5, 3, 0.5), _TAIL])  # of a component's knots
+
+
+class DrawMixture:
+    """M components of one family for each row. Weights, which sum to 1 a row, and parameters are (n, M)."""
+
+    def __init__(self, family: Family, weights: np.ndarray, parameters: Sequence[np.ndarray]) -> None:
+        self.family, self.weights, self.parameters = family, weights, list(parameters)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["DrawMixture"]) -> Self:
+        parameters = [np.concatenate(tables) for tables in zip(*(p.parameters for p in parts), strict=True)]
+        return cls(parts[0].family, np.concatenate([part.weights for part in parts]), parameters)
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> Self:
+        return type(self)(self.family, self.weights[rows], [table[rows] for table in self.parameters])
+
+    def log_prob(self, y: np.ndarray) -> np.ndarray:
+        """(n, m) targets -> (n, m) log densities, -inf outside the support."""
+        return self.group_log_prob(y, 1)[0]
+
+    def group_log_prob(self, y: np.ndarray, groups: int) -> np.ndarray:
+        """(groups, n, m) logs of the weighted sums over equal runs of consecutive components."""
+        y = np.broadcast_to(y, (len(self), np.shape(y)[1]))
+        result = np.empty((groups, *y.shape))
+        for rows in row_blocks(len(self), y.shape[1] * self.weights.shape[1]):
+            parameters = [_tensor(table[rows, None, :]) for table in self.parameters]
+            terms = self.family.log_prob(parameters, _tensor(y[rows, :, None]))
+            terms += _tensor(self.weights[rows, None, :]).log()
+            result[:, rows] = terms.unflatten(2, (groups, -1)).logsumexp(3).permute(2, 0, 1).numpy()
+        return result
+
+    def centre_and_scale(self) -> tuple[np.ndarray, np.ndarray]:
+        """(n,) each. As a mean and a standard deviation for normal components, and finite for any."""
+        centre, scale = np.empty(len(self)), np.empty(len(self))
+        for rows in row_blocks(len(self), 3 * self.weights.shape[1]):
+            middles, widths = self[rows]._middles_and_widths()
+            centre[rows] = (self.weights[rows] * middles).sum(axis=1)
+            squares = widths**2 + (middles - centre[rows, None]) ** 2
+            scale[rows] = np.sqrt((self.weights[rows] * squares).sum(axis=1))
+        return centre, scale
+
+    def knots(self) -> np.ndarray:
+        """(n, m) sorted points that follow the quantiles of every component; the last may repeat."""
+        parts = [self[rows]._knots() for rows in row_blocks(len(self), 8 * self.weights.shape[1])]
+        width = max((part.shape[1] for part in parts), default=1)
+        padded = [np.pad(part, ((0, 0), (0, width - part.shape[1])), "edge") for part in parts]
+        return np.concatenate([np.empty((0, width)), *padded])
+
+    def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """(n, count) simulated targets."""
+        uniform, chosen = rng.random((len(self), count)), np.empty((len(self), count), dtype=np.intp)
+        for rows in row_blocks(len(self), count * self.weights.shape[1]):
+            edges = np.cumsum(self.weights[rows, :-1], axis=1)
+            chosen[rows] = (edges[:, None, :] <= uniform[rows, :, None]).sum(axis=2)
+        parameters = [_tensor(np.take_along_axis(table, chosen, axis=1)) for table in self.parameters]
+        with seeded(int(rng.integers(2**63))):
+            return self.family.sample(parameters).numpy()
+
+    def _knots(self) -> np.ndarray:
+        """Points are rounded to lattices with power-of-two spacings, so that similar draws share them."""
+        middles, widths = self._middles_and_widths()
+        spacing = _power_of_two(np.maximum(widths / 2, 1e-13 * np.abs(middles)))
+        unlike = _distinct((np.round(middles / spacing) + 0.25) * spacing)
+        parameters = [np.take_along_axis(table, unlike, axis=1) for table in self.parameters]
+        points = np.sort(self._points(parameters, _SCORES), axis=2)
+        gaps = np.pad(np.diff(points, axis=2), ((0, 0), (0, 0), (1, 1)), "edge")
+        # Quantiles crowd at a bound. Only at zero, where skewed densities peak, are they kept that close.
+        least = np.minimum(np.take_along_axis(spacing, unlike, axis=1)[:, :, None], np.abs(points) / 4)
+        steps = _power_of_two(np.maximum(np.minimum(gaps[:, :, :-1], gaps[:, :, 1:]), least))
+        points = (np.round(points / steps) * steps).reshape(len(self), -1)
+        return np.take_along_axis(points, _distinct(points), axis=1)
+
+    def _middles_and_widths(self) -> tuple[np.ndarray, np.ndarray]:
+        points = self._points(self.parameters, np.array([-1.0, 0.0, 1.0]))
+        return points[:, :, 1], np.abs(points[:, :, 2] - points[:, :, 0]) / 2
+
+    def _points(self, parameters: Sequence[np.ndarray], scores: np.ndarray) -> np.ndarray:
+        points = self.family.points([_tensor(table[:, :, None]) for table in parameters], _tensor(scores))
+        return points.clamp(-1e150, 1e150).numpy()
+
+
+def _tensor(values: np.ndarray) -> Tensor:
+    return torch.from_numpy(np.array(values, dtype=np.float64))
+
+
+def _power_of_two(values: np.ndarray) -> np.ndarray:
+    return np.exp2(np.floor(np.log2(np.maximum(values, 1e-150))))
+
+
+def _distinct(table: np.ndarray) -> np.ndarray:
+    """(n, m) columns of each row's distinct values in rising order, padded with the largest one's."""
+    order = np.argsort(table, axis=1, kind="stable")
+    repeated = np.diff(np.take_along_axis(table, order, axis=1), axis=1, append=np.inf) == 0
+    places = np.sort(np.where(repeated, table.shape[1] - 1, np.arange(table.shape[1])), axis=1)
+    return np.take_along_axis(order, places[:, : (~repeated).sum(axis=1).max()], axis=1)
