@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from bqcp.report.plots import FIGURE, draw
 
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem; color: #222 }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
 table { border-collapse: collapse } img { max-width: 100% }
 th, td { text-align: left; padding: .2rem 1.2rem .2rem 0; border-bottom: 1px solid #ddd; vertical-align: top }
 """
@@ -22,7 +22,8 @@ def page(
     image = io.BytesIO()
     draw(Figure(**FIGURE), pictures).savefig(image, format="png", dpi=110, metadata={"Software": None})
     parts = [
-        f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>bqcp report</title><style>{_STYLE}</style>',
+        '<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>bqcp report</title>',
+        f"<style>{_STYLE}</style>",
         "<h1>Prediction sets</h1><table>",
         *(f"<tr><th>{escape(name)}</th><td>{escape(text)}</td></tr>" for name, text in lines.items()),
         "</table>",

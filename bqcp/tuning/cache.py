@@ -22,8 +22,8 @@ class Cache:
                 has_study = connection.execute("SELECT 1 FROM formats WHERE kind = 'study'").fetchone()
                 if has_study and not connection.execute("SELECT 1 FROM tuning").fetchone():
                     raise ValueError(
-                        f"{path} holds a study but no record of its data, so tune cannot resume it: its trials "
-                        "may have seen the calibration rows. Use another file"
+                        f"{path} holds a study but no record of its data, so tune cannot resume it: "
+                        "its trials may have seen the calibration rows. Use another file"
                     )
 
     def get(self, name: str) -> Any:

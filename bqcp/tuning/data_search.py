@@ -39,7 +39,7 @@ def search_model(job: Job, runner: Runner, cache: Cache) -> Searched:
     model, _ = fits.fit_final(job, best.params, runner, cache)
     found = search_score(job, model, held, runner, storage=None)
     ratio = None if best.params == default else _default_ratio(study, default, best.size)
-    return replace(found, params=best.params | found.params, study=study, default_ratio=ratio)
+    return replace(found, params=best.params | found.params, study=study, size=best.size, default_ratio=ratio)
 
 
 def search_score(job: Job, model: Any, held: HeldOut, runner: Runner, storage: Any) -> Searched:
@@ -69,7 +69,7 @@ def search_score(job: Job, model: Any, held: HeldOut, runner: Runner, storage: A
     thresholds = objective.thresholds(score)
     if job.constraint == "worst":
         thresholds = _worst_thresholds(objective, score, job.folds[held.positions], thresholds)
-    return Searched(model, params, score, thresholds, objective, study, default)
+    return Searched(model, params, score, thresholds, objective, study, evaluate(0, params), default)
 
 
 def _evaluate_model(job: Job, fold: int, params: Params) -> Evaluation:

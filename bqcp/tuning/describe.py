@@ -49,10 +49,10 @@ def describe(job: Job, risk: str, searched: Searched, corrected: Corrected) -> R
         empty_share=_mean(sets.empty, sample.weights),
         by_group=_by_group(final, calibration, sets, losses),
         by_size=_by_size(final, sets, losses),
-        notes=_notes(job, searched, corrected, sets),
+        notes=_notes(searched, corrected, sets, size > 1.005 * untuned),
         _pictures={
             "curve": pictures.curve(job, risk, searched, final, calibration),
-            "progress": pictures.progress(searched.study),
+            "progress": pictures.progress(searched.study, searched.size),
             "sets": pictures.some_sets(sets, sample, corrected.rows[kept].X),
         },
     )
@@ -150,7 +150,7 @@ def _by_size(final: Objective, sets: Sets, losses: np.ndarray) -> list[dict]:
     ]
 
 
-def _notes(job: Job, searched: Searched, corrected: Corrected, sets: Sets) -> list[str]:
+def _notes(searched: Searched, corrected: Corrected, sets: Sets, grew: bool) -> list[str]:
     notes = []
     if np.isposinf(corrected.calibration.table).any():
         notes.append(
@@ -158,6 +158,11 @@ def _notes(job: Job, searched: Searched, corrected: Corrected, sets: Sets) -> li
         )
     if _was_widened(searched, corrected):
         notes.append("The searched threshold was the larger and is kept, so coverage is higher than needed.")
+    if grew:
+        notes.append(
+            "The tuned sets are the larger on these calibration rows, whose luck can outweigh a small gain. "
+            "Choosing by them would void the guarantee."
+        )
     if sets.empty.mean() > 0.01:
         notes.append("Empty sets lower the mean size and always miss. allow_empty=False forbids them.")
     if searched.study._interrupted:

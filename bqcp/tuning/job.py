@@ -39,6 +39,7 @@ class Searched:
     thresholds: np.ndarray
     objective: Objective
     study: Study
+    size: float  # the study's estimate for the chosen params
     default_score: Score
     default_ratio: float | None = None  # the default's size over ours, if the default is another model
 

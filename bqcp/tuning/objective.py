@@ -130,7 +130,7 @@ class Objective:
         return np.stack([self.aim.guarantee.losses(sets, y) for y in targets])
 
     def risk_targets(self, score: Score) -> np.ndarray:
-        """(P,) the true risk that the calibration will aim for, which an assurance puts below the stated one."""
+        """(P,) the true risk that calibration will aim for. An assurance puts it below the stated one."""
         guarantee = self.aim.guarantee
         if guarantee.loss is None:
             plain_rank = guarantee.assurance is None
@@ -163,7 +163,7 @@ class Objective:
         return np.where(ranks > counts, confidence, ranks / (counts + 1))[index]
 
     def _rehearse(self, score: Score) -> np.ndarray:
-        """Calibrate on these rows, repeated or thinned to the calibration count, and see what risk is left."""
+        """The risk left by calibrating on these rows, repeated or thinned to the calibration count."""
         order = np.random.default_rng(self.aim.guarantee.seed).permutation(len(self._groups))
         sample = self.sample[np.resize(order, min(self.aim.calibration_count, _MOST_RESAMPLED))]
         groups = None if self.aim.pooled else sample.groups

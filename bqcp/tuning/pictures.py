@@ -62,7 +62,7 @@ def _risks(objective: Objective, score: Score, origin: np.ndarray, grid: np.ndar
     return np.array([np.average(each.mean(axis=0), weights=sample.weights) for each in losses])
 
 
-def progress(study: Study) -> dict[str, Any]:
+def progress(study: Study, chosen: float) -> dict[str, Any]:
     trials = [trial for trial in study.trials if trial.state != "pending"]
     limit = study._max_risk
     return {
@@ -70,7 +70,7 @@ def progress(study: Study) -> dict[str, Any]:
         "feasible": np.array(
             [limit is None or t.risk is None or bool(np.all(t.risk <= limit)) for t in trials]
         ),
-        "chosen": float(study._belief().best().size),
+        "chosen": chosen,
     }
 
 

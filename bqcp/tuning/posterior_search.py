@@ -49,15 +49,17 @@ def search_posterior(job: Job, model: Any, held: HeldOut, runner: Runner, storag
         model.theta_measure(),
         max_risk=targets if apart else targets.min(),
         constraint=job.constraint,
-        start=start,
+        # The first start is on the boundary. The second makes sure that a short search ends feasible.
+        start=[start, start | {name: start[name] / reach**0.25 for name in names}],
         storage=storage,
         seed=job.seed,
     )
     runner.optimize("Searching", study, evaluate, runner.budget)
-    best = study.best.params
-    score = with_params(default, best)
-    params = {key: value for key, value in best.items() if key in knobs}
-    return Searched(model, params, score, evaluate.thresholds(score, best), objective, study, default)
+    best = study.best
+    score = with_params(default, best.params)
+    params = {key: value for key, value in best.params.items() if key in knobs}
+    thresholds = evaluate.thresholds(score, best.params)
+    return Searched(model, params, score, thresholds, objective, study, best.size, default)
 
 
 def simulate(outputs: Outputs, rng: np.random.Generator) -> np.ndarray:

@@ -26,7 +26,7 @@ Params = dict[str, Any]
 
 @dataclass(frozen=True)
 class Recipe:
-    """`model` is unfitted or frozen, or a function of params. A `score_space` of None means the score's own."""
+    """`model` is unfitted, frozen, or a function of params. No `score_space` means the score's own."""
 
     model: Any
     model_space: dict[str, Dimension]

@@ -201,7 +201,7 @@ def _check_combination(
     weights: Any,
     allow_empty: Any,
 ) -> bool:
-    """Refuse what the correction would refuse, before any fit is paid for. Returns whether by is "class"."""
+    """Refuse before any fit what the correction would refuse after. Returns whether by is "class"."""
     for name, value in {"pooled": pooled, "allow_empty": allow_empty}.items():
         if not isinstance(value, bool | np.bool_):
             raise TypeError(f"{name} must be True or False, got {value!r}")

@@ -1,0 +1,141 @@
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import BayesianRidge, Ridge
+
+from bqcp import Real, tune
+from bqcp.models.gp import GPModel
+
+x = np.arange(120) / 120
+X, y = np.column_stack([x, x * 37 % 1]), x + np.arange(120) * 53 % 17 / 64
+SPACE = {"alpha": Real(1e-3, 100, log=True)}
+
+
+class Counted(Ridge):
+    fits = 0
+    interrupt_at = None
+
+    def fit(self, X, y):
+        Counted.fits += 1
+        if Counted.fits == Counted.interrupt_at:
+            raise KeyboardInterrupt
+        return super().fit(X, y)
+
+
+@pytest.fixture(autouse=True)
+def _reset():
+    Counted.fits, Counted.interrupt_at = 0, None
+
+
+def test_a_larger_budget_goes_on_as_an_unbroken_run_would(tmp_path):
+    tune(Counted(), X, y, space=SPACE, budget=5, storage=tmp_path / "study")
+    resumed = tune(Counted(), X, y, space=SPACE, budget=9, storage=tmp_path / "study")
+    assert Counted.fits == 9 + 2
+    unbroken = tune(Counted(), X, y, space=SPACE, budget=9)
+    assert resumed.study.trials == unbroken.study.trials and resumed.threshold_ == unbroken.threshold_
+
+
+KILLED = """
+import os, signal, sys, numpy as np, bqcp
+from sklearn.linear_model import Ridge
+class Counted(Ridge):
+    fits = 0
+    def fit(self, X, y):
+        Counted.fits += 1
+        if Counted.fits == 5:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().fit(X, y)
+space = {"alpha": bqcp.Real(1e-3, 100, log=True)}
+bqcp.tune(Counted(), np.load("X.npy"), np.load("y.npy"), space=space, budget=8, storage="study")
+"""
+
+
+def test_a_kill_costs_only_the_fit_in_flight(tmp_path):
+    np.save(tmp_path / "X", X)
+    np.save(tmp_path / "y", y)
+    assert subprocess.run([sys.executable, "-c", KILLED], cwd=tmp_path).returncode == -signal.SIGKILL
+    resumed = tune(Counted(), X, y, space=SPACE, budget=8, storage=tmp_path / "study")
+    assert Counted.fits == 4 + 1
+    assert resumed.study.trials == tune(Counted(), X, y, space=SPACE, budget=8).study.trials
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"y": y + (np.arange(120) == 7)}, "hash of y"),
+        ({"X": X[::-1]}, "hash of X"),
+        ({"model": Counted(alpha=2)}, "hash of the model"),
+        ({"seed": 1}, "seed was 0"),
+        ({"confidence": 0.8}, "confidence"),
+        ({"space": {"alpha": Real(1, 2)}}, "space.alpha"),
+    ],
+)
+def test_another_job_is_refused_and_nothing_changes(tmp_path, change, message):
+    job = {"model": Counted(), "X": X, "y": y, "space": SPACE, "budget": 2, "storage": tmp_path / "study"}
+    tune(**job)
+    before = (tmp_path / "study").read_bytes()
+    with pytest.raises(ValueError, match=message):
+        tune(**job | change)
+    assert (tmp_path / "study").read_bytes() == before and Counted.fits == 3
+
+
+def test_a_frozen_model_is_known_by_its_outputs(tmp_path):
+    tune(FrozenEstimator(Ridge().fit(X, y)), X, y, storage=tmp_path / "study")
+    with pytest.raises(ValueError, match="hash of the model"):
+        tune(FrozenEstimator(Ridge().fit(X, -y)), X, y, storage=tmp_path / "study")
+
+
+def test_a_study_with_no_record_of_its_data_is_not_resumed(tmp_path):
+    tune(Ridge(), X, y, space=SPACE, budget=2).save(tmp_path)
+    with pytest.raises(ValueError, match="no record of its data"):
+        tune(Ridge(), X[::-1], y[::-1], space=SPACE, storage=tmp_path / "study.sqlite")
+
+
+def test_a_built_in_model_is_never_fitted_twice(tmp_path, monkeypatch):
+    first = tune("gp", X, y, budget=3, storage=tmp_path / "study")
+    monkeypatch.setattr(GPModel, "fit", lambda *_: pytest.fail("refitted"))
+    again = tune("gp", X, y, budget=3, storage=tmp_path / "study")
+    np.testing.assert_allclose(again.predict_interval(X), first.predict_interval(X), rtol=1e-12)
+
+
+def test_folds_of_the_default_are_never_fitted_twice(tmp_path, monkeypatch):
+    calls, fit = [], BayesianRidge.fit
+    monkeypatch.setattr(BayesianRidge, "fit", lambda *args: calls.append(1) or fit(*args))
+    with ThreadPoolExecutor(2) as executor:
+        tune(BayesianRidge(), X, y, budget=7, storage=tmp_path / "study", executor=executor)
+    tune(BayesianRidge(), X, y, budget=7, storage=tmp_path / "study")
+    assert len(calls) == 5 + 2
+
+
+def test_ctrl_c_leaves_a_calibrated_predictor():
+    Counted.interrupt_at = 4
+    with pytest.warns(UserWarning, match="interrupted"):
+        predictor = tune(Counted(), X, y, space=SPACE)
+    assert predictor.report.evaluations == 3 and "interrupted" in str(predictor.report)
+    assert np.isfinite(predictor.predict_interval(X)).all()
+
+
+def test_a_time_limit_still_evaluates_the_default():
+    predictor = tune(Counted(), X, y, space=SPACE, timeout=0)
+    assert [trial.params for trial in predictor.study.trials] == [{"alpha": 1.0}]
+
+
+def test_trials_run_on_an_executor():
+    with ThreadPoolExecutor(3) as executor:
+        predictor = tune(Ridge(alpha=100), X, y, space=SPACE, budget=12, executor=executor)
+    assert predictor.report.evaluations == 12 and predictor.model_.alpha < 20
+
+
+def test_storage_of_version_1_resumes_without_repeating_a_trial(tmp_path):
+    storage = shutil.copy(Path(__file__).parents[1] / "fixtures" / "tuning-1.sqlite", tmp_path)
+    predictor = tune(Counted(), X, y, space=SPACE, budget=4, storage=storage)
+    assert Counted.fits == 1 and len(predictor.study.trials) == 4
+    assert predictor.study.trials[0].params == {"alpha": 1.0}
+    assert predictor.predict_set(X).contains(y).mean() > 0.8

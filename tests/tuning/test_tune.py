@@ -1,0 +1,232 @@
+import json
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse, stats
+from sklearn.base import clone
+from sklearn.datasets import make_classification, make_multilabel_classification
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import BayesianRidge, LogisticRegression, Ridge
+from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.tree import DecisionTreeRegressor
+
+import bqcp
+from bqcp import Choice, Integer, Real, tune
+
+rng = np.random.default_rng(0)
+X = rng.uniform(-1, 1, (400, 2))
+y = np.sin(3 * X[:, 0]) + 0.3 * rng.normal(size=400)
+
+
+def test_model_knobs_shrink_the_sets():
+    space = {
+        "kneighborsregressor__n_neighbors": Integer(1, 60, log=True),
+        "kneighborsregressor__p": Choice([1, 2]),
+    }
+    model = make_pipeline(StandardScaler(), KNeighborsRegressor(1))
+    predictor = tune(model, X, y, space=space, budget=15)
+    assert predictor.study.trials[0].params == dict(zip(space, [1, 2], strict=True))
+    assert len(predictor.study.trials) == predictor.report.evaluations == 15
+    assert predictor.predict_set(X).size.mean() < 0.85 * tune(model, X, y).predict_set(X).size.mean()
+    assert predictor.report.untuned_is_estimate and predictor.report.size < predictor.report.untuned_size
+    assert clone(predictor).model[-1].n_neighbors == predictor.model_[-1].n_neighbors > 1
+    assert model[-1].n_neighbors == 1
+
+
+def test_a_default_outside_the_space_is_tried_first_and_kept_unless_beaten():
+    predictor = tune(DecisionTreeRegressor(), X, 5 * X[:, 0], space={"max_depth": Integer(1, 2)}, budget=8)
+    assert predictor.study.trials[0].params == {} == predictor.report.params
+    assert predictor.model_.max_depth is None
+
+
+def test_a_function_builds_the_model_and_failures_are_recorded():
+    def build(depth=1):
+        return DecisionTreeRegressor(max_depth=depth if depth < 7 else -1)
+
+    predictor = tune(build, X, y, space={"depth": Integer(1, 10)}, budget=12)
+    assert predictor.study.trials[0].params == {"depth": 1}
+    assert 1 < predictor.model_.max_depth < 7
+    assert (
+        predictor.report.failures == sum(trial.params["depth"] >= 7 for trial in predictor.study.trials) > 0
+    )
+
+
+def test_score_knobs_cost_no_fit_and_find_the_true_power():
+    scale = np.exp(rng.normal(0, 0.4, 3000))
+    outputs = pd.DataFrame({"prediction": 0.0, "scale": np.sqrt(scale)})
+    space = {"conformity_score__scale_power": Real(0, 3)}
+    report = tune("precomputed", outputs, rng.normal(0, scale**1.5), space=space).report
+    assert report.params["conformity_score__scale_power"] > 1.4
+    assert report.size < 0.97 * report.untuned_size
+
+
+def test_an_empty_space_tunes_nothing():
+    predictor = tune(BayesianRidge(), X, y, space={})
+    assert predictor.report.params == {} and predictor.report.size == predictor.report.untuned_size
+
+
+def test_a_frozen_estimator_is_kept_as_it_is():
+    fitted = Ridge().fit(X[:100], y[:100])
+    np.testing.assert_array_equal(
+        tune(FrozenEstimator(fitted), X[100:], y[100:]).predict(X), fitted.predict(X)
+    )
+
+
+@pytest.mark.parametrize("score", ["absolute", "normalized", "quantile", "two_tailed", "density"])
+def test_every_regression_score_is_tunable(score):
+    predictor = tune(BayesianRidge(), X, y, conformity_score=score, budget=3)
+    assert predictor.report.score == score
+    assert predictor.predict_set(X).contains(y).mean() == pytest.approx(0.9, abs=0.08)
+
+
+@pytest.mark.parametrize("score", ["lac", "aps", "raps", "saps", "top_k"])
+def test_every_class_score_is_tunable(score):
+    features, labels = make_classification(600, n_informative=5, n_classes=5, random_state=0)
+    names = np.array(list("edcba"))[labels]
+    predictor = tune(LogisticRegression(), features, names, conformity_score=score, by="class", budget=3)
+    covered = predictor.predict_set(features).contains(names)
+    assert set(predictor.threshold_) == set(names)
+    assert min(covered[names == name].mean() for name in set(names)) > 0.75
+
+
+def test_a_class_that_only_calibration_rows_have_keeps_its_column():
+    labels, seen = np.where(X[:, 0] > 0, "high", "low").astype(object), set()
+    for row in range(12):
+        rare = labels.copy()
+        rare[row] = "rare"
+        predictor = tune(KNeighborsClassifier(), X, rare, space={})
+        assert predictor.classes_.tolist() == ["high", "low", "rare"]
+        assert predictor.report.calibration_rows == 109
+        seen.add(len(predictor.model_.classes_))
+    assert seen == {2, 3}
+
+
+def test_multilabel_sets_control_the_false_negative_rate():
+    features, table = make_multilabel_classification(900, random_state=0)
+    table = pd.DataFrame(table, columns=list("vwxyz"))
+    predictor = tune(
+        KNeighborsClassifier(20),
+        features[:600],
+        table[:600],
+        loss="false_negative_rate",
+        max_risk=0.2,
+        budget=3,
+    )
+    sets, truth = predictor.predict_set(features[600:]), table[600:].to_numpy(bool)
+    assert sets.classes.tolist() == list("vwxyz")
+    assert 0.05 < np.mean((truth & ~sets.mask).sum(axis=1) / np.maximum(truth.sum(axis=1), 1)) < 0.2
+
+
+def test_the_search_aims_at_the_guarantee_that_is_applied():
+    targets = stats.norm.ppf(rng.permutation(4000) / 4001 + 1 / 4001)
+    options = {"calibration_size": 100, "task": "regression"}
+    plain = tune("precomputed", np.zeros(4000), targets, **options).report
+    assured = tune("precomputed", np.zeros(4000), targets, assurance=0.95, **options).report
+    assert plain.searched_threshold == pytest.approx(stats.halfnorm.ppf(91 / 101), abs=0.02)
+    assert assured.searched_threshold == pytest.approx(stats.halfnorm.ppf(96 / 101), abs=0.02)
+    assert assured.coverage_range == pytest.approx(stats.beta(96, 5).interval(0.9))
+
+
+def test_widen_takes_the_larger_threshold():
+    larger = set()
+    for seed in range(6):
+        exact, wide = (tune(Ridge(), X, y, correction=name, seed=seed) for name in ("exact", "widen"))
+        assert wide.threshold_ == max(exact.threshold_, exact.report.searched_threshold)
+        larger.add(wide.threshold_ > exact.threshold_)
+    assert larger == {True, False}
+
+
+def test_the_posterior_search_meets_its_constraint_and_the_worst_case_is_wider():
+    linear = X[:, 0] + 0.3 * np.random.default_rng(1).normal(size=400)
+    options = {"risk": "posterior", "budget": 20, "space": {}, "calibration_size": 360}
+    mean, worst = (tune("bayes", X, linear, constraint=name, **options) for name in ("mean", "worst"))
+    outputs = mean.model_.predict_outputs(X)
+    low, high = mean.score_.sets(outputs, mean.report.searched_threshold).hull().T
+    covered = np.diff(stats.norm.cdf([low, high], outputs.prediction, outputs.scale), axis=0).mean()
+    assert covered == pytest.approx(0.9, abs=0.015)
+    assert mean.study.best.feasible and worst.study.best.feasible
+    assert worst.report.searched_threshold > mean.report.searched_threshold + 0.3
+
+
+def test_the_posterior_search_has_a_threshold_and_a_constraint_for_each_class():
+    labels = np.where(X[:, 0] + 0.4 * np.random.default_rng(1).normal(size=400) > 0.4, "yes", "no")
+    predictor = tune("bayes", X, labels, by="class", risk="posterior", budget=12)
+    assert set(predictor.report.searched_threshold) == {"no", "yes"}
+    assert predictor.study.best.risk == pytest.approx([0.1, 0.1], abs=0.03)
+
+
+def test_containers_do_not_matter():
+    expected = tune(Ridge(solver="lsqr", tol=1e-12), X, y).threshold_
+    index = rng.permutation(400)
+    for features, targets in [
+        (pd.DataFrame(X, index=index), pd.Series(y)),
+        (X.tolist(), y.tolist()),
+        (sparse.coo_matrix(X), y[:, None]),
+    ]:
+        assert tune(Ridge(solver="lsqr", tol=1e-12), features, targets).threshold_ == pytest.approx(expected)
+
+
+def test_the_report_survives_saving_and_keeps_text_as_text(tmp_path):
+    groups = np.where(X[:, 1] > 0, "<script>", "$\\frac$")
+    predictor = tune(Ridge(), X, y, by=groups)
+    predictor.save(tmp_path)
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert "&lt;script&gt;" in page and "<script>" not in page
+    summary = json.dumps(predictor.report.summary(), allow_nan=False)
+    for again in (bqcp.load(tmp_path, model=predictor.model_), pickle.loads(pickle.dumps(predictor))):
+        assert json.dumps(again.report.summary()) == summary
+        assert len(again.report.plot().axes) == 4
+    assert sum(group["rows"] for group in predictor.report.by_group) == predictor.report.calibration_rows
+
+
+def test_too_few_rows_give_full_sets_and_say_so():
+    with pytest.warns(UserWarning, match="9"):
+        predictor = tune(Ridge(), X[:8], y[:8])
+    assert np.isinf(predictor.predict_set(X[:1]).size).all()
+    assert "infinite" in predictor.report.html() and predictor.report.summary()["size"] is None
+
+
+class NeverFit(Ridge):
+    def fit(self, X, y):
+        raise AssertionError("a fit was paid for")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"space": {"alhpa": Real(0, 1)}}, "did you mean 'alpha'"),
+        ({"space": {"conformity_score__power": Real(0, 1)}}, "no parameter of the score 'absolute'"),
+        (
+            {"space": {"conformity_score__scale_power": Real(-1, 1)}, "conformity_score": "normalized"},
+            "at least 0",
+        ),
+        ({"space": {"alpha": (0, 1)}}, "must be a Real"),
+        ({"conformity_score": "lac"}, "must be one of"),
+        ({"confidence": 90}, "did you mean 0.9"),
+        ({"risk": "posterior"}, "needs a PyroPosterior"),
+        ({"task": "classification"}, "the model is for regression"),
+        ({"by": "region"}, "one group a row"),
+        ({"by": [1, 2]}, "shape"),
+        ({"pooled": True}, "needs by"),
+        ({"weights": np.ones(400), "assurance": 0.9}, "cannot be combined"),
+        ({"clusters": np.zeros(400)}, "at least 3"),
+        ({"calibration_size": 399}, "fewer than 2"),
+        ({"budget": 0}, "at least 1"),
+        ({"budget": 10**9}, "past the limit"),
+        ({"timeout": -1}, "timeout"),
+        ({"y": np.where(np.arange(400) == 317, np.nan, y)}, "row 317"),
+        ({"y": y[:5]}, "400 rows but y has 5"),
+        ({"model": "forest"}, "must be one of"),
+        ({"model": "auto", "y": np.arange(400) % 3}, "pass task="),
+        ({"model": "bayes", "risk": "posterior", "space": {"seed": Integer(0, 3)}}, "risk='data'"),
+        ({"model": "precomputed", "X": y, "space": {"alpha": Real(0, 1)}}, "kept as it is"),
+        ({"model": lambda depth: None}, "needs a default"),
+    ],
+)
+def test_bad_input_is_refused_before_any_fit(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        tune(**{"model": NeverFit(), "X": X, "y": y} | options)
