@@ -1,5 +1,6 @@
 """One interface to everything that can be a model: fit it, and read its outputs."""
 
+from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any
 
@@ -73,11 +74,19 @@ def _given_outputs(name: str, X: Any, task: str | None) -> Outputs:
 
 
 def fit_model(
-    model: Any, X: Any, y: Any, task: str, *, seed: int, confidence: float = 0.9, clusters: Any = None
+    model: Any,
+    X: Any,
+    y: Any,
+    task: str,
+    *,
+    seed: int,
+    confidence: float = 0.9,
+    clusters: Any = None,
+    executor: Executor | None = None,
 ) -> Any:
     """A fitted clone, with every unset `random_state` seeded. A frozen model is returned as it is.
 
-    `clusters` reaches only the model "auto", which holds out rows of its own.
+    `clusters` and `executor` reach only the model "auto", which makes folds and fits of its own.
     """
     if is_frozen(model):
         return model
@@ -95,7 +104,7 @@ def fit_model(
     unset = [key for key, value in params.items() if key.split("__")[-1] == "random_state" and value is None]
     if unset:
         fresh.set_params(**{key: (seed + offset) % 2**32 for offset, key in enumerate(unset)})
-    fresh.fit(X, y, **({"clusters": clusters} if model_name(fresh) == "auto" else {}))
+    fresh.fit(X, y, **({"clusters": clusters, "executor": executor} if model_name(fresh) == "auto" else {}))
     return fresh
 
 

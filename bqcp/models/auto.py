@@ -1,5 +1,6 @@
 """The default model: several model families, stacked on their held-out outputs."""
 
+from concurrent.futures import Executor
 from dataclasses import replace
 from typing import Any, Self
 
@@ -42,8 +43,8 @@ class AutoModel(BaseEstimator):
             return "lac"
         return "density" if hasattr(self, "stacks_") and self.stacks_[0].shape.pays else "normalized"
 
-    def fit(self, X: Any, y: Any, *, clusters: Any = None) -> Self:
-        """`clusters` labels rows that belong together, which are then held out together."""
+    def fit(self, X: Any, y: Any, *, clusters: Any = None, executor: Executor | None = None) -> Self:
+        """Rows of one of the `clusters` are held out together. `executor` fits members side by side."""
         check_option("task", self.task, ("regression", "classification", "multilabel"))
         seed = check_count("seed", self.seed, 0)
         classes, targets = self._read_targets(y)
@@ -62,7 +63,7 @@ class AutoModel(BaseEstimator):
             rows = Rows(dense, target, count, seed, clusters)
             means, encoded = fit_level_means(codes, rows)
             rows = replace(rows, X=np.hstack([dense, encoded]))
-            fits.append((means, *(fit_classes(rows) if count else fit_regression(rows))))
+            fits.append((means, *(fit_classes if count else fit_regression)(rows, executor)))
         self.encoder_, self.classes_ = encoder, classes
         self.level_means_, self.stacks_, held_out = zip(*fits, strict=True)
         self._held_out = self._join(held_out)

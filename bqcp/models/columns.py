@@ -1,5 +1,6 @@
 """Read a table's columns as numbers, dates or categories, and name the cells that are none of these."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ def as_frame(X: Any) -> pd.DataFrame:
         raise ValueError(f"X must be a table of rows and columns, got shape {X.shape}")
     check_limit("rows", X.shape[0])
     check_limit("columns", X.shape[1] if X.ndim == 2 else 1)
+    check_limit("table cells", math.prod(X.shape))
     frame = pd.DataFrame(X.toarray() if sparse.issparse(X) else X, copy=False)
     return frame.set_axis([str(name) for name in frame.columns], axis=1)
 

@@ -111,8 +111,8 @@ def _lowest_and_sums(table: np.ndarray) -> tuple[float, np.ndarray]:
         for top in range(0, n, height):
             for left in range(0, width, step):
                 block = table[top : top + height, left : left + step]
+                lowest = min(lowest, block.min())  # first, since it streams from memory faster
                 sums[top : top + height] += block @ ones[: block.shape[1]]
-                lowest = min(lowest, block.min())
     return lowest, sums
 
 

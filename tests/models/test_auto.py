@@ -1,4 +1,5 @@
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -112,6 +113,22 @@ def test_one_wild_target_does_not_spoil_the_rest():
     y[0] = 1e9
     outputs = AutoModel().fit(X[:200], y[:200]).predict_outputs(X[200:])
     assert size_at_90("normalized", outputs, y[200:]) < 1.5  # the best possible is 0.99
+
+
+def test_an_executor_gives_the_serial_result_from_jobs_that_can_be_pickled():
+    class Pickling(ThreadPoolExecutor):
+        jobs = 0
+
+        def submit(self, *job, **options):
+            self.jobs += 1
+            job = pickle.loads(pickle.dumps(job))
+            return super().submit(lambda: pickle.loads(pickle.dumps(job[0](*job[1:], **options))))
+
+    X, y, _ = shops(60, 0)
+    with Pickling(2) as executor:
+        parallel = AutoModel().fit(X, y, executor=executor)
+    assert executor.jobs == 5
+    assert pack(parallel.to_state()) == pack(AutoModel().fit(X, y).to_state())
 
 
 def test_clusters_are_held_out_whole():

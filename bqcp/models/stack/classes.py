@@ -1,5 +1,6 @@
 """Class probabilities as a weighted product of the members' opinions."""
 
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -45,11 +46,11 @@ def _terms(name: str, output: np.ndarray) -> np.ndarray:
     return np.log(special.softmax(output, axis=1) + 0.01 / classes)[None]
 
 
-def fit_classes(rows: Rows) -> tuple[ClassStack, Outputs]:
+def fit_classes(rows: Rows, executor: Executor | None) -> tuple[ClassStack, Outputs]:
     """The stack and its held-out outputs."""
     counts = np.bincount(rows.y, minlength=rows.classes)
     log_prior = np.log((counts + 0.5) / (counts + 0.5).sum())
-    members, held_out = fit_members(rows) if counts.max() < len(rows) else ({}, {})
+    members, held_out = fit_members(rows, executor) if counts.max() < len(rows) else ({}, {})
     weights = {"prior": np.ones(1)}
     if members:
         used = rows.sample(_POOLED_CELLS // rows.classes)

@@ -90,7 +90,8 @@ def _flatten(grown: Any, classes: int) -> tuple:
         seen = sparse.csr_array(tree.value[leaf, 0].astype(np.float32))
         columns = grown.classes_[seen.indices].astype(np.int32)
         shares = sparse.csr_array((seen.data, columns, seen.indptr), shape=(leaf.sum(), classes))
-    return np.where(leaf, -1, tree.feature).astype(np.int16), number, tree.children_right.copy(), shares
+    feature = np.where(leaf, -1, tree.feature).astype(np.min_scalar_type(-tree.n_features))
+    return feature, number, tree.children_right.copy(), shares
 
 
 def _join(grown: list[tuple], classes: int) -> Forest:

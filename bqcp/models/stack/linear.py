@@ -34,10 +34,11 @@ def fit_linear(rows: Rows) -> tuple[Linear, np.ndarray] | None:
 def _fit_elastic_net(rows: Rows) -> tuple[Linear, np.ndarray]:
     top = np.abs(rows.X.T @ rows.y).max() / len(rows) + 1e-12
     penalties = top * np.logspace(0, -2 if rows.X.shape[1] > len(rows) / 4 else -4, 20)
+    sweeps = int(np.clip(2e8 / (rows.X.shape[1] * min(rows.X.shape)), 10, 200))
+    settings = {"l1_ratio": 0.9, "alphas": penalties, "max_iter": sweeps, "random_state": 0}
 
     def path(part: Rows) -> Linear:
         centre, level = part.X.mean(axis=0), part.y.mean()
-        settings = {"l1_ratio": 0.9, "alphas": penalties, "max_iter": 200, "random_state": 0}
         weights = enet_path(part.X - centre, part.y - level, **settings)[1]
         return Linear(weights, level - centre @ weights)
 

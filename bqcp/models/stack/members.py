@@ -1,6 +1,7 @@
 """Which model families are fitted to a table, and how the fitted parts are stored."""
 
 from collections.abc import Callable
+from concurrent.futures import Executor, Future
 from dataclasses import fields
 from typing import Any
 
@@ -24,21 +25,36 @@ KINDS = {
 }
 
 
-def fit_members(rows: Rows) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The fitted members and their held-out outputs, by name. The choice depends on the table's shape."""
+def fit_members(rows: Rows, executor: Executor | None = None) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The fitted members and their held-out outputs, by name. The choice depends on the table's shape.
+
+    With an executor each member is one job, and the result is the same.
+    """
     n, width = rows.X.shape
     features = max(0.3 * (width < 100), width**-0.5) if rows.classes else 0.7
-    forest, held_out, importance = fit_forest(rows, trees=240 if n < 10_000 else 96, features=features)
-    fits: dict[str, Any] = {
-        "forest": (forest, held_out),
-        "kernel": _by_cluster(fit_kernel, rows, importance),
-        "linear": fit_linear(rows),
-        "boosting": fit_boosting(rows),
-        "networks": fit_networks(rows) if n >= 2_000 else None,
-        "gp": _by_cluster(fit_process, rows, importance) if not rows.classes and 10 <= n <= 10_000 else None,
-    }
-    fits = {name: fit for name, fit in fits.items() if fit is not None}
+    submit: Callable = _run_now if executor is None else executor.submit
+    jobs: dict[str, Future] = {}
+    try:
+        jobs["forest"] = submit(fit_forest, rows, trees=240 if n < 10_000 else 96, features=features)
+        if n >= 2_000:
+            jobs["networks"] = submit(fit_networks, rows)
+        jobs["boosting"] = submit(fit_boosting, rows)
+        jobs["linear"] = submit(fit_linear, rows)
+        importance = jobs["forest"].result()[2]
+        jobs["kernel"] = submit(_by_cluster, fit_kernel, rows, importance)
+        if not rows.classes and 10 <= n <= 10_000:
+            jobs["gp"] = submit(_by_cluster, fit_process, rows, importance)
+        fits = {name: fit for name in KINDS if name in jobs and (fit := jobs[name].result())}
+    finally:
+        for job in jobs.values():
+            job.cancel()
     return {name: fit[0] for name, fit in fits.items()}, {name: fit[1] for name, fit in fits.items()}
+
+
+def _run_now(function: Callable, /, *args: Any, **kwargs: Any) -> Future:
+    done: Future = Future()
+    done.set_result(function(*args, **kwargs))
+    return done
 
 
 def _by_cluster(fit: Callable, rows: Rows, importance: np.ndarray) -> tuple[Any, np.ndarray]:

@@ -1,5 +1,6 @@
 """A prediction as a weighted mean of the members', with a learned scale and shape for its error."""
 
+from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -58,12 +59,12 @@ def _signals(doubts: np.ndarray, misses: np.ndarray, slope: np.ndarray) -> np.nd
     return np.column_stack([np.ones(len(slope)), slope, slope * misses[:, 0], slope[:, None] * doubts])
 
 
-def fit_regression(rows: Rows) -> tuple[RegressionStack, Outputs]:
+def fit_regression(rows: Rows, executor: Executor | None) -> tuple[RegressionStack, Outputs]:
     """The stack and its held-out outputs. `rows.y` is in the target's own units."""
     rows = replace(rows, y=tame(rows.y))
     warp = choose_warp(rows)
     learned = replace(rows, y=warp.forward(rows.y))
-    members, held_out = fit_members(learned)
+    members, held_out = fit_members(learned, executor)
     slope = warp.inverse(held_out["forest"][:, 0])[1]
     errors = np.column_stack([output[:, 0] - learned.y for output in held_out.values()])
     weights = pool_predictions(errors * slope[:, None])
