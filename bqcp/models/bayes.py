@@ -32,13 +32,13 @@ class BayesModel(BayesianModel):
         self.seed = seed
 
     def _fit(self, rows: np.ndarray, targets: np.ndarray) -> Outputs | None:
-        from bqcp.models.laplace import fit_laplace
+        from bqcp.models.gaussian_fit import fit_gaussian
 
         scale = self.prior_scale
         if scale is not None and not (isinstance(scale, Real) and 1e-8 <= float(scale) <= 1e8):
             raise ValueError(f"prior_scale must be None or a number from 1e-8 to 1e8, got {scale!r}")
         classes = 0 if self.task == "regression" else len(self.classes_)
-        self.posterior_ = fitted = fit_laplace(rows, targets, classes, scale and float(scale), self.seed)
+        self.posterior_ = fitted = fit_gaussian(rows, targets, classes, scale and float(scale), self.seed)
         if classes:
             return None
         features, outside = self._features(rows)

@@ -85,8 +85,8 @@ def take_apart(distribution: Any, rows: int) -> tuple[Family | None, list[Tensor
         return None, [inner.logits.reshape(-1, inner.logits.shape[-1]).expand(rows, -1)]
     if inner.support.is_discrete:
         raise ValueError(
-            f"the observed site is a {type(inner).__name__}, but must be continuous, Bernoulli or Categorical; "
-            "for counts up to K, observe Categorical(logits=counts.log_prob(k)) over k = 0 … K"
+            f"the observed site is a {type(inner).__name__}, but must be continuous, Bernoulli or "
+            "Categorical; for counts up to K, observe Categorical(logits=counts.log_prob(k)) over k = 0 … K"
         )
 
     weights, steps, extras = torch.ones(1, 1), [], []  # type: Tensor, list[tuple[type, bool]], list[Tensor]
@@ -106,8 +106,8 @@ def take_apart(distribution: Any, rows: int) -> tuple[Family | None, list[Tensor
     names = tuple(name for name in inner.arg_constraints if name != "probs")
     if not names or inner.event_shape:
         raise ValueError(
-            f"a {type(inner).__name__} likelihood is not supported: it must treat each row on its own, and be "
-            "built from the parameters in its arg_constraints"
+            f"a {type(inner).__name__} likelihood is not supported: it must treat each row on its own, "
+            "and be built from the parameters in its arg_constraints"
         )
     tables = [weights, *(_table(getattr(inner, name), inner, weights) for name in names), *extras]
     return Family(type(inner), names, tuple(steps)), [t.expand(rows, weights.shape[1]) for t in tables]

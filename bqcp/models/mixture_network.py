@@ -29,7 +29,7 @@ def network(weights: Weights, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def mixture_model(priors: dict, rows: Tensor, y: Tensor, scale: float) -> None:
-    """One network a member. `rows` is a (members, batch, d) minibatch, which stands for `scale` times as many."""
+    """One network a member. `rows` is a (members, batch, d) sample of `scale` times as many rows."""
     weights = {name: pyro.sample(name, prior) for name, prior in priors.items()}
     with pyro.poutine.scale(scale=scale):
         pyro.sample("obs", _likelihood(weights, rows), obs=y)

@@ -128,8 +128,8 @@ def prior_quantile(msg: Any, level: Tensor) -> Tensor:
             value = prior.icdf(level)
         except NotImplementedError:
             raise Refusal(
-                f"the latent {msg['name']!r} has a value for each row, and its {type(prior).__name__} prior has "
-                "no quantile function to give new rows theirs; integrate it into the likelihood"
+                f"the latent {msg['name']!r} has a value for each row, and its {type(prior).__name__} "
+                "prior has no quantile function to give new rows theirs; integrate it into the likelihood"
             ) from None
     return value.expand(site_shape(msg))
 

@@ -117,8 +117,8 @@ class Runner:
             elif name in draws:
                 raise Refusal(
                     f"the draws of {name!r} have shape {tuple(draws[name].shape)}, but the model needs "
-                    f"{('draws', *site_shape(msg))} for X of shape {tuple(X.shape)}. Check X's columns, do not "
-                    "group draws by chain, and put a latent with a value a row in the observed site's plate"
+                    f"{('draws', *site_shape(msg))} for X of shape {tuple(X.shape)}. Check X's columns, "
+                    "do not group draws by chain, and put a per-row latent in the observed site's plate"
                 )
             else:
                 raise Refusal(f"the posterior has no draws of {name!r}; it has {str(list(draws)[:10])[1:-1]}")
@@ -152,8 +152,8 @@ def _on_copies(run: Callable[[Tensor], Any], row: Tensor, count: int, what: str)
             raise
         except Exception as error:
             raise ValueError(
-                f"the {what} cannot be used on X of shape {tuple(X.shape)} and dtype {X.dtype}. It must accept "
-                f"y=None and take its number of rows from X. {type(error).__name__}: {error}"
+                f"the {what} cannot be used on X of shape {tuple(X.shape)} and dtype {X.dtype}. It must "
+                f"accept y=None and take its number of rows from X. {type(error).__name__}: {error}"
             ) from error
     raise Refusal(f"the {what} subsamples a plate other than that of its rows")
 
