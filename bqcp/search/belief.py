@@ -1,6 +1,5 @@
 """What the trials so far say about every point of the space, and which tried point is best."""
 
-import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from bqcp.search.outcomes import Mean, MeanSize, Outcome, Standard, Worst, stand
 from bqcp.search.problem import Problem, by_codes, stack_nodes
 from bqcp.search.region import worst_nodes
 from bqcp.search.space import Codes
+from bqcp.search.threads import small_matrices
 from bqcp.search.trials import Best, Record
 
 # Prior lengthscales. Sizes have plateaus and narrow valleys; risks mostly rise or fall across the space.
@@ -39,10 +39,11 @@ class Belief:
     reporting: it is fitted to every finished trial, and takes no credit for pending ones.
     """
 
-    def __init__(self, problem: Problem, records: list[Record], fit: bytes | None, final: bool) -> None:
+    @small_matrices()
+    def __init__(self, problem: Problem, records: list[Record], fit: dict[str, Any], final: bool) -> None:
         self.problem, self._final = problem, final
-        self._previous: dict[str, Any] = json.loads(fit) if fit else {}
-        self._fits: dict[str, Any] = {}
+        self._previous = fit
+        self.fit: dict[str, Any] = {}
         self.done, self.failed, self.pending = (
             [record for record in records if record.state == state] for state in ("done", "failed", "pending")
         )
@@ -63,10 +64,6 @@ class Belief:
             standard = Standard(self._x.new_tensor([0.0] * len(self.done) + [1.0] * len(self.failed)))
             self.failure = Mean(self._surrogate("failure", standard, _ROUGH), standard)
 
-    @property
-    def fit(self) -> bytes:
-        return json.dumps(self._fits).encode()
-
     def model(self) -> IntegratedModel:
         """Output 0 is the size. The others are constraints, met at or below zero."""
         limits = list(zip(self.constraints, self.bounds, strict=True))
@@ -75,6 +72,7 @@ class Belief:
         zeros = [(bound - outcome.standard.centre) / outcome.standard.scale for outcome, bound in limits]
         return IntegratedModel([self.size, *(outcome for outcome, _ in limits)], [0.0, *zeros])
 
+    @small_matrices()
     def predict(self, codes: Sequence[Codes]) -> Prediction:
         x = self.problem.features(codes)
         size_mean, size_cov = (part.numpy() for part in self.size.unwarped(x))
@@ -123,7 +121,7 @@ class Belief:
     def _surrogate(self, name: str, standard: Standard, reach: float) -> Surrogate:
         y = standard.values
         nodes, x = self._nodes[: len(y)], self._x[: len(y)]
-        kernel, self._fits[name] = fitted_kernel(
+        kernel, self.fit[name] = fitted_kernel(
             self.problem, reach, nodes, x, y, self._previous.get(name), self._final
         )
         return Surrogate(kernel, self._nodes, self._x, y)

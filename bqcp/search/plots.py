@@ -48,10 +48,12 @@ def plot_study(belief: Belief, ax: Any = None) -> Any:
     top.set_ylabel("size")
     top.legend(fontsize="small")
 
+    over = "worst θ" if belief.problem.worst else "mean over θ"
     for bottom in axes[1:]:
         for column, bound in enumerate(bounds):
             name, color = "risk" + f" {column}" * (len(bounds) > 1), f"C{column % 10}"
             bottom.plot(numbers, belief.risks[:, column], "o", ms=4, color=color, label=f"{name}, at one θ")
+            bottom.plot(numbers, prediction.risk_mean[:, column], lw=1, color=color, label=f"{name}, {over}")
             bottom.axhline(bound, ls="--", lw=1, color=color, label=f"max {name}")
         bottom.set_ylabel("risk")
         if len(bounds) <= 4:

@@ -1,6 +1,6 @@
 """The next trial: params by acquisition on the integrated surrogate, then θ by variance reduction."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from bqcp.search.belief import Belief
 from bqcp.search.outcomes import Worst
 from bqcp.search.problem import SUPPORT, Problem, by_codes, stack_nodes
 from bqcp.search.space import Codes
+from bqcp.search.threads import small_matrices
 from bqcp.search.trials import Record
 
 DESIGN = 5  # trials before the surrogate takes over
@@ -23,26 +24,26 @@ _FEW_DRAWS = 16  # so few draws are all visited soon, whatever the order
 class Proposal(NamedTuple):
     codes: Codes
     node: np.ndarray
-    fit: bytes | None
+    fit: dict[str, Any] | None
 
 
-def propose(problem: Problem, records: list[Record], fit: bytes | None) -> Proposal | None:
+@small_matrices()
+def propose(problem: Problem, records: list[Record], fit: dict[str, Any]) -> Proposal | None:
     """A function of its arguments alone. None when every (θ, params) pair has been tried."""
     number, groups = len(records), by_codes(records)
     spent = {codes for codes, group in groups.items() if len(group) >= problem.theta_count}
     successes = sum(record.state == "done" for record in records)
 
-    with torch.inference_mode(False), torch.no_grad():
-        if number < max(DESIGN, len(problem.starts)) or successes < 2:
-            codes = _design(problem, records) or _any_left(problem, groups, spent)
-            return None if codes is None else Proposal(codes, _design_node(problem, records, codes), None)
+    if number < max(DESIGN, len(problem.starts)) or successes < 2:
+        codes = _design(problem, records) or _any_left(problem, groups, spent)
+        return None if codes is None else Proposal(codes, _design_node(problem, records, codes), None)
 
-        belief = Belief(problem, records, fit, final=False)
-        codes, incumbent = choose_params(belief, spent, number, np.random.default_rng([problem.seed, number]))
-        codes = _any_left(problem, groups, spent) if codes is None else codes
-        if codes is None:
-            return None
-        return Proposal(codes, _choose_node(belief, records, codes, incumbent), belief.fit)
+    belief = Belief(problem, records, fit, final=False)
+    codes, incumbent = choose_params(belief, spent, number, np.random.default_rng([problem.seed, number]))
+    codes = _any_left(problem, groups, spent) if codes is None else codes
+    if codes is None:
+        return None
+    return Proposal(codes, _choose_node(belief, records, codes, incumbent), belief.fit)
 
 
 def _design(problem: Problem, records: list[Record]) -> Codes | None:
@@ -107,8 +108,10 @@ def _choose_node(belief: Belief, records: list[Record], codes: Codes, incumbent:
         return _sobol_node(problem, records, codes)
 
     nodes = _untried(problem.nodes(int(min(problem.theta_count, number + SUPPORT))), records, codes)
-    # Comparing with the incumbent favours folds whose offsets are known, so some trials ignore it.
-    gain = belief.size.surrogate.reduction(x, nodes, None if number % 4 == 2 else rival)
+    # Comparing with the incumbent favours folds whose offsets are known. That pays while the knobs' effects
+    # are still unknown; later some trials ignore the incumbent, so that every fold is visited.
+    roam = number % 4 == 2 and number > 2 * len(problem.space)
+    gain = belief.size.surrogate.reduction(x, nodes, None if roam else rival)
     for outcome in belief.constraints:
         gain += outcome.surrogate.reduction(x, nodes)
     if belief.failure is not None:

@@ -68,9 +68,7 @@ class Run:
         """Start one trial or wait for one. False when nothing is left to start or to wait for."""
         self._collect()
         others_busy = False
-        if monotonic() >= deadline:
-            self.flying = {future: record for future, record in self.flying.items() if not future.cancel()}
-        elif self._has_room():
+        if monotonic() < deadline and self._has_room():
             record, others_busy = self._next(owner)
             if record is not None:
                 self._submit(record)

@@ -14,8 +14,8 @@ from bqcp.storage.database import Database
 VERSION = 1
 
 # `codes` is a JSON list with one number a knob, in order of name, and null for an omitted knob. `node` is
-# θ in the measure's own coordinates, as little-endian float64. `fit` holds the hyperparameters that chose
-# the trial; it only saves time, and one that does not suit the surrogate is ignored.
+# θ in the measure's own coordinates, as little-endian float64. `fits` holds, as JSON, the hyperparameters
+# that chose the latest trial. They only save time, and are ignored if they do not suit the surrogate.
 _SCHEMA = """
 CREATE TABLE trials (
     number INTEGER PRIMARY KEY,
@@ -29,7 +29,7 @@ CREATE TABLE trials (
     crashes INTEGER NOT NULL DEFAULT 0
 );
 CREATE TABLE artifacts (number INTEGER PRIMARY KEY, artifact BLOB NOT NULL);
-CREATE TABLE fits (number INTEGER PRIMARY KEY, fit BLOB NOT NULL);
+CREATE TABLE fits (number INTEGER PRIMARY KEY, fit TEXT NOT NULL);
 """
 
 
@@ -52,7 +52,7 @@ class Store:
         return records
 
     def add(
-        self, number: int, codes: Codes, node: np.ndarray, owner: str | None, fit: bytes | None
+        self, number: int, codes: Codes, node: np.ndarray, owner: str | None, fit: dict[str, Any] | None
     ) -> Record:
         text = json.dumps([None if code == OMITTED else code for code in codes])
         with self.database.transaction() as connection:
@@ -62,7 +62,7 @@ class Store:
             )
             if fit is not None:
                 connection.execute("DELETE FROM fits")
-                connection.execute("INSERT INTO fits VALUES (?, ?)", [number, fit])
+                connection.execute("INSERT INTO fits VALUES (?, ?)", [number, json.dumps(fit)])
         return Record(number, codes, node, "pending", None, None, None, owner, 0)
 
     def finish(self, number: int, outcome: Outcome) -> None:
@@ -90,10 +90,13 @@ class Store:
             row = connection.execute("SELECT artifact FROM artifacts WHERE number = ?", [number]).fetchone()
         return row and row[0]
 
-    def last_fit(self) -> bytes | None:
+    def last_fit(self) -> dict[str, Any]:
         with self.database.transaction() as connection:
             row = connection.execute("SELECT fit FROM fits").fetchone()
-        return row and row[0]
+        try:
+            return dict(json.loads(row[0])) if row else {}
+        except (TypeError, ValueError) as cause:
+            raise ValueError(f"{self.database.path} is damaged in its table of fits ({cause})") from cause
 
     def _read(self, expected: int, row: tuple[Any, ...]) -> Record:
         try:

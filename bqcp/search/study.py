@@ -62,7 +62,7 @@ class Study:
             "seed": self._problem.seed,
         }
         self._store = Store(storage, identity)
-        self._store.records()
+        self._store.records()  # Damage is reported now, not after an evaluation.
         self._interrupted = False
         self._cache: tuple[int, Belief] | None = None
 

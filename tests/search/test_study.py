@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from scipy.special import ndtr
+from threadpoolctl import threadpool_limits
 
 from bqcp import Choice, Empirical, Gaussian, Indices, Integer, Real, Study, Uniform
 from experiments.search_problems import BAND_SPACE, band, band_regret, band_true_risk, hidden_band
@@ -122,7 +123,7 @@ def test_with_no_feasible_point_the_nearest_is_returned_with_a_warning():
     assert best.feasible is False and best.risk == pytest.approx(0.4, abs=0.02)
 
 
-@pytest.mark.parametrize("space", [{}, {"n": Integer(1, 2), "kind": Choice("a b".split()), "c": Real(1, 1)}])
+@pytest.mark.parametrize("space", [{}, {"n": Integer(1, 2), "kind": Choice(["a", "b"]), "c": Real(1, 1)}])
 def test_a_finite_space_stops_when_every_pair_is_tried(space):
     study = Study(space, Indices(3), max_risk=0.5, constraint="worst")
     study.optimize(lambda fold, p: (p.get("n", 1) * fold, fold / 4), 100)
@@ -249,3 +250,14 @@ def test_the_plot_shows_every_trial_and_the_bound():
     figure, ax = plt.subplots()
     assert study.plot(ax) is figure
     plt.close("all")
+
+
+def test_the_surrogate_runs_on_one_thread_and_evaluate_on_all(monkeypatch):
+    inside, outside, cholesky = set(), set(), torch.linalg.cholesky
+    monkeypatch.setattr(
+        torch.linalg, "cholesky", lambda K: inside.add(torch.get_num_threads()) or cholesky(K)
+    )
+    torch.get_num_threads()
+    with threadpool_limits(2):
+        Study(LINE, Indices(2)).optimize(lambda _, p: outside.add(torch.get_num_threads()) or p["x"], 7)
+    assert (inside, outside) == ({1}, {2})

@@ -1,0 +1,20 @@
+"""The setting in which the surrogate computes: one thread, and no autograd history."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+from threadpoolctl import ThreadpoolController
+
+_controller = cache(ThreadpoolController)
+_lock = threading.RLock()  # Two threads that overlapped here would restore each other's limits.
+
+
+@contextmanager
+def small_matrices() -> Iterator[None]:
+    """On matrices this small, threads only wait for each other: eight times slower when workers are busy."""
+    torch.get_num_threads()  # The first call in a thread sets its count, and would undo the limit.
+    with _lock, _controller().limit(limits=1), torch.inference_mode(False), torch.no_grad():
+        yield

@@ -1,0 +1,113 @@
+"""The time that the search takes to choose a trial, and what eight workers gain."""
+
+import time
+import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import optuna
+
+import bqcp
+from experiments.common import options, publish
+from experiments.search_problems import ALPHA, BAND_SPACE, band, band_regret
+
+SLEEP = 1.0  # the mean seconds of an evaluation; each takes from half to one and a half times as long
+
+
+def band_study(seed: int) -> bqcp.Study:
+    return bqcp.Study(BAND_SPACE, bqcp.Gaussian(np.zeros(3), 1.0), max_risk=ALPHA, seed=seed)
+
+
+def seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def overhead() -> list[dict[str, str]]:
+    """Both tools are timed on the same 200 trials' worth of history, which bqcp chose."""
+    band_study(1).optimize(band, 7)  # Imports happen here.
+    study = band_study(0)
+    ours = np.array([seconds(lambda n=n: study.optimize(band, n + 1)) for n in range(220)])
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    ranges = {name: optuna.distributions.FloatDistribution(k.low, k.high) for name, k in BAND_SPACE.items()}
+    rows = []
+    with warnings.catch_warnings(action="ignore"):
+        sampler = optuna.samplers.GPSampler(seed=0, n_startup_trials=5, constraints_func=lambda t: [0.0])
+        for first, last in ((5, 48), (180, 220)):
+            peer, theirs = optuna.create_study(sampler=sampler), []
+            for trial in study.trials[:last]:
+                if trial.number >= first and (trial.number - first) % 8 == 4:
+                    theirs.append(seconds(lambda peer=peer: peer.tell(peer.ask(ranges), float("nan"))))
+                peer.add_trial(
+                    optuna.trial.create_trial(
+                        params=trial.params,
+                        distributions=ranges,
+                        value=trial.size,
+                        system_attrs={"constraints": [trial.risk - ALPHA]},
+                    )
+                )
+            window = ours[first:last]
+            rows.append(
+                {
+                    "trials": f"{first} to {last}",
+                    "bqcp, mean seconds a step": f"{window.mean():.3f}",
+                    "bqcp, slowest step": f"{window.max():.3f}",
+                    "Optuna GP, median step": f"{np.median(theirs):.3f}",
+                    "Optuna over bqcp": f"{np.median(theirs) / window.mean():.1f}",
+                }
+            )
+    return rows
+
+
+def duration(theta: np.ndarray, params: dict) -> float:
+    return SLEEP * (0.5 + 1e6 * (theta[0] + params["c"]) % 1)
+
+
+def sleepy_band(theta: np.ndarray, params: dict) -> tuple[float, float]:
+    time.sleep(duration(theta, params))
+    return band(theta, params)
+
+
+def parallel(repeats: int, calls: int = 64) -> list[dict[str, str]]:
+    """A serial run does not depend on the sleeps, so its time is their sum plus its measured overhead."""
+
+    def serial(seed: int) -> tuple[float, float]:
+        study = band_study(seed)
+        elapsed = seconds(lambda: study.optimize(band, 48))
+        return elapsed + sum(duration(t.theta, t.params) for t in study.trials), band_regret(
+            study.best.params
+        )
+
+    def pooled(seed: int) -> tuple[float, float]:
+        study = band_study(seed)
+        with ThreadPoolExecutor(8) as executor:
+            elapsed = seconds(lambda: study.optimize(sleepy_band, calls, executor=executor))
+        return elapsed, band_regret(study.best.params)
+
+    results = {
+        (1, 48): np.median([serial(seed) for seed in range(repeats)], axis=0),
+        (8, calls): np.median([pooled(seed) for seed in range(repeats)], axis=0),
+    }
+    return [
+        {
+            "workers": str(workers),
+            "calls": str(budget),
+            "median regret": f"{regret:.1%}",
+            "median seconds": f"{elapsed:.1f}",
+            "times sooner": f"{results[1, 48][0] / elapsed:.1f}",
+        }
+        for (workers, budget), (elapsed, regret) in results.items()
+    ]
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = options(__doc__, repeats=9).parse_args(argv)
+    publish("search_overhead", overhead(), args.write)
+    publish("search_parallel", parallel(args.repeats), args.write)
+
+
+if __name__ == "__main__":
+    main()
