@@ -29,11 +29,17 @@ def demo(out: Path) -> None:
     """
     from sklearn.datasets import load_diabetes
 
-    click.echo("1. Diabetes progression, by a Bayesian linear model whose posterior gives the risk\n")
+    click.echo(
+        "1. Diabetes progression, by a Bayesian linear model whose posterior gives the risk. Under its own"
+        "\n   posterior a model's sets are already about the smallest, so expect the guarantee and no gain.\n"
+    )
     diabetes = load_diabetes(as_frame=True, scaled=False).frame.sample(frac=1, random_state=0)
     _show(diabetes, 342, out / "diabetes", model="bayes", budget=24)
-    click.echo("\n2. A simulated table with one relevant feature in eight, and noise that grows along it\n")
-    _show(_simulate(3000), 1000, out / "simulated", model="gp", budget=12)
+    click.echo(
+        "\n2. Simulated costs whose noise grows with the order's size, by the auto model. Untuned widths"
+        "\n   follow the noise; tuning moves width from the few largest orders to the many others.\n"
+    )
+    _show(_simulate(5000), 2000, out / "simulated", model="auto")
     click.echo(f"\nNext, try: bqcp predict {out / 'simulated'} {out / 'simulated' / 'held-out.csv'}")
 
 
@@ -42,8 +48,8 @@ def _simulate(rows: int) -> "pd.DataFrame":
     import pandas as pd
 
     rng = np.random.default_rng(0)
-    x = rng.uniform(size=rows)
-    return pd.DataFrame({"x": x, "target": np.sin(6 * x) + (0.05 + x**3) * rng.normal(size=rows)}).round(4)
+    size = rng.lognormal(0, 1.3, rows)
+    return pd.DataFrame({"order_size": size, "target": size * rng.normal(2, 0.3, rows)}).round(4)
 
 
 def _show(table: "pd.DataFrame", labelled: int, out: Path, **settings: Any) -> None:

@@ -7,6 +7,14 @@ from contextlib import contextmanager
 
 import click
 
+_WORDING = {
+    r"(?<=use )(model|task)='(\w+)'": r"--\1 \2",
+    r"the hash of X was '\w+' and is now '\w+'": "the features have changed",
+    r"the hash of y was '\w+' and is now '\w+'": "the target has changed",
+    r"the hash of (?:the )?(\w+) was '\w+' and is now '\w+'": r"the \1 changed",
+    r"Use the same settings, or another file$": "Use the same data and flags to resume, or another --out",
+}
+
 
 class BadInput(click.ClickException):
     exit_code = 2
@@ -61,7 +69,9 @@ def plain_messages() -> Iterator[None]:
 
 def _as_flags(message: str) -> str:
     """The library's advice, as it is typed on the command line."""
-    return re.sub(r"(?<=use )(model|task)='(\w+)'", r"--\1 \2", message)
+    for pattern, flags in _WORDING.items():
+        message = re.sub(pattern, flags, message)
+    return message
 
 
 def _describe(error: OSError) -> str:

@@ -1,0 +1,18 @@
+import re
+
+import numpy as np
+
+import bqcp
+
+
+def test_the_demo_covers_held_out_rows_and_shows_a_gain(run, tmp_path):
+    printed = run("demo", "--out", tmp_path).stdout
+    coverages = re.findall(r"held-out coverage +([\d.]+)", printed)
+    reports = [bqcp.load(tmp_path / name).report for name in ("diabetes", "simulated")]
+    for coverage, report, held_out in zip(coverages, reports, (100, 3000), strict=True):
+        error = np.sqrt(0.9 * 0.1 * (1 / report.calibration_rows + 1 / held_out))
+        assert abs(float(coverage) - 0.9) < 3 * error
+    assert reports[0].risk == "posterior"
+    assert reports[1].size < 0.9 * reports[1].untuned_size
+    suggested = printed.split("Next, try: bqcp ")[1].split()
+    assert len(run(*suggested).stdout.splitlines()) == 3001
