@@ -103,6 +103,11 @@ def mapie_result(model, params, data):
     return np.mean(high - low), np.mean((low <= y_test) & (y_test <= high))
 
 
+def rounded(params, space):
+    """Optuna searches integers as reals, which makes its GP sampler four times faster."""
+    return {name: round(v) if isinstance(space[name], bqcp.Integer) else v for name, v in params.items()}
+
+
 def run_peer(folder, family, table, seed, peer):
     """{fits: (width, coverage)}. The default is the first trial, and 0 fits stands for it alone."""
     X, y, _, _, folds = data = split(folder, table, seed)
@@ -112,8 +117,8 @@ def run_peer(folder, family, table, seed, peer):
     def objective(trial):
         params = {}
         for name, knob in space.items():
-            suggest = trial.suggest_int if isinstance(knob, bqcp.Integer) else trial.suggest_float
-            params[name] = suggest(name, knob.low, knob.high, log=knob.log)
+            params[name] = trial.suggest_float(name, knob.low, knob.high, log=knob.log)
+        params = rounded(params, space)
         scores, units = [], []
         for fold in range(fold_count):
             train, held = (folds != fold) & (folds != CALIBRATION), folds == fold
@@ -134,7 +139,7 @@ def run_peer(folder, family, table, seed, peer):
         results = {0: mapie_result(model, defaults, data)}
         for budget in BUDGETS:
             study.optimize(objective, n_trials=budget // fold_count - len(study.trials))
-            results[budget] = mapie_result(model, study.best_params, data)
+            results[budget] = mapie_result(model, rounded(study.best_params, space), data)
     return results
 
 

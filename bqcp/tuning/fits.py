@@ -25,7 +25,7 @@ def fit_final(job: Job, params: Params, runner: Runner, cache: Cache) -> tuple[A
     if stored := cache.get(name):
         return model_from_state(stored["model"]), stored["held"] and from_state(stored["held"])
     with runner.bar("Fitting", 1) as bar:
-        model = job.fit(params, job.rows)
+        model = job.fit(params, job.rows, runner.executor)
         bar.update()
     held = _own_held_out(job, model)
     if model_name(model):

@@ -1,5 +1,6 @@
 """All that a search may see: the tuning rows, never the calibration rows, and how to fit on them."""
 
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -62,12 +63,16 @@ class Job:
     def classes(self) -> np.ndarray | None:
         return list_classes(self.rows.y, self.task)
 
-    def fit(self, params: Params, rows: Rows) -> Any:
-        y = rows.y.to_numpy() if self.task == "multilabel" else rows.y
-        confidence = self.aim.guarantee.confidence
-        model = self.recipe.build(params)
+    def fit(self, params: Params, rows: Rows, executor: Executor | None = None) -> Any:
         return fit_model(
-            model, rows.X, y, self.task, seed=self.seed, confidence=confidence, clusters=rows.clusters
+            self.recipe.build(params),
+            rows.X,
+            rows.y.to_numpy() if self.task == "multilabel" else rows.y,
+            self.task,
+            seed=self.seed,
+            confidence=self.aim.guarantee.confidence,
+            clusters=rows.clusters,
+            executor=executor,
         )
 
     def outputs(self, model: Any, X: Any, score_name: str | None, classes: np.ndarray | None) -> Outputs:

@@ -33,7 +33,8 @@ class Runner:
         return max(self._deadline - monotonic(), 0)
 
     def stop(self) -> None:
-        self._deadline = -math.inf
+        """After Ctrl-C, which may have killed the executor's workers too."""
+        self._deadline, self.executor = -math.inf, None
 
     def bar(self, name: str, total: int, done: int = 0) -> tqdm:
         return tqdm(desc=name, total=total, initial=done, disable=not self._progress)

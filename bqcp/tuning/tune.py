@@ -221,8 +221,8 @@ def _check_combination(
             )
         if recipe.model_space:
             raise ValueError(
-                f"space has {next(iter(recipe.model_space))!r}, but under its own posterior every model looks "
-                "right; tune a model's knobs with risk='data'"
+                f"space has {next(iter(recipe.model_space))!r}, but under its own posterior every model "
+                "looks right; tune a model's knobs with risk='data'"
             )
     return per_class
 
