@@ -31,7 +31,7 @@ def search_model(job: Job, runner: Runner, cache: Cache) -> Searched:
     runner.optimize("Searching", study, partial(_evaluate_model, job), runner.budget)
     best = study.best
     stored = {
-        trial.theta: unpack(study._artifact(trial.number))["held"]
+        trial.theta: _artifact(study, trial.number)["held"]
         for trial in study.trials
         if trial.state == "done" and trial.params == best.params
     }
@@ -83,6 +83,10 @@ def _evaluate_model(job: Job, fold: int, params: Params) -> Evaluation:
     return Evaluation(min(sizes), artifact=pack({"held": fits.to_state(held), "untuned": sizes[0]}))
 
 
+def _artifact(study: Study, number: int) -> dict[str, Any]:
+    return unpack(study._artifact(number) or b"")
+
+
 def _beats(objective: Objective, score: Score, default: Score, seed: int) -> bool:
     """Whether the score's sets are smaller under most reweightings of the rows, and so not by luck."""
     rng, weights = np.random.default_rng([seed, 2]), objective.sample.weights
@@ -108,5 +112,5 @@ def _default_ratio(study: Study, default: Params, best_size: float) -> float:
     first = study.trials[0]
     if first.state != "done" or not first.size or not best_size:
         return np.nan
-    score_gain = unpack(study._artifact(first.number))["untuned"] / first.size
+    score_gain = _artifact(study, first.number)["untuned"] / first.size
     return float(study._predict([default]).size_mean[0] * score_gain / best_size)

@@ -231,10 +231,8 @@ def _identity(recipe: Recipe, rows: Rows, given: Outputs | None, guarantee: Guar
     """What must be the same for stored work to be reused. The budget and the correction may change."""
     model = [recipe.model]
     if given is not None:  # a frozen model is known by what it says
-        first = given[:32]
-        model.append(
-            (first.prediction if first.probabilities is None else first.probabilities).astype(np.float32)
-        )
+        said = given.prediction if given.probabilities is None else given.probabilities
+        model.append(np.asarray(said)[:32].astype(np.float32))
     spaces = recipe.model_space | (recipe.score_space or {})
     return {
         **{f"the hash of {name}": fingerprint(value) for name, value in vars(rows).items()},
