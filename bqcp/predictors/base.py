@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
-from bqcp.checks import check_option, count_rows
+from bqcp.checks import check_option
 from bqcp.conformal.calibration import Calibration, Guarantee, calibrate
 from bqcp.conformal.labels import as_labels
 from bqcp.conformal.nested import Score
@@ -20,14 +20,14 @@ from bqcp.conformal.sets import Sets
 from bqcp.conformal.splits import one_per_cluster
 from bqcp.conformal.targets import check_targets, encode_targets
 from bqcp.conformal.threshold import check_weights
-from bqcp.limits import check_limit
-from bqcp.models.adapt import fit_model, is_frozen, model_outputs, model_task, with_classes
+from bqcp.models.adapt import fit_model, is_frozen, model_outputs, with_classes
 from bqcp.models.builtin import model_name
 from bqcp.predictors import sketch
+from bqcp.predictors.arguments import check_labelled, read_groups, table_length
 from bqcp.predictors.methods import METHODS, CrossPlus, Method
 from bqcp.storage.fingerprint import fingerprint
 
-_CALIBRATED = ("score_", "calibration_", "_method", "_sketch", "report", "study")
+_CALIBRATED = ("score_", "calibration_", "_method", "_sketch", "_had_quantiles", "report", "study")
 _FITTED = ("model_", "classes_", "_task", "_fitted_on", *_CALIBRATED)
 
 
@@ -40,6 +40,8 @@ class ConformalPredictor(BaseEstimator):
     _method: Method | None = None  # None for split calibration
     _sketch: dict | None = None
     _fitted_on: str | None = None
+    _had_quantiles: bool | None = None
+    _count = staticmethod(table_length)
 
     def __init__(
         self,
@@ -68,7 +70,8 @@ class ConformalPredictor(BaseEstimator):
 
     def fit(self, X: Any, y: Any) -> Self:
         """Fit a clone of the model, and discard any calibration. Keep other rows for `conformalize`."""
-        task = self._check_rows(X, y)
+        task = self._task_of(y)
+        check_labelled(self.model, X, y, task)
         model = fit_model(self.model, X, y, task, seed=self._guarantee().seed, confidence=self.confidence)
         self._forget(_FITTED)
         self.model_, self._task = model, task
@@ -104,7 +107,8 @@ class ConformalPredictor(BaseEstimator):
             folds: the number of folds of "cv+".
         """
         check_option("method", method, ("split", *METHODS))
-        guarantee, task, rows = self._guarantee(), self._check_rows(X, y), self._count(X)
+        guarantee, task = self._guarantee(), self._task_of(y)
+        rows = check_labelled(self.model, X, y, task)
         if clusters is not None:
             clusters = as_labels("clusters", clusters, rows)
         if method != "split":
@@ -117,7 +121,7 @@ class ConformalPredictor(BaseEstimator):
             parts = METHODS[method].calibrate(self, X, y, clusters, folds)
             return self._adopt(parts.model, parts.score, None, parts.classes, task, parts.method)
 
-        groups, per_class = self._read_groups(by, rows, task)
+        groups, per_class = read_groups(by, rows, task)
         weights = None if weights is None else check_weights("weights", weights, rows)
         model = self._model_as_it_is()
         outputs = self._ask(model, X, task, self._score_name(model))
@@ -144,19 +148,25 @@ class ConformalPredictor(BaseEstimator):
             weights=weights,
             allow_empty=self.allow_empty,
         )
-        return self._adopt(model, score, calibration, outputs.classes, task)
+        self._adopt(model, score, calibration, outputs.classes, task)
+        self._had_quantiles = outputs.lower is not None
+        return self
 
     def predict_set(self, X: Any, *, by: Any = None, weights: Any = None) -> Sets:
         """The prediction set of each row. Give `by` and `weights` only if `conformalize` had them."""
         self._check_calibrated()
-        rows = self._count(X)
+        rows = table_length(X)
         if self._method is not None:
             if by is not None or weights is not None:
                 raise ValueError(f"method={self._method.name!r} takes neither by nor weights")
             return self._method.sets(self, X)
-        groups, _ = self._read_groups(by, rows, self._task)
+        groups, per_class = read_groups(by, rows, self._task)
+        if per_class and self.calibration_.by != "class":
+            raise ValueError("by='class' must be given to conformalize, which sets the thresholds")
         weights = None if weights is None else check_weights("weights", weights, rows)
         outputs = self._outputs(X)
+        if self.score_.name == "two_tailed" and self._had_quantiles == (outputs.lower is None):
+            raise ValueError("X must have the columns lower and upper if, and only if, conformalize had them")
         thresholds = self.calibration_.thresholds_for(outputs, groups=groups, weights=weights)
         return self.score_.sets(outputs, thresholds, self.seed, allow_empty=self.allow_empty)
 
@@ -196,6 +206,8 @@ class ConformalPredictor(BaseEstimator):
         return {}
 
     def _guarantee(self) -> Guarantee:
+        if not isinstance(self.allow_empty, bool | np.bool_):
+            raise TypeError(f"allow_empty must be True or False, got {self.allow_empty!r}")
         return Guarantee(
             self.confidence,
             self.assurance,
@@ -253,7 +265,8 @@ class ConformalPredictor(BaseEstimator):
 
     def _forget(self, names: Any) -> None:
         for name in names:
-            vars(self).pop(name, None)
+            if name in vars(self):
+                delattr(self, name)
 
     def _forget_after(self, parameter: str) -> None:
         self._forget(_FITTED if parameter == "model" or isinstance(self._method, CrossPlus) else _CALIBRATED)
@@ -289,33 +302,15 @@ class ConformalPredictor(BaseEstimator):
         """Keep the classes of an earlier fit, and name unnamed labels after the columns of a multilabel y."""
         if outputs.probabilities is None:
             return outputs
-        is_given = isinstance(self._model_as_it_is(), str)
-        if hasattr(self, "classes_") and not is_given:
-            return with_classes(outputs, self.classes_)
+        earlier = () if isinstance(self._model_as_it_is(), str) else getattr(self, "classes_", ())
+        if len(earlier) and (outputs.multilabel or set(outputs.labels) <= set(earlier)):
+            return with_classes(outputs, earlier)
         if outputs.multilabel and outputs.labels.tolist() == list(range(len(getattr(y, "columns", ())))):
             return replace(outputs, classes=np.asarray(y.columns))
         return replace(outputs, classes=outputs.labels)
 
     def _task_of(self, y: Any) -> str:
         return type(self)._task
-
-    def _check_rows(self, X: Any, y: Any) -> str:
-        """The task, once the model, the rows and their targets are seen to fit it and each other."""
-        if not isinstance(self.allow_empty, bool | np.bool_):
-            raise TypeError(f"allow_empty must be True or False, got {self.allow_empty!r}")
-        task, found = self._task_of(y), model_task(self.model)
-        if found is not None and (found == "regression") != (task == "regression"):
-            kind, other = (
-                ("regressor", "Regressor") if found == "regression" else ("classifier", "Classifier")
-            )
-            name = repr(self.model) if isinstance(self.model, str) else type(self.model).__name__
-            raise TypeError(f"the model {name} is a {kind}: use Conformal{other}")
-        rows, targets = self._count(X), len(check_targets(y, task))
-        if rows != targets:
-            raise ValueError(f"X has {rows:,} rows but y has {targets:,}")
-        if rows == 0:
-            raise ValueError("X and y have no rows")
-        return task
 
     def _check_calibrated(self) -> None:
         if not hasattr(self, "calibration_"):
@@ -328,21 +323,3 @@ class ConformalPredictor(BaseEstimator):
                 f"the model has changed since it was calibrated ({change}), so the guarantee no longer "
                 "holds: call conformalize again, on rows that it has not seen"
             )
-
-    @staticmethod
-    def _count(X: Any) -> int:
-        if isinstance(X, str) or not (getattr(X, "shape", None) or hasattr(X, "__len__")):
-            raise TypeError(f"X must be a table or a sequence of rows, got {type(X).__name__}")
-        rows = count_rows(next(iter(X.values()), ()) if isinstance(X, dict) else X)
-        check_limit("rows", rows)
-        return rows
-
-    @staticmethod
-    def _read_groups(by: Any, rows: int, task: str) -> tuple[np.ndarray | None, bool]:
-        """(n,) groups or None, and whether each class is a group."""
-        if not isinstance(by, str):
-            return None if by is None else as_labels("by", by, rows), False
-        if by != "class" or task == "regression":
-            hint = "" if task == "regression" else ", or 'class'"
-            raise ValueError(f"by must hold one group a row, such as X[{by!r}]{hint}; got {by!r}")
-        return None, True

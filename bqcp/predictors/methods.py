@@ -20,6 +20,7 @@ from bqcp.conformal.splits import one_per_cluster
 from bqcp.conformal.targets import check_targets, encode_targets
 from bqcp.conformal.threshold import check_scores, conformal_rank, too_few_rows
 from bqcp.models.adapt import fit_model, is_frozen, with_classes
+from bqcp.predictors.arguments import table_length
 
 if TYPE_CHECKING:
     from bqcp.predictors.base import ConformalPredictor
@@ -74,12 +75,12 @@ class CrossPlus:
     def sets(self, predictor: "ConformalPredictor", X: Any) -> Sets:
         if predictor._task == "regression":
             X, step = _indexable(X), max(1, _OUTPUTS // len(self.held_out))
-            blocks = (slice(start, start + step) for start in range(0, predictor._count(X), step))
+            blocks = (slice(start, start + step) for start in range(0, table_length(X), step))
             return join_intervals([self._intervals(predictor, take_rows(X, rows)) for rows in blocks])
-        total = np.zeros((predictor._count(X), len(predictor.classes_)))
+        total = np.zeros((table_length(X), len(predictor.classes_)))
 
         def label_scores(model: Any) -> np.ndarray:
-            outputs = self._outputs(predictor, model, X)
+            outputs: Any = self._outputs(predictor, model, X)
             total[:] += outputs.probabilities
             return predictor.score_.label_scores(outputs, predictor.seed)
 
@@ -100,9 +101,9 @@ class CrossPlus:
     def from_state(cls, state: dict[str, Any]) -> Self:
         return cls(**state)
 
-    def _intervals(self, predictor: "ConformalPredictor", X: Any) -> Sets:
-        stacked = concatenate([self._outputs(predictor, model, X) for model in predictor.model_])
-        rows = np.arange(predictor._count(X))
+    def _intervals(self, predictor: "ConformalPredictor", X: Any) -> Any:
+        stacked: Any = concatenate([self._outputs(predictor, model, X) for model in predictor.model_])
+        rows = np.arange(table_length(X))
 
         def hulls(folds: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
             return predictor.score_.sets(stacked[folds * len(rows) + rows], thresholds, predictor.seed).hull()

@@ -117,6 +117,7 @@ def _to_state(predictor: ConformalPredictor) -> dict[str, Any]:
         "method": "split" if method is None else method.name,
         "calibration": (method or predictor.calibration_).to_state(),
         "fitted_on": predictor._fitted_on,
+        "had_quantiles": predictor._had_quantiles,
         "report": None if predictor.report is None else predictor.report.to_state(),
         "notes": predictor._notes,
     }
@@ -150,7 +151,7 @@ def _from_state(state: dict[str, Any], model: Any, function: Any, loss: Any) -> 
             model, score, None, classes, task, METHODS[state["method"]].from_state(state["calibration"])
         )
     predictor._fitted_on, predictor._notes = state["fitted_on"], state["notes"]
-    predictor._sketch = state["sketch"]
+    predictor._sketch, predictor._had_quantiles = state["sketch"], state["had_quantiles"]
     if state["report"] is not None:
         from bqcp.report.report import Report
 

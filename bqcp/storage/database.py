@@ -34,6 +34,9 @@ class Database:
     refuses a damaged file, a newer version and another identity, and then changes nothing.
     """
 
+    path: Path | None
+    _open: sqlite3.Connection | None
+
     def __init__(
         self, path: str | os.PathLike | None, kind: str, version: int, schema: str, identity: dict
     ) -> None:
@@ -61,7 +64,7 @@ class Database:
                     connection.execute(statement)
                 connection.execute("INSERT INTO formats VALUES (?, ?, ?)", [kind, version, identity_text])
             else:
-                self._check(kind, *row, version, json.loads(identity_text))
+                self._check(kind, row[0], row[1], version, json.loads(identity_text))
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
@@ -95,7 +98,7 @@ class Database:
         self.path = path
         self._name = "the storage in memory" if path is None else str(path)
         self._lock = threading.RLock()
-        self._open: sqlite3.Connection | None = None
+        self._open = None
         if path is None:
             self._memory = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
             weakref.finalize(self, self._memory.close)

@@ -10,7 +10,7 @@ import site
 import sysconfig
 import textwrap
 from collections.abc import Mapping, Set
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -52,7 +52,8 @@ def _describe(obj: Any, parents: tuple[int, ...]) -> Any:
         if obj.dtype.kind in "biufmM":
             return {"array": [obj.shape, _digest(obj)]}
         flat = obj.astype(object).ravel()
-        return {"array": [obj.shape, inner(np.where(pd.isna(flat), None, flat).tolist())]}
+        flat[pd.isna(flat)] = None
+        return {"array": [obj.shape, inner(flat.tolist())]}
     if isinstance(obj, type):
         return {"class": _name(obj)}
     if isinstance(obj, FunctionType):
@@ -126,10 +127,6 @@ def _function(function: FunctionType) -> list:
     if code.co_filename.startswith(_LIBRARIES):
         wrapped = getattr(function, "__wrapped__", None)
         return _function(wrapped) if isinstance(wrapped, FunctionType) else [_name(function)]
-    try:
-        body: Any = ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(code))))
-    except (OSError, SyntaxError):  # typed at a prompt, or a lambda inside a longer expression
-        body = [code.co_names, [value for value in code.co_consts if isinstance(value, _PLAIN)]]
     # What a function counts or collects as it runs is no part of what it is.
     rebound = {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_DEREF"}
     captured = {
@@ -138,4 +135,17 @@ def _function(function: FunctionType) -> list:
         if name not in rebound
         and (isinstance(value, (*_PLAIN, tuple, FunctionType, type)) or _is_data(value))
     }
-    return [_name(function), body, function.__defaults__, function.__kwdefaults__, captured]
+    return [_name(function), _source(code), function.__defaults__, function.__kwdefaults__, captured]
+
+
+def _source(code: CodeType) -> Any:
+    """The text without comments or layout; of a lambda, without the statement that it stands in."""
+    outline = [code.co_names, [value for value in code.co_consts if isinstance(value, _PLAIN)]]
+    try:
+        if code.co_name != "<lambda>":
+            return ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(code))))
+        nodes = ast.walk(ast.parse("".join(inspect.findsource(code)[0])))
+    except (OSError, SyntaxError):  # typed at a prompt
+        return outline
+    lambdas = [node for node in nodes if isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno]
+    return [code.co_names, *map(ast.unparse, lambdas)]

@@ -9,7 +9,7 @@ from mapie.classification import CrossConformalClassifier
 from mapie.regression import CrossConformalRegressor
 from sklearn.datasets import make_classification, make_regression
 from sklearn.frozen import FrozenEstimator
-from sklearn.linear_model import BayesianRidge, LinearRegression, LogisticRegression
+from sklearn.linear_model import BayesianRidge, LinearRegression, LogisticRegression, QuantileRegressor
 from sklearn.model_selection import KFold
 from sklearn.neighbors import KNeighborsRegressor
 
@@ -74,6 +74,13 @@ def test_other_scores_give_like_intervals_when_the_noise_is_even(score):
         return pickle.loads(pickle.dumps(predictor.conformalize(X, Y, method="cv+"))).predict_interval(X[:9])
 
     np.testing.assert_allclose(intervals(score), intervals("absolute"), atol=3)
+
+
+def test_a_pair_of_quantile_models_gives_cross_quantile_intervals():
+    pair = tuple(QuantileRegressor(quantile=level, alpha=0) for level in (0.3, 0.7))
+    predictor = ConformalRegressor(pair).conformalize(X, Y, method="cv+", folds=3)
+    assert predictor.score_.name == "quantile"
+    assert predictor.predict_set(X).contains(Y).mean() == pytest.approx(0.92, abs=0.04)
 
 
 def test_a_class_with_one_row_keeps_its_column():

@@ -163,6 +163,20 @@ def test_further_training_is_noticed():
             predictor.predict_set(X[NEW])
 
 
+def test_a_refitted_model_with_a_new_class_can_be_calibrated_again():
+    model = LogisticRegression().fit(X[FIT], LABELS[FIT] % 2)
+    predictor = ConformalClassifier(model).conformalize(X[CALIBRATE], LABELS[CALIBRATE] % 2)
+    model.fit(X[FIT], LABELS[FIT])
+    assert predictor.conformalize(X[CALIBRATE], LABELS[CALIBRATE]).threshold_ == classifier().threshold_
+
+
+def test_two_tails_calibrated_around_quantiles_are_not_put_around_a_prediction():
+    predictor = ConformalRegressor("precomputed", conformity_score="two_tailed")
+    predictor.conformalize({"lower": X[:, 0] - 1, "upper": X[:, 0] + 1}, Y)
+    with pytest.raises(ValueError, match="columns lower and upper"):
+        predictor.predict_set(X[:, 0])
+
+
 def test_the_model_sees_each_row_once():
     network = Network()
     ConformalRegressor(network).conformalize(X[CALIBRATE], Y[CALIBRATE]).predict_interval(X[NEW])
@@ -299,6 +313,8 @@ def given(width):
         (lambda: ConformalRegressor(Ridge).fit(X, Y), TypeError, "must be an estimator"),
         (lambda: ConformalRegressor(LogisticRegression()).fit(X, Y), TypeError, "use ConformalClassifier"),
         (lambda: ConformalClassifier(LinearRegression()).fit(X, LABELS), TypeError, "use ConformalRegressor"),
+        (lambda: ConformalClassifier("auto").fit(X, Y), ValueError, "not classes: use ConformalRegressor"),
+        (lambda: classifier().predict_set(X, by="class"), ValueError, "must be given to conformalize"),
         (lambda: regressor(confidence=90), ValueError, "did you mean 0.9"),
         (lambda: regressor(conformity_score="aps"), ValueError, "not for regression"),
         (lambda: regressor(conformity_score="normalized"), ValueError, "needs the model's scale"),

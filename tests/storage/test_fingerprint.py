@@ -63,6 +63,13 @@ def test_a_function_keeps_its_fingerprint_as_it_counts_its_calls():
     assert fingerprint(build) == before
 
 
+def test_a_lambda_counts_without_the_call_around_it():
+    first = {"model": lambda depth: depth + 1, "budget": 10}
+    second = {"model": lambda depth: depth + 1, "budget": 20}
+    third = {"model": lambda depth: depth - 1, "budget": 10}
+    assert fingerprint(first["model"]) == fingerprint(second["model"]) != fingerprint(third["model"])
+
+
 def test_fingerprints_in_files_written_earlier_still_match():
     job = [GRID, FRAME, {"a", "b"}, make_pipeline(Ridge(alpha=2))]
     assert fingerprint(job) == "721518880747a493fe358185c6448121"

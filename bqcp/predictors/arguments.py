@@ -1,0 +1,49 @@
+"""Checks on what a predictor's methods are given."""
+
+from typing import Any
+
+import numpy as np
+
+from bqcp.checks import count_rows
+from bqcp.conformal.labels import as_labels
+from bqcp.conformal.targets import check_targets
+from bqcp.limits import check_limit
+from bqcp.models.adapt import model_task
+
+
+def table_length(X: Any) -> int:
+    """The number of rows in an array, a frame, a sequence or a dict of columns."""
+    if isinstance(X, str) or not (len(X.shape) if hasattr(X, "shape") else hasattr(X, "__len__")):
+        raise TypeError(f"X must be a table or a sequence of rows, got {type(X).__name__}")
+    rows = count_rows(next(iter(X.values()), ()) if isinstance(X, dict) else X)
+    check_limit("rows", rows)
+    return rows
+
+
+def check_labelled(model: Any, X: Any, y: Any, task: str) -> int:
+    """The number of rows, once the model, the rows and their targets fit the task and each other."""
+    if isinstance(model, type):
+        raise TypeError(f"model must be an estimator, not a class: write {model.__name__}()")
+    found = model_task(model)
+    if found is not None and (found == "regression") != (task == "regression"):
+        kind = "Regressor" if found == "regression" else "Classifier"
+        name = repr(model) if isinstance(model, str) else type(model).__name__
+        raise TypeError(f"the model {name} is a {kind.lower()}: use Conformal{kind}")
+    rows, targets = table_length(X), check_targets(y, task)
+    if rows != len(targets):
+        raise ValueError(f"X has {rows:,} rows but y has {len(targets):,}")
+    if rows == 0:
+        raise ValueError("X and y have no rows")
+    is_fractional = task == "classification" and targets.dtype.kind == "f" and (targets % 1).any()
+    if is_fractional and len(np.unique(targets)) > max(20, rows // 2):
+        raise ValueError("y holds real numbers that hardly repeat, not classes: use ConformalRegressor")
+    return rows
+
+
+def read_groups(by: Any, rows: int, task: str) -> tuple[np.ndarray | None, bool]:
+    """(n,) groups or None, and whether each class is a group."""
+    if not isinstance(by, str):
+        return None if by is None else as_labels("by", by, rows), False
+    if by != "class" or task == "regression":
+        raise ValueError(f"by must hold one group a row, or be 'class' for a classifier; got {by!r}")
+    return None, True
