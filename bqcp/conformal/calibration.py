@@ -73,7 +73,7 @@ def calibrate(
         raise ValueError(f"X has {len(outputs):,} rows but y has {len(y):,}")
     cells = _cells(outputs, y, groups, per_class, offsets)
     floors = _per_label(floor, cells.labels, -math.inf)
-    counts = np.bincount(cells.codes, minlength=len(cells.labels))
+    counts = np.bincount(cells.codes, minlength=len(cells.labels)) if cells.by else np.array([len(y)])
     weighted = None
     if weights is not None:
         weighted = _weighted(score, outputs, y, guarantee, cells, weights, floors)

@@ -86,7 +86,7 @@ class CustomRegressionScore(CustomScore):
     def sets(
         self, outputs: Outputs, thresholds: Any, seed: int = 0, allow_empty: bool = True
     ) -> IntervalSets:
-        surface = _Surface(self.function, outputs)
+        surface = _Negated(self.function, outputs)
         levels = -np.broadcast_to(np.asarray(thresholds, dtype=np.float64), len(outputs))
         parts = []
         for rows, profile in profiles(surface):
@@ -95,7 +95,7 @@ class CustomRegressionScore(CustomScore):
         return join_intervals(parts)
 
     def sizes(self, outputs: Outputs, thresholds: Any, seed: int = 0, allow_empty: bool = True) -> np.ndarray:
-        surface, sizes = _Surface(self.function, outputs), np.empty((len(outputs), len(thresholds)))
+        surface, sizes = _Negated(self.function, outputs), np.empty((len(outputs), len(thresholds)))
         for rows, profile in profiles(surface):
             for column, threshold in enumerate(thresholds):
                 sizes[rows, column] = profile.intervals(
@@ -104,7 +104,7 @@ class CustomRegressionScore(CustomScore):
         return sizes
 
 
-class _Surface:
+class _Negated:
     """A negated score in the place of a log density."""
 
     def __init__(self, function: Callable, outputs: Outputs) -> None:
@@ -140,5 +140,5 @@ def _call(function: Callable, outputs: Outputs, y: np.ndarray, off_domain: bool 
         )
     missing = np.isnan(scores)
     if missing.any() and not off_domain:
-        raise ValueError(f"the score is NaN in {name_rows(missing.any(axis=1))}")
+        raise ValueError(f"the score is NaN in {name_rows(missing.max(axis=1))}")
     return np.where(missing, np.inf, scores)

@@ -34,7 +34,7 @@ class NegativeLogDensity(Score):
             return -height
         peak = _peaks(density)
         slope, lowest = self._line(peak)
-        return lowest + slope * (peak - height)
+        return lowest + slope * np.maximum(peak - height, 0)
 
     def sets(
         self, outputs: Outputs, thresholds: Any, seed: int = 0, allow_empty: bool = True

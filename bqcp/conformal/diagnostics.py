@@ -163,7 +163,7 @@ def _by_size(covered: np.ndarray, size: np.ndarray) -> dict[str, Coverage]:
         tops = np.unique(np.quantile(rounded, np.linspace(0, 1, _SIZE_BINS + 1)[1:], method="lower"))
         tops = np.union1d(tops, rounded[rounded == 0][:1])
     bins: dict[str, np.ndarray] = {}
-    for rows in rows_by_code(np.searchsorted(tops, rounded), len(tops)):
+    for rows in rows_by_code(np.digitize(rounded, tops, right=True), len(tops)):
         name = " to ".join(dict.fromkeys(f"{end:.4g}" for end in (size[rows].min(), size[rows].max())))
         bins[name] = np.append(bins[name], rows) if name in bins else rows
     return {name: _measure(covered[rows], size[rows]) for name, rows in bins.items()}

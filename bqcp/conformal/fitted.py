@@ -124,7 +124,8 @@ class Calibration:
         found[known] = self.weighted.thresholds(codes[known], weights[known])
         surprising = known.copy()
         surprising[known] = (np.isposinf(found[known]) & np.isfinite(self.table[codes[known]])).any(axis=1)
-        warn_if_outweighed(surprising.reshape(-1, len(self.labels) if self.by == "class" else 1).any(axis=1))
+        by_row = surprising.reshape(-1, len(self.labels) if self.by == "class" else 1)
+        warn_if_outweighed(by_row.max(axis=1), stacklevel=5)
         return found
 
 

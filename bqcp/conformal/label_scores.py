@@ -1,6 +1,7 @@
 """Scores for classification and for multilabel tasks."""
 
 from abc import abstractmethod
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -86,6 +87,18 @@ class LAC(LabelScore):
             return super().scores(outputs, y, seed)
         return 1 - self._output(outputs, "probabilities")[np.arange(len(y)), y].astype(np.float64)
 
+    def sets(self, outputs: Outputs, thresholds: Any, seed: int = 0, allow_empty: bool = True) -> LabelSets:
+        if self.temperature != 1 or not allow_empty or np.ndim(thresholds) or thresholds >= 1:
+            return super().sets(outputs, thresholds, seed, allow_empty)
+        # One pass over the probabilities, against the least whose rounded score is within the threshold.
+        # Floats that are not negative are ordered as their bits are.
+        everything = range(np.float64(np.inf).view(np.int64))
+        bits = bisect_left(
+            everything, True, key=lambda bits: 1 - np.int64(bits).view(np.float64) <= thresholds
+        )
+        mask = self._output(outputs, "probabilities") >= np.int64(bits).view(np.float64)
+        return LabelSets(mask, outputs.labels)
+
     def _table(self, p: np.ndarray, seed: int) -> np.ndarray:
         return 1 - _temper(p, self.temperature)
 
@@ -154,11 +167,22 @@ class APS(RankScore):
     temperature: float = knob(1.0, 0.1, 4.0, log=True)
 
     def _by_rank(self, ordered: np.ndarray, u: np.ndarray | None) -> np.ndarray:
-        ordered = _temper(ordered, self.temperature)
-        mass = np.empty(ordered.shape)
-        mass[:, 0] = 0
-        np.cumsum(ordered[:, :-1], axis=1, out=mass[:, 1:])
-        return mass if u is None else mass + u * ordered
+        own = _summable(_temper(ordered, self.temperature))
+        before = np.cumsum(own, axis=1)
+        before -= own
+        return self._combine(before, own, np.arange(1, own.shape[1] + 1), u)
+
+    def _pick(self, p: np.ndarray, y: np.ndarray, seed: int) -> np.ndarray:
+        if self.temperature != 1:
+            return super()._pick(p, y, seed)
+        own = p[np.arange(len(y)), y]
+        ahead, u = p > own[:, None], row_uniforms(p, seed) if self.randomized else None
+        return self._combine(np.vecdot(_summable(p), ahead), _summable(own), 1 + ahead.sum(axis=1), u)
+
+    def _combine(
+        self, before: np.ndarray, own: np.ndarray, rank: np.ndarray, u: np.ndarray | None
+    ) -> np.ndarray:
+        return before if u is None else before + u * own
 
 
 @dataclass(kw_only=True)
@@ -169,9 +193,10 @@ class RAPS(APS):
     penalty: float = knob(0.01, 0.0, 0.3)
     free_ranks: float = knob(1.0, 0.0, 8.0)
 
-    def _by_rank(self, ordered: np.ndarray, u: np.ndarray | None) -> np.ndarray:
-        excess = np.maximum(np.arange(1, ordered.shape[1] + 1) - self.free_ranks, 0)
-        return super()._by_rank(ordered, u) + self.penalty * excess
+    def _combine(
+        self, before: np.ndarray, own: np.ndarray, rank: np.ndarray, u: np.ndarray | None
+    ) -> np.ndarray:
+        return super()._combine(before, own, rank, u) + self.penalty * np.maximum(rank - self.free_ranks, 0)
 
 
 @dataclass(kw_only=True)
@@ -212,6 +237,13 @@ def row_uniforms(p: np.ndarray, seed: int) -> np.ndarray:
     rng = np.random.default_rng(seed)
     phase, direction = 2 * rng.random(), 512 * rng.standard_normal(p.shape[1])
     return np.abs((phase + (np.sqrt(np.abs(p)) * direction).sum(axis=1)) % 2 - 1)
+
+
+def _summable(p: np.ndarray) -> np.ndarray:
+    """Probabilities rounded to multiples of 2 ** -52, whose sums are exact and so the same in any order."""
+    rounded = p + 1
+    rounded -= 1
+    return rounded
 
 
 def _temper(p: np.ndarray, temperature: float) -> np.ndarray:

@@ -11,6 +11,8 @@ from bqcp.checks import to_numpy
 
 def plain(label: Any) -> Hashable:
     """A label that compares alike whichever library made it, and that can be stored. Missing is None."""
+    if type(label) in (int, str):
+        return label
     if isinstance(label, tuple | list):
         return tuple(plain(part) for part in label)
     if pd.isna(label):
@@ -20,6 +22,12 @@ def plain(label: Any) -> Hashable:
     elif isinstance(label, np.generic):
         label = label.item()
     return label if isinstance(label, str | int | float) else str(label)
+
+
+def plain_list(labels: Any) -> list:
+    if isinstance(labels, np.ndarray) and labels.dtype.kind in "iubU":
+        return labels.tolist()
+    return [plain(label) for label in labels]
 
 
 def as_labels(name: str, values: Any, rows: int | None = None) -> np.ndarray:
@@ -37,14 +45,14 @@ def as_labels(name: str, values: Any, rows: int | None = None) -> np.ndarray:
 def factorize(name: str, values: Any, rows: int | None = None) -> tuple[np.ndarray, list]:
     """(n,) codes and the distinct labels that they index, sorted where labels can be compared."""
     codes, distinct = pd.factorize(as_labels(name, values, rows), use_na_sentinel=False)
-    found = [plain(label) for label in distinct]
+    found = plain_list(distinct)
     labels = sorted(set(found), key=_sort_key)
     return positions(found, labels)[codes], labels
 
 
 def positions(labels: list, among: Any) -> np.ndarray:
     """Where each plain label stands in `among`, or -1."""
-    place = {plain(label): position for position, label in enumerate(among)}
+    place = {label: position for position, label in enumerate(plain_list(among))}
     return np.array([place.get(label, -1) for label in labels], dtype=np.intp)
 
 

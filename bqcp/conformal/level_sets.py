@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 from scipy.optimize.elementwise import find_minimum, find_root
 
-from bqcp.conformal.outputs import Density
+from bqcp.conformal.outputs import Surface
 from bqcp.conformal.sets import IntervalSets
 
 _BLOCK_ROWS = 2048
 _CACHED_ROWS = 20_000
 _TOLERANCE = 1e-10  # of a root, as a share of the gap between its two knots
 _LOWEST = -1e100  # stands in for log 0, which the solvers refuse
+_POLE = 1e3  # stands in for an infinite density: above the log of any float, yet safe to subtract from
 
 _profiles: dict[int, list[tuple[slice, "Profile"]]] = {}
 
@@ -28,12 +29,12 @@ class Profile:
         mode, peak: (n,) each row's highest point and the log density there.
     """
 
-    def __init__(self, density: Density) -> None:
+    def __init__(self, density: Surface) -> None:
         knots = density.knots()
         distinct = np.ones(knots.shape, dtype=bool)
         distinct[:, 1:] = knots[:, 1:] > knots[:, :-1]
         rows, y = np.nonzero(distinct)[0], knots[distinct]
-        height = np.clip(density.log_prob(knots)[distinct], _LOWEST, -_LOWEST)
+        height = _finite(density.log_prob(knots)[distinct])
 
         turns = _turning_points(density, rows, y, height)
         rows, y, height = (np.concatenate(pair) for pair in zip((rows, y, height), turns, strict=True))
@@ -68,7 +69,7 @@ class Profile:
         lengths = np.bincount(rows, np.sign(outer - inner) * position, len(levels))
         return np.where(levels == -np.inf, np.inf, np.maximum(lengths, 0))
 
-    def intervals(self, density: Density, levels: np.ndarray) -> IntervalSets:
+    def intervals(self, density: Surface, levels: np.ndarray) -> IntervalSets:
         """The regions at (n,) levels. Each end errs outward, by at most a billionth of a knot's gap."""
         inside, inner, outer = self._crossings(levels)
         rows = self.rows[inner]
@@ -92,7 +93,7 @@ class Profile:
         return inside, left + ~inside[left], left + inside[left]
 
 
-def profiles(density: Density) -> Iterator[tuple[slice, Profile]]:
+def profiles(density: Surface) -> Iterator[tuple[slice, Profile]]:
     """The profile of each block of rows. Up to a size, they are kept for as long as the density lives."""
     blocks = (slice(start, start + _BLOCK_ROWS) for start in range(0, len(density), _BLOCK_ROWS))
     fresh = ((rows, Profile(density[rows])) for rows in blocks)
@@ -104,12 +105,16 @@ def profiles(density: Density) -> Iterator[tuple[slice, Profile]]:
     return iter(_profiles[id(density)])
 
 
-def _heights(density: Density, rows: np.ndarray, y: np.ndarray) -> np.ndarray:
-    return np.clip(density[rows].log_prob(y[:, None])[:, 0], _LOWEST, -_LOWEST)
+def _heights(density: Surface, rows: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return _finite(density[rows].log_prob(y[:, None])[:, 0])
+
+
+def _finite(heights: np.ndarray) -> np.ndarray:
+    return np.maximum(np.nan_to_num(heights, nan=_LOWEST, posinf=_POLE), _LOWEST)
 
 
 def _turning_points(
-    density: Density, rows: np.ndarray, y: np.ndarray, height: np.ndarray
+    density: Surface, rows: np.ndarray, y: np.ndarray, height: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Row, place and height of the true peak or dip beside each knot at which the heights turn."""
     slope = np.sign(np.diff(height))
@@ -130,7 +135,7 @@ def _turning_points(
 
 
 def _roots(
-    density: Density, rows: np.ndarray, inner: np.ndarray, outer: np.ndarray, levels: np.ndarray
+    density: Surface, rows: np.ndarray, inner: np.ndarray, outer: np.ndarray, levels: np.ndarray
 ) -> np.ndarray:
     """Where the height falls to the level, between a point inside and a point outside."""
     if not len(rows):
@@ -150,7 +155,7 @@ def _roots(
 
 
 def _outer_roots(
-    density: Density, rows: np.ndarray, start: np.ndarray, step: np.ndarray, levels: np.ndarray
+    density: Surface, rows: np.ndarray, start: np.ndarray, step: np.ndarray, levels: np.ndarray
 ) -> np.ndarray:
     """The ends that lie past the outermost knots; infinite if the height never falls to the level."""
     roots, inner, outer = np.copysign(np.inf, step), start.copy(), start + step

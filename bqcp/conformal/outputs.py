@@ -9,8 +9,8 @@ import numpy as np
 from bqcp.conformal.density import NormalMixture
 
 
-class Density(Protocol):
-    """A predictive density of a real target for each of n rows."""
+class Surface(Protocol):
+    """A function of a real target for each of n rows: all that is needed to find its level sets."""
 
     def __len__(self) -> int: ...
 
@@ -21,6 +21,10 @@ class Density(Protocol):
 
     def knots(self) -> np.ndarray:
         """(n, m) sorted points that resolve every mode, however narrow, and every dip between modes."""
+
+
+class Density(Surface, Protocol):
+    """A predictive density of a real target for each of n rows."""
 
     def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """(n, count) simulated targets."""
@@ -82,7 +86,7 @@ class Outputs:
 
 def concatenate(parts: Sequence[Outputs]) -> Outputs:
     """The rows of several outputs of one kind. A density must have a `concatenate` class method."""
-    joined = {}
+    joined: dict[str, Any] = {}
     for name, first in parts[0]._by_row().items():
         join = type(first).concatenate if name == "density" else np.concatenate
         joined[name] = join([getattr(part, name) for part in parts])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
-from scipy.special import betaincc, betaincinv
+from scipy.special import betainc, betaincc, betaincinv, ndtr
 
 from bqcp.checks import check_count, check_probability
 from bqcp.conformal.threshold import conformal_rank, coverage_range, rows_needed
@@ -70,8 +70,20 @@ def labels_needed(min_coverage: float, confidence: float = 0.9, *, assurance: fl
     for low in range(start, math.ceil(stop) + 1, 1 << 16):
         counts = np.arange(low, min(low + (1 << 16), math.ceil(stop) + 1))
         ranks = (-(-(counts + 1).astype(object) * level.numerator // level.denominator)).astype(np.int64)
-        enough = betaincc(ranks, counts + 1 - ranks, lowest) >= assurance
+        enough = _is_enough(counts, ranks, lowest, assurance)
         if first is None and enough.any():
             first = int(counts[enough][0])
         failures = int(counts[~enough].max(initial=failures))
     return LabelsNeeded(first or failures + 1, failures + 1)
+
+
+def _is_enough(counts: np.ndarray, ranks: np.ndarray, lowest: float, assurance: float) -> np.ndarray:
+    """Whether each rank covers `lowest` with this assurance, which is a binomial tail.
+
+    The normal approximation settles the counts that are clear of its Berry-Esseen error bound.
+    """
+    spread = np.sqrt(counts * lowest * (1 - lowest))
+    chance = ndtr((ranks - 0.5 - counts * lowest) / spread)
+    close = np.abs(chance - assurance) <= 0.5 / spread
+    chance[close] = 1 - betainc(ranks[close], (counts + 1 - ranks)[close], lowest)
+    return chance >= assurance

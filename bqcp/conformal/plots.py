@@ -64,7 +64,8 @@ def label_sets(sets: Any, ax: Any, y: Any) -> Any:
         else:
             codes, labels = factorize("y", y)
             truth = positions(labels, sets.classes)[codes[rows], None] == np.arange(count)
-        _mark_targets(ax, *np.nonzero(truth), mask[truth])
+        places, columns = np.nonzero(truth)
+        _mark_targets(ax, places, columns, mask[truth])
     ticks = _spread_rows(count, _MOST_NAMES)
     ax.set_yticks(ticks, [_text(label) for label in sets.classes[ticks]])
     ax.set(xlabel="rows, in order of their sets (shaded)", xticks=[])
@@ -98,7 +99,7 @@ def diagnostics(result: Any, ax: Any) -> Any:
 
 def loss_posterior(posterior: Any, ax: Any, max_risk: float | None, assurance: float) -> Any:
     bound = posterior.quantile(assurance)
-    edges = np.linspace(posterior.quantile(1e-4), posterior.quantile(1 - 1e-4), 161)
+    edges = np.linspace(posterior.quantile(1e-4), posterior.quantile(1 - 1e-4), 101)
     ax = _axes(ax, (7, 3.8))
     if edges[-1] > edges[0]:
         middles, density = (edges[1:] + edges[:-1]) / 2, np.diff(posterior.cdf(edges)) / np.diff(edges)

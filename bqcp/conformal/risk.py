@@ -87,7 +87,7 @@ def risk_threshold(
 
     Args:
         losses: (n, T) loss of each calibration row at each threshold; it must not rise along a row.
-        thresholds: (T,) rising thresholds, chosen without these rows.
+        thresholds: (T,) thresholds in rising order.
         max_risk: the expected loss allowed.
         method: "bq" (the quadrature bound), "crc" (conformal risk control) or "rcps" (Hoeffding's bound).
         assurance: the probability that the risk is within `max_risk`; "crc" ignores it.

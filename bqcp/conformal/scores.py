@@ -46,6 +46,7 @@ def resolve_score(score: Any, outputs: Outputs) -> Score:
     if outputs.multilabel and isinstance(score, LAC):
         return Multilabel(temperature=score.temperature)
 
+    fitting: tuple[str, ...]
     if outputs.probabilities is None:
         task, fitting = "regression", REGRESSION_SCORES
     else:

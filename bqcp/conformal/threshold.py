@@ -87,7 +87,15 @@ def order_statistic(
 ) -> float:
     """The threshold of (n,) checked scores."""
     rank = conformal_rank(len(scores), confidence, assurance)
-    return math.inf if rank > len(scores) else float(np.partition(scores, rank - 1)[rank - 1])
+    above = len(scores) - rank
+    if above < 0:
+        return math.inf
+    if len(scores) > 100_000:  # a sample's quantile rules out most of the scores, unless it came out too high
+        highest = scores[
+            scores >= np.quantile(scores[::199], max(rank / len(scores) - 0.03, 0), method="lower")
+        ]
+        scores = highest if len(highest) > above else scores
+    return float(np.partition(scores, -above - 1)[-above - 1])
 
 
 def weighted_thresholds(
@@ -124,19 +132,19 @@ def check_weights(name: str, weights: Any, rows: int | None = None) -> np.ndarra
 
 def too_few_rows(n: int, confidence: float | Fraction, assurance: float | None) -> str:
     """Why a threshold is infinite."""
-    promise = f"confidence {float(confidence):.12g}" + (f" with assurance {assurance:g}" if assurance else "")
+    promise = f"confidence {float(confidence)}" + (f" with assurance {assurance:g}" if assurance else "")
     return (
         f"{promise} needs at least {rows_needed(confidence, assurance)} rows for calibration, got {n}; "
         "the threshold is infinite, so sets are full"
     )
 
 
-def warn_if_outweighed(infinite: np.ndarray) -> None:
+def warn_if_outweighed(infinite: np.ndarray, stacklevel: int = 3) -> None:
     if infinite.any():
         warnings.warn(
             f"the calibration rows weigh too little beside test {name_rows(infinite)}; the threshold "
             "there is infinite, so sets are full",
-            stacklevel=3,
+            stacklevel=stacklevel,
         )
 
 
