@@ -1,0 +1,129 @@
+"""Time and memory of calibrating and predicting from precomputed outputs, beside MAPIE in the same run."""
+
+import time
+import tracemalloc
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Self
+
+import numpy as np
+from mapie.classification import SplitConformalClassifier
+from mapie.regression import SplitConformalRegressor
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+
+from bqcp import ConformalClassifier, ConformalRegressor
+from experiments.common import options, publish
+
+CLASSES = 1_000
+ROWS = {"lac": 25_000, "aps": 25_000, "absolute": 1_000_000}
+Rows = tuple[np.ndarray, np.ndarray]
+
+
+class GivenProbabilities(ClassifierMixin, BaseEstimator):
+    """A model that costs MAPIE nothing: X holds its outputs."""
+
+    def fit(self, X: np.ndarray, y: None = None) -> Self:
+        self.classes_, self.n_features_in_ = np.arange(X.shape[1]), X.shape[1]
+        return self
+
+    def predict_proba(self, X: np.ndarray) -> np.ndarray:
+        return X
+
+    def predict(self, X: np.ndarray) -> np.ndarray:
+        return np.zeros(len(X), dtype=int)  # the point predictions are not compared
+
+
+class GivenPredictions(RegressorMixin, BaseEstimator):
+    def fit(self, X: np.ndarray, y: None = None) -> Self:
+        self.n_features_in_ = 1
+        return self
+
+    def predict(self, X: np.ndarray) -> np.ndarray:
+        return X[:, 0]
+
+
+def simulate(score: str, rows: int, seed: int) -> Rows:
+    """Outputs of a calibrated model, and targets."""
+    rng = np.random.default_rng(seed)
+    if score == "absolute":
+        prediction = rng.normal(size=(rows, 1))
+        return prediction, prediction[:, 0] + rng.normal(size=rows)
+    p = np.exp(4 * rng.standard_normal((rows, CLASSES)))
+    p /= p.sum(axis=1, keepdims=True)
+    return p, (p[:, :-1].cumsum(axis=1) < rng.random((rows, 1))).sum(axis=1)
+
+
+def ours(score: str, calibration: Rows, test: np.ndarray) -> np.ndarray:
+    if score == "absolute":
+        return ConformalRegressor("precomputed").conformalize(*calibration).predict_interval(test)
+    predictor = ConformalClassifier("precomputed", conformity_score=score)
+    return predictor.conformalize(*calibration).predict_set(test).mask
+
+
+def mapie(score: str, calibration: Rows, test: np.ndarray) -> np.ndarray:
+    if score == "absolute":
+        regressor = SplitConformalRegressor(GivenPredictions().fit(test), confidence_level=0.9)
+        return regressor.conformalize(*calibration).predict_interval(test)[1][:, :, 0]
+    model = GivenProbabilities().fit(test)
+    classifier = SplitConformalClassifier(model, confidence_level=0.9, conformity_score=score, random_state=0)
+    return classifier.conformalize(*calibration).predict_set(test)[1][:, :, 0]
+
+
+def measure(job: Callable[[], np.ndarray], repeats: int) -> tuple[float, float, np.ndarray]:
+    """The least processor time of the repeats, the peak megabytes beyond the inputs, and the result."""
+    tracemalloc.start()
+    result = job()
+    peak = tracemalloc.get_traced_memory()[1] / 1e6
+    tracemalloc.stop()
+    seconds = []
+    for _ in range(repeats):
+        start = time.process_time()
+        job()
+        seconds.append(time.process_time() - start)
+    return min(seconds), peak, result
+
+
+def coverage(result: np.ndarray, y: np.ndarray) -> float:
+    if result.dtype == bool:
+        return result[np.arange(len(y)), y].mean()
+    return ((result[:, 0] <= y) & (y <= result[:, 1])).mean()
+
+
+def compare(score: str, rows: int, repeats: int) -> tuple[dict, dict]:
+    """One row of the comparison with MAPIE, and one of bqcp's growth with ten times the rows."""
+    calibration, (test, y) = simulate(score, rows, 0), simulate(score, rows, 1)
+    seconds, peak, result = measure(partial(ours, score, calibration, test), repeats)
+    peer_seconds, peer_peak, peer_result = measure(partial(mapie, score, calibration, test), repeats)
+    versus = {
+        "score": score,
+        "rows": f"{rows:,}",
+        "bqcp, s": f"{seconds:.3f}",
+        "MAPIE, s": f"{peer_seconds:.3f}",
+        "times faster": f"{peer_seconds / seconds:.1f}",
+        "bqcp, MB": f"{peak:.0f}",
+        "MAPIE, MB": f"{peer_peak:.0f}",
+        "coverage, bqcp / MAPIE": f"{coverage(result, y):.3f} / {coverage(peer_result, y):.3f}",
+    }
+    # One table serves as calibration and as test rows, since it takes 2 GB.
+    large = np.tile(test, (10, 1)), np.tile(y, 10)
+    large_seconds, large_peak, _ = measure(partial(ours, score, large, large[0]), 1)
+    growth = {
+        "score": score,
+        "rows": f"{10 * rows:,}",
+        "time, as a multiple": f"{large_seconds / seconds:.1f}",
+        "memory, as a multiple": f"{large_peak / peak:.1f}",
+    }
+    return versus, growth
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = options(__doc__, repeats=2)
+    parser.add_argument("--share", type=float, default=1.0, help="of the published numbers of rows")
+    args = parser.parse_args(argv)
+    results = [compare(score, round(args.share * rows), args.repeats) for score, rows in ROWS.items()]
+    publish("calibration-speed", [versus for versus, _ in results], args.write)
+    publish("calibration-growth", [growth for _, growth in results], args.write)
+
+
+if __name__ == "__main__":
+    main()
