@@ -4,9 +4,11 @@ import warnings
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import stats
+from scipy import sparse, stats
 from scipy.special import softmax
+from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import BayesianRidge, LinearRegression, LogisticRegression
+from sklearn.pipeline import make_pipeline
 
 from bqcp import ActiveCalibrator, ConformalClassifier, ConformalRegressor, conformal_threshold, load
 
@@ -312,6 +314,25 @@ def test_the_result_is_a_saveable_predictor_and_the_original_is_untouched(tmp_pa
     assert label(loop, names[y]).predictor.threshold_ <= threshold == first.threshold_
     assert (load(tmp_path).predict_set(frame).mask == first.predict_set(frame).mask).all()
     assert (first.assurance, original.assurance, hasattr(original, "calibration_")) == (0.95, None, False)
+
+
+@pytest.mark.parametrize("kind", ["text", "sparse", "tensor"])
+def test_a_pool_may_be_anything_that_the_model_takes(kind, tmp_path):
+    pool, y = classes(400)
+    if kind == "text":
+        pool = [
+            f"word{best} word{worst + 5}" for best, worst in zip(pool.argmax(1), pool.argmin(1), strict=True)
+        ]
+        model = make_pipeline(CountVectorizer(), LogisticRegression()).fit(pool[300:], y[300:])
+    elif kind == "sparse":
+        pool = sparse.csr_array(pool)
+        model = LogisticRegression().fit(pool[300:], y[300:])
+    else:
+        import torch
+
+        pool, y, model = torch.tensor(pool, dtype=torch.float32), torch.tensor(y), "precomputed"
+    loop = ActiveCalibrator(ConformalClassifier(model), pool[:300], storage=tmp_path / "labels")
+    assert 0.9 <= label(loop, y).predictor.predict_set(pool[:300]).contains(y[:300]).mean() < 1
 
 
 def test_thresholds_by_group_are_not_dropped_in_silence():
