@@ -125,7 +125,7 @@ def against_nuts(draws):
         kernel = NUTS(
             pyro_model(c), full_mass=True, max_tree_depth=5, init_strategy=init_to_value(values=start)
         )
-        mcmc = MCMC(kernel, num_samples=600, warmup_steps=300, disable_progbar=True)
+        mcmc = MCMC(kernel, num_samples=400, warmup_steps=200, disable_progbar=True)
         mcmc.run(torch.tensor(X[0]), torch.tensor(y[0], dtype=torch.float64))
         first, second = (
             np.column_stack([part[site] for site in ours]) for part in (ours, mcmc.get_samples())
