@@ -19,7 +19,7 @@ _PLAIN = (td.ExpTransform, td.SigmoidTransform, td.SoftplusTransform, td.TanhTra
 class Family:
     """A base distribution pushed through transforms. Its parameters are the base's, then each transform's."""
 
-    base: type
+    base: Any  # a class
     names: tuple[str, ...]
     steps: tuple[tuple[type, bool], ...] = ()  # each transform's class, and whether it is inverted
 

@@ -61,6 +61,7 @@ class PyroPosterior:
         self._runner: Runner | None = None
         self._guide: Callable | None = None
         self._draws: Draws = {}
+        self._columns: list = []
         self._count = max(_GUIDE_DRAWS, self._max_draws)
         if hasattr(posterior, "get_samples"):
             posterior = posterior.get_samples()
@@ -143,7 +144,9 @@ class PyroPosterior:
         self._like = _like(list(self._draws.values()) or list(self._parameters["params"].values())[-1:])
 
     def _prepare(self, X: Any) -> tuple[Runner, Tensor]:
-        table = _as_table(X)
+        table, columns = _as_table(X), list(getattr(X, "columns", ()))
+        if columns != self._columns and set(columns) == set(self._columns):
+            raise ValueError(f"the model takes X's columns by position, and they came as {self._columns}")
         with LOCK:
             if self._guide is not None:
                 row = table[:1].to(_like(list(self._parameters["params"].values())[-1:]))
@@ -163,6 +166,7 @@ class PyroPosterior:
                 self._draws, self._runner, self._row_shape = draws, runner, rows.shape[1:]
         if rows.shape[1:] != self._row_shape:
             raise ValueError(f"X has rows of shape {tuple(rows.shape[1:])}, but had {tuple(self._row_shape)}")
+        self._columns = self._columns or columns
         return self._runner, rows
 
 

@@ -54,7 +54,7 @@ class Fixed(Messenger):
         store = pyro.get_param_store()
         if msg["fn"] != store.get_param:
             return
-        name, own = (*msg["args"], None)[:2]
+        name, own = msg["args"][0], msg["args"][1] if len(msg["args"]) > 1 else None
         if not isinstance(own, torch.nn.Parameter):
             if name not in store and name.endswith(f".{self.site}"):
                 raise _Reached(None)  # a guide that runs the model takes the unobserved site for a latent

@@ -345,6 +345,13 @@ def test_bad_rows_are_named(rows, message):
         posterior.predict_outputs(rows)
 
 
+def test_a_frame_whose_columns_have_moved_is_refused():
+    posterior, frame = PyroPosterior(plated, DRAWS), pd.DataFrame(X, columns=["a", "b"])
+    posterior.predict_outputs(frame)
+    with pytest.raises(ValueError, match=r"by position.*\['a', 'b'\]"):
+        posterior.predict_outputs(frame[["b", "a"]])
+
+
 def test_threads_do_not_see_each_others_handlers():
     posteriors = [PyroPosterior(unmappable, {"w": W * k, "sigma": SIGMA}) for k in range(8)]
     with ThreadPoolExecutor(4) as pool:
