@@ -34,7 +34,8 @@ def search_optuna(problem: FoldProblem, folds: int, budgets: Sequence[int], seed
         study = optuna.create_study(sampler=optuna.samplers.GPSampler(seed=seed, n_startup_trials=5))
         study.enqueue_trial(problem.start)
         for budget in budgets:
-            study.optimize(objective, budget // folds - len(study.trials))
+            finished = sum(trial.state.is_finished() for trial in study.trials)
+            study.optimize(objective, budget // folds - finished)
             found.append(study.best_params)
     return found
 

@@ -4,6 +4,7 @@ import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import optuna
@@ -71,35 +72,40 @@ def sleepy_band(theta: np.ndarray, params: dict) -> tuple[float, float]:
     return band(theta, params)
 
 
-def parallel(repeats: int, calls: int = 64) -> list[dict[str, str]]:
-    """A serial run does not depend on the sleeps, so its time is their sum plus its measured overhead."""
+def stages(seed: int, budgets: tuple[int, ...], workers: int) -> list[tuple[float, float]]:
+    """The seconds and the regret at each budget.
 
-    def serial(seed: int) -> tuple[float, float]:
-        study = band_study(seed)
-        elapsed = seconds(lambda: study.optimize(band, 48))
-        return elapsed + sum(duration(t.theta, t.params) for t in study.trials), band_regret(
-            study.best.params
-        )
+    A serial run does not depend on the sleeps, so its time is their sum plus its measured overhead.
+    """
+    study, elapsed, results = band_study(seed), 0.0, []
+    with ThreadPoolExecutor(workers) as executor:
+        for budget in budgets:
+            if workers > 1:
+                elapsed += seconds(partial(study.optimize, sleepy_band, budget, executor=executor))
+            else:
+                earlier = len(study.trials)
+                elapsed += seconds(partial(study.optimize, band, budget))
+                elapsed += sum(duration(trial.theta, trial.params) for trial in study.trials[earlier:])
+            results.append((elapsed, band_regret(study.best.params)))
+    return results
 
-    def pooled(seed: int) -> tuple[float, float]:
-        study = band_study(seed)
-        with ThreadPoolExecutor(8) as executor:
-            elapsed = seconds(lambda: study.optimize(sleepy_band, calls, executor=executor))
-        return elapsed, band_regret(study.best.params)
 
-    results = {
-        (1, 48): np.median([serial(seed) for seed in range(repeats)], axis=0),
-        (8, calls): np.median([pooled(seed) for seed in range(repeats)], axis=0),
+def parallel(repeats: int) -> list[dict[str, str]]:
+    budgets = {1: (48, 80), 8: (64, 104)}
+    medians = {
+        workers: np.median([stages(seed, calls, workers) for seed in range(repeats)], axis=0)
+        for workers, calls in budgets.items()
     }
     return [
         {
             "workers": str(workers),
-            "calls": str(budget),
-            "median regret": f"{regret:.1%}",
-            "median seconds": f"{elapsed:.1f}",
-            "times sooner": f"{results[1, 48][0] / elapsed:.1f}",
+            "calls": str(calls[stage]),
+            "median regret": f"{medians[workers][stage, 1]:.2%}",
+            "median seconds": f"{medians[workers][stage, 0]:.1f}",
+            "times sooner": f"{medians[1][stage, 0] / medians[workers][stage, 0]:.1f}",
         }
-        for (workers, budget), (elapsed, regret) in results.items()
+        for stage in range(2)
+        for workers, calls in budgets.items()
     ]
 
 
