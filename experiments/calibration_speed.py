@@ -70,13 +70,16 @@ def mapie(score: str, calibration: Rows, test: np.ndarray) -> np.ndarray:
 
 
 def measure(job: Callable[[], np.ndarray], repeats: int) -> tuple[float, float, np.ndarray]:
-    """The least processor time of the repeats, the peak megabytes beyond the inputs, and the result."""
+    """The least processor time, the peak megabytes beyond the inputs, and the result.
+
+    A short job is repeated until it has run for a second.
+    """
     tracemalloc.start()
     result = job()
     peak = tracemalloc.get_traced_memory()[1] / 1e6
     tracemalloc.stop()
     seconds = []
-    for _ in range(repeats):
+    while len(seconds) < repeats or sum(seconds) < 1:
         start = time.process_time()
         job()
         seconds.append(time.process_time() - start)

@@ -20,7 +20,7 @@ class IntervalScore(Score):
 
     @abstractmethod
     def _band(self, outputs: Outputs) -> Band:
-        """(n,) low and high ends of the set at threshold 0, and the positive unit that it grows by."""
+        """(n,) low and high ends of the set at threshold 0, and the unit that it grows by: 1, or (n,)."""
 
     def scores(self, outputs: Outputs, y: np.ndarray, seed: int = 0) -> np.ndarray:
         scores = np.empty(len(y))
@@ -179,12 +179,14 @@ class TwoTailed(IntervalScore):
 def _distance(band: Band, y: np.ndarray) -> np.ndarray:
     """The threshold at which the set, as it is computed, first holds y."""
     low, high, unit = band
+    scaled = isinstance(unit, np.ndarray)
 
     def misses(threshold: np.ndarray) -> np.ndarray:
-        margin = threshold * unit
+        margin = threshold * unit if scaled else threshold
         return (y < low - margin) | (y > high + margin)
 
-    return raise_until(np.maximum(low - y, y - high) / unit, misses)
+    gap = np.abs(y - low) if low is high else np.maximum(low - y, y - high)
+    return raise_until(gap / unit if scaled else gap, misses)
 
 
 def _follow(x: np.ndarray, known_x: np.ndarray, known_y: np.ndarray) -> np.ndarray:

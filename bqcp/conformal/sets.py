@@ -61,7 +61,7 @@ class IntervalSets:
     def hull(self) -> np.ndarray:
         """(n, 2) lowest and highest points; NaN for an empty set."""
         if self._owners is None:
-            return self._bounds.copy()
+            return self._bounds.copy(order="K")
         hull, held = np.full((len(self), 2), np.nan), ~self.empty
         hull[held, 0] = self._bounds[self._starts[:-1][held], 0]
         hull[held, 1] = self._bounds[self._starts[1:][held] - 1, 1]
