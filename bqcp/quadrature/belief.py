@@ -9,8 +9,9 @@ import torch
 from scipy.special import softmax
 from torch import Tensor
 
+from bqcp.quadrature.contest import contest
 from bqcp.quadrature.evidence import Fit, Solved
-from bqcp.quadrature.families import families
+from bqcp.quadrature.families import jumps
 from bqcp.quadrature.kernels import equal
 from bqcp.quadrature.laws import Discrete, Law
 from bqcp.quadrature.result import StudentMixture
@@ -20,13 +21,17 @@ from bqcp.quadrature.trends import trends
 FEWEST = 8  # With fewer nodes, no kernel is fitted.
 _FITTING_NODES = 256  # Hyperparameters are proposed from at most this many, and weighed on all.
 _DRAWS = 12
+_MARGIN = 1.5  # Nodes chosen to shrink a GP's variance shrink it more than they shrink the error.
 
 
 class Design:
-    """Nodes (n, d) under a law, with what all integrands and hyperparameters share."""
+    """Nodes (n, d) under a law, with what all integrands and hyperparameters share.
 
-    def __init__(self, law: Law, nodes: Tensor, noisy: bool) -> None:
-        self.law, self.nodes, self.noisy = law, nodes, noisy
+    They are `fair` if they are the start of the measure's own sequence, so that their mean is unbiased.
+    """
+
+    def __init__(self, law: Law, nodes: Tensor, noisy: bool, fair: bool) -> None:
+        self.law, self.nodes, self.noisy, self.fair = law, nodes, noisy, fair
         self.discrete = isinstance(law, Discrete)
         # The sum over all draws gives the mean. The variance, a double sum, is taken over fewer.
         self.coarse = law.compress(max(512, 2 * len(nodes)))
@@ -78,11 +83,14 @@ class Process:
     fitted: float  # the number of hyperparameters that were fitted to the same values
 
     @cached_property
+    def precisions(self) -> Tensor:
+        return self.solved.precision().diagonal().clamp_min(1e-300)
+
+    @cached_property
     def left_out(self) -> tuple[Tensor, Tensor]:
         """Each value's error when predicted from the others (n,), and that over its unit-scale spread."""
-        precision = self.solved.precision().diagonal().clamp_min(1e-300)
         alpha = self.solved.unwhiten(self.solved.residuals)
-        return alpha / precision, alpha / precision.sqrt()
+        return alpha / self.precisions, alpha / self.precisions.sqrt()
 
     def integral(self) -> tuple[float, float, float]:
         """The location, scale and degrees of freedom of the integral's Student t."""
@@ -97,36 +105,36 @@ class Process:
         if design.coarse is not design.law:
             means = design.law.mean(self.kernel, design.nodes) + self.multiples @ design.exact_means
             white = solved.whiten(means[:, None])[:, 0]
-        scale, freedom = self._scale()
+        scale, freedom = self._scale(weights)
+        variance *= 1 if design.fair else _MARGIN**2
         return solved.level + float(white @ solved.residuals), math.sqrt(scale * variance), freedom
 
-    def _scale(self) -> tuple[float, float]:
+    def _scale(self, weights: Tensor) -> tuple[float, float]:
         """σ², raised to what leave-one-out errors show, and the degrees of freedom that it rests on.
 
-        When a few nodes, on a peak or beside a step, hold most of the error, it rests on those few.
+        The errors are averaged evenly, and by how far each node moves the integral, which is a jackknife.
+        When a few nodes, on a peak or in a tail, hold most of the error, σ² rests on those few.
         """
-        count, squares = len(self.design.nodes), self.left_out[1].square()
+        count, (errors, standard) = len(weights), self.left_out
+        squares, influence = standard.square(), weights.square() / self.precisions
+        moves = (weights * errors).square()
+        jackknife = float(moves.sum() / influence.sum().clamp_min(1e-300))
         spare = max(count - 1 - self.fitted, (count - 1) / 3)
-        scale = max(self.solved.energy / (count - 1), float(squares.mean())) * (count - 1) / spare
-        kurtosis = float((squares / squares.mean().clamp_min(1e-300)).square().mean())
-        return scale, min(spare, max(3.0, 2 * count / max(kurtosis - 1, 2)))
+        scale = max(self.solved.energy / (count - 1), float(squares.mean()), jackknife) * (count - 1) / spare
+        shares = [terms / terms.sum().clamp_min(1e-300) for terms in (squares, moves)]
+        freedom = max(3.0, 1.5 / max(*(float(share @ share) for share in shares), 1e-300))
+        return scale, min(spare, freedom)
 
 
 def _fits(design: Design, values: Tensor, kernel: str) -> list[Fit]:
-    """Each family at its mode. Those that lag far behind are given up on the way."""
     rows: slice | Tensor = slice(None)
     if len(values) > _FITTING_NODES:  # A stride would pick one corner of a Sobol sequence.
         rows = torch.from_numpy(np.random.default_rng(0).permutation(len(values))[:_FITTING_NODES])
-    nodes, values, grams = design.nodes[rows], values[rows], design.grams[:, rows][:, :, rows]
-    fits = [Fit(f, nodes, values, grams, design.noisy) for f in families(design.law, nodes, values, kernel)]
-    for steps, lag in ((3, 25), (3, 12), (20, 6)):
-        for fit in fits:
-            fit.climb(steps)
-        best = max(fit.log_evidence for fit in fits)
-        fits = [fit for fit in fits if fit.log_evidence >= best - lag]
-    return fits
+    grams = design.grams[:, rows][:, :, rows]
+    return contest(design.law, design.nodes[rows], values[rows], grams, design.noisy, kernel)
 
 
+@torch.inference_mode()
 def processes(design: Design, values: Tensor, kernel: str, seed: int) -> tuple[list[Process], np.ndarray]:
     """GPs for standardised values (n,), and their weights: each family's mode, and draws around it."""
     rng = np.random.default_rng(seed)
@@ -139,7 +147,7 @@ def processes(design: Design, values: Tensor, kernel: str, seed: int) -> tuple[l
         ratios, updates = [], []
         for parameters, proposed in points:
             height, _, solved = fit.evaluate(parameters)
-            stationary, multiples = fit.family.kernel(parameters[: fit.own]), parameters[fit.own :].exp()
+            stationary, multiples = fit.unpack(parameters)
             partial = solved.log_evidence
             if len(fit.nodes) < len(design.nodes):
                 gram = stationary(design.nodes, design.nodes) + torch.tensordot(multiples, design.grams, 1)
@@ -193,11 +201,14 @@ class Belief:
 
     @cached_property
     def integral(self) -> StudentMixture:
-        if self.processes:
-            standard = StudentMixture.of(self.weights, [process.integral() for process in self.processes])
-        else:
-            standard = _unrelated(self.design, self.values)
-        return standard.rescaled(self.centre, self.unit)
+        plain = _unrelated(self.design, self.values)
+        if not self.processes:
+            return plain.rescaled(self.centre, self.unit)
+        fitted = StudentMixture.of(self.weights, [process.integral() for process in self.processes])
+        # The GP corrects the quasi-Monte Carlo mean only as far as the correction stands out from its error.
+        if self.design.fair and (gap := plain.mean - fitted.mean):
+            fitted = fitted.shifted(gap * min(1.0, fitted.std / abs(gap)) ** 2)
+        return fitted.rescaled(self.centre, self.unit)
 
     @property
     def best(self) -> Process:
@@ -206,6 +217,6 @@ class Belief:
     @property
     def unexplained(self) -> float:
         """The leave-one-out error as a share of the values' own spread."""
-        if not self.processes:
+        if not self.processes or jumps(self.values):
             return 1.0
         return float(self.best.left_out[0].square().mean().sqrt() / self.values.std())

@@ -4,6 +4,7 @@ The integrand is a constant plus σ times a GP whose kernel is the family's, plu
 kernels, the last of them white. The constant and σ have flat priors, and are integrated out exactly.
 """
 
+import copy
 import math
 from functools import cached_property
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from bqcp.quadrature.families import Family
+from bqcp.quadrature.stationary import Stationary
 
 JITTER = 1e-12  # as a share of the prior variance
 
@@ -46,23 +48,46 @@ class Solved:
 
 
 class Fit:
-    """A climb to the mode. Parameters are the family's, then the log multiples of `fixed` (T, n, n)."""
+    """A climb to the mode. Parameters are the family's, its log multiple, then those of `fixed` (T, n, n).
 
-    def __init__(self, family: Family, nodes: Tensor, values: Tensor, fixed: Tensor, noisy: bool) -> None:
+    `hint` holds log multiples that suited another family; the climb starts there if that is higher.
+    """
+
+    def __init__(
+        self, family: Family, nodes: Tensor, values: Tensor, fixed: Tensor, noisy: bool, hint: Tensor | None
+    ) -> None:
         self.family, self.nodes, self.values, self.fixed = family, nodes, values, fixed
         centre, spread, start = family.prior()
         self.own, others = len(centre), len(fixed) - 1
-        self.centre = nodes.new_tensor(centre + [-5.0] * others + [-2.0 if noisy else -9.0])
-        self.spread = nodes.new_tensor(spread + [5.0] * others + [3.0 if noisy else 6.0])
-        self.parameters = nodes.new_tensor(start + [-3.0] * others + [-2.0 if noisy else -4.0])
-        self.height, self.gram, self.solved = self.evaluate(self.parameters)
+        self.centre = nodes.new_tensor([*centre, 0.0] + [-5.0] * others + [-2.0 if noisy else -9.0])
+        self.spread = nodes.new_tensor([*spread, 4.0] + [5.0] * others + [3.0 if noisy else 6.0])
+        starts = [nodes.new_tensor([*start, 0.0] + [-3.0] * others + [-2.0 if noisy else -4.0])]
+        if hint is not None:
+            starts.append(torch.cat([starts[0][: self.own], hint]))
+        tried = [(*self.evaluate(parameters), parameters) for parameters in starts]
+        self.height, self.gram, self.solved, self.parameters = max(tried, key=lambda trial: trial[0])
         self.converged = False
         self._differentiate()
 
+    def extended(self, nodes: Tensor, values: Tensor, fixed: Tensor) -> "Fit":
+        """The same parameters, before any step on more values."""
+        fit = copy.copy(self)
+        fit.nodes, fit.values, fit.fixed, fit.converged = nodes, values, fixed, False
+        fit.height, fit.gram, fit.solved = fit.evaluate(fit.parameters)
+        if math.isfinite(fit.height):
+            fit._differentiate()
+        return fit
+
+    def unpack(self, parameters: Tensor) -> tuple[Stationary, Tensor]:
+        """The stationary kernel, and the multiples (T,) of the fixed kernels relative to it."""
+        logs = parameters[self.own + 1 :] - parameters[self.own]
+        return self.family.kernel(parameters[: self.own]), logs.exp()
+
     def evaluate(self, parameters: Tensor) -> tuple[float, Tensor, Solved]:
         """The log posterior density, up to a constant, and what it was computed from."""
-        gram = self.family.kernel(parameters[: self.own])(self.nodes, self.nodes)
-        solved = Solved(gram + torch.tensordot(parameters[self.own :].exp(), self.fixed, 1), self.values)
+        kernel, multiples = self.unpack(parameters)
+        gram = kernel(self.nodes, self.nodes)
+        solved = Solved(gram + (multiples @ self.fixed.flatten(1)).view_as(gram), self.values)
         standard = (parameters - self.centre) / self.spread
         return solved.log_evidence - 0.5 * float(standard @ standard), gram, solved
 
@@ -70,11 +95,9 @@ class Fit:
         """The gradient and the average information (as in REML), in units of the prior's spread."""
         solved, spare = self.solved, len(self.values) - 1
         precision, alpha = solved.precision(), solved.unwhiten(solved.residuals)
-        multiples = self.parameters[self.own :].exp()
-        kernel = self.family.kernel(self.parameters[: self.own])
-        moved, traced = self.family.slopes(
-            kernel, self.nodes, torch.stack([self.gram * alpha, self.gram * precision])
-        )
+        kernel, multiples = self.unpack(self.parameters)
+        weights = torch.stack([self.gram * alpha, self.gram * precision])
+        moved, traced = torch.cat([self.family.slopes(kernel, self.nodes, weights), weights.sum(2, True)], 2)
         moved = torch.cat([moved, (self.fixed @ alpha).T * multiples], 1) * self.spread
         traces = torch.cat([traced.sum(0), self.fixed.flatten(1) @ precision.flatten() * multiples])
         gains = alpha @ moved / solved.energy
@@ -100,16 +123,16 @@ class Fit:
             spectrum, axes = self.curvature
             along = self.gradient @ axes
             self.converged = True
-            if float(along @ (along / spectrum)) < 0.3:
+            if float(along @ (along / spectrum)) < 0.6:
                 return
-            for damping, shrink in ((0, 1), (4, 0.6), (30, 0.3), (300, 0.1)):
+            for damping, shrink in ((1, 1), (10, 0.5), (100, 0.15)):
                 step = axes @ (along / (spectrum + damping))
                 trial = self.parameters + self.spread * step * (
                     shrink / max(1, 1.2 * float(step.abs().max()))
                 )
                 height, gram, solved = self.evaluate(trial)
                 if height > self.height:
-                    self.converged = height < self.height + 0.05
+                    self.converged = height < self.height + 0.1
                     self.parameters, self.height, self.gram, self.solved = trial, height, gram, solved
                     self._differentiate()
                     break
@@ -117,6 +140,12 @@ class Fit:
     @property
     def log_evidence(self) -> float:
         return self.height - 0.5 * float(self.curvature[0].log().sum()) + self.family.log_prior
+
+    @property
+    def promise(self) -> float:
+        """A generous guess at how much higher the mode is."""
+        spectrum, axes = self.curvature
+        return 0.0 if self.converged else float(((self.gradient @ axes).square() / spectrum).sum())
 
     @property
     def fitted(self) -> float:

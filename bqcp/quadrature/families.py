@@ -94,26 +94,37 @@ def _leading_directions(nodes: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     return slope / slope.norm().clamp_min(1e-300), axes[:, spectrum.abs().argmax()]
 
 
-def families(law: Law, nodes: Tensor, values: Tensor, name: str) -> list[Family]:
+def _among(name: str, *smoothness: float) -> tuple[float, ...]:
+    return smoothness if name == "auto" else (SMOOTHNESS[name],)
+
+
+def jumps(values: Tensor) -> bool:
+    """Few distinct values mean steps, whose places no leave-one-out check can vouch for."""
+    return len(values.unique()) <= len(values) / 4
+
+
+def axis_families(law: Law, nodes: Tensor, values: Tensor, name: str) -> list[Family]:
     """The candidates for values (n,) at nodes (n, d). `name` is "auto" or a key of SMOOTHNESS."""
-    count, d = nodes.shape
+    d = nodes.shape[1]
     every = torch.arange(d, device=nodes.device)
-
-    def among(*smoothness: float) -> tuple[float, ...]:
-        return smoothness if name == "auto" else (SMOOTHNESS[name],)
-
-    found: list[Family] = [
-        Axes(nu, every, d) for nu in (among(RBF, 2.5, 1.5, 0.5) if d <= 8 else among(RBF, 1.5))
-    ]
+    radial = _among(name, RBF, 2.5, 1.5, 0.5) if d <= 4 else _among(name, RBF, 1.5, 0.5)
+    found: list[Family] = [Axes(nu, every, d) for nu in radial]
     if isinstance(law, Independent) and 1 < d <= _PRODUCT_AXES:
-        found += [Axes(nu, every, d, product=True) for nu in among(1.5, 0.5) if nu != RBF]
+        found += [Axes(nu, every, d, product=True) for nu in _among(name, 1.5, 0.5) if nu != RBF]
     if d > 4 and len(columns := informative_columns(nodes, values)):
         choices = math.log(math.comb(d, len(columns)))
-        found += [Axes(nu, columns, d, log_prior=-choices) for nu in among(RBF, 1.5)]
-    if d > 1 and count >= 1.5 * d + 8:
-        slope, curve = _leading_directions(nodes, values)
-        found += [Directions(nu, 0.7 * slope[:, None]) for nu in among(RBF, 1.5)]
-        found += [Directions(nu, 0.7 * curve[:, None]) for nu in among(RBF)]
-        if d > 3 and count >= 3 * d + 8 and not isinstance(law, Box):
-            found += [Directions(nu, 0.5 * torch.stack([slope, curve], 1)) for nu in among(RBF)]
+        found += [Axes(nu, columns, d, log_prior=-choices) for nu in _among(name, RBF, 1.5)]
+    return found
+
+
+def direction_families(law: Law, nodes: Tensor, values: Tensor, name: str) -> list[Family]:
+    """The candidates that depend on one or two directions, if there are nodes enough to find them."""
+    count, d = nodes.shape
+    if d == 1 or count < 1.25 * d + 8 or jumps(values):
+        return []
+    slope, curve = _leading_directions(nodes, values)
+    found: list[Family] = [Directions(nu, 0.7 * slope[:, None]) for nu in _among(name, RBF, 1.5)]
+    found += [Directions(nu, 0.7 * curve[:, None]) for nu in _among(name, RBF)]
+    if d > 3 and count >= 3 * d + 8 and not isinstance(law, Box):
+        found += [Directions(nu, 0.5 * torch.stack([slope, curve], 1)) for nu in _among(name, RBF)]
     return found

@@ -81,9 +81,9 @@ def integrate(
 
     beliefs = believe()
     while f is not None and len(seen) < budget and len(queue) and not _within(beliefs, tolerance):
-        count = min(budget - len(seen), len(queue), len(seen) if tolerance is None else len(seen) // 2)
+        count = min(budget - len(seen), len(queue), math.ceil(len(seen) / 2))
         if trusted(beliefs) and not (noisy and measure._count):
-            batch = choose(beliefs, queue[: 2 * count + 256], count)
+            batch, seen.fair = choose(beliefs, queue[: 2 * count + 192], count), False
             queue = queue[~equal(queue, batch).any(1)]
         else:
             batch, queue = queue[:count], queue[count:]
@@ -121,6 +121,7 @@ class _Evaluations:
         self.nodes = measure._whitening.centre.new_empty(0, measure._law.dimension)
         self.thetas, self.values = measure._thetas(self.nodes), self.nodes.new_empty(0)
         self.shape: tuple[int, ...] | None = None  # of one value
+        self.fair = True  # while every node comes from the measure's sequence
 
     def __len__(self) -> int:
         return len(self.nodes)
@@ -142,7 +143,7 @@ class _Evaluations:
                 f"nodes must have shape (n, {size}) with n at least 1, got {tuple(thetas.shape)}"
             )
         check_limit("nodes", len(thetas))
-        nodes = self.measure._nodes_at(thetas)
+        nodes, self.fair = self.measure._nodes_at(thetas), False
         if isinstance(self.measure, Indices):
             thetas = self.measure._thetas(nodes)
         if values is None:
@@ -177,5 +178,7 @@ class _Evaluations:
         first = equal(self.nodes, self.nodes).argmax(1)
         slack = 1e-7 * (self.values.amax(0) - self.values.amin(0))
         if noisy or ((self.values - self.values[first]).abs() > slack).any():
-            return Design(self.measure._law, self.nodes, True), self.values
-        return Design(self.measure._law, self.nodes[first.unique()], False), self.values[first.unique()]
+            return Design(self.measure._law, self.nodes, True, self.fair), self.values
+        return Design(self.measure._law, self.nodes[first.unique()], False, self.fair), self.values[
+            first.unique()
+        ]

@@ -32,6 +32,10 @@ class StudentMixture:
         scales = np.array([scale if np.isinf(scale) else unit * scale for scale in self.scales])
         return replace(self, locations=centre + unit * self.locations, scales=scales)
 
+    def shifted(self, shift: float) -> Self:
+        """Moved, and widened so that it still reaches where it was."""
+        return replace(self, locations=self.locations + shift, scales=np.hypot(self.scales, shift / 1.5))
+
     @property
     def mean(self) -> float:
         return float(self.locations[0] + self.weights @ (self.locations - self.locations[0]))

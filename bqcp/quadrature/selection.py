@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from bqcp.quadrature.belief import Belief, Process
+from bqcp.quadrature.laws import Normal
 
 # Chosen nodes are no fair sample, and bias the result of a GP that is wrong. So nodes are chosen only when
 # the leave-one-out error is below this share of the values' spread.
@@ -34,6 +35,8 @@ def choose(beliefs: list[Belief], candidates: Tensor, count: int) -> Tensor:
     Outputs count equally; if there are many, the eight that are worst predicted stand for all.
     """
     design = beliefs[0].design
+    if isinstance(design.law, Normal):  # The best nodes reach further into the tails than a sample.
+        candidates = torch.cat([candidates, (1 + design.law.dimension**-0.5 / 2) * candidates[:96]])
     both = torch.cat([design.nodes, candidates])
     fixed, means = design.fixed(both, candidates), design.fixed_means(both, design.coarse)
     hardest = sorted((b for b in beliefs if b.processes), key=lambda belief: -belief.unexplained)[:8]

@@ -4,17 +4,22 @@ Each has one hyperparameter however many coordinates there are, and so stays of 
 kernel finds all nodes equally far apart.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
-from bqcp.quadrature.laws import Independent, Law
+from bqcp.quadrature.laws import Independent, Law, Normal
+
+_DECAY = 0.3  # No polynomial is taken to be the last: those above it come with this share of its size.
 
 
 def trends(law: Law, a: Tensor, b: Tensor) -> Tensor:
     """(n, d), (m, d) -> (T, n, m), each of about unit variance.
 
     They span the planes, the squared norm, the squares, all quadratics and, under independent
-    coordinates, sums of rough functions of one coordinate each.
+    coordinates, sums of rough functions of one coordinate each. Under a Gaussian they also span the higher
+    polynomials, odd and even, and the higher polynomials in the norm.
     """
     d, moment = law.dimension, law.moment
     inner = a @ b.T
@@ -31,4 +36,30 @@ def trends(law: Law, a: Tensor, b: Tensor) -> Tensor:
         s, t = law.cdf(a), law.cdf(b)
         own = (s * (s - 1)).sum(1)[:, None] + (t * (t - 1)).sum(1)
         parts.append(2 + 3 * (own - torch.cdist(s, t, p=1)) / d)
+    if isinstance(law, Normal):
+        hermite = _hermite(inner, a.square().sum(1)[:, None] + b.square().sum(1), d, 6)
+        parts += [hermite[k] + _DECAY**2 * hermite[k + 2] for k in (3, 4)]
+        radial_a, radial_b = (_laguerre(x.square().sum(1) / 2, d / 2 - 1) for x in (a, b))
+        parts.append(radial_a @ radial_b.T)
     return torch.stack(parts)
+
+
+def _laguerre(half: Tensor, shape: float) -> Tensor:
+    """(n,) -> (n, 3): the orthonormal polynomials of degree 2 to 4 in half the squared norm, ever smaller."""
+    series = [torch.ones_like(half), 1 + shape - half]
+    for k in range(1, 4):
+        series.append(((2 * k + 1 + shape - half) * series[k] - (k + shape) * series[k - 1]) / (k + 1))
+    sizes = [math.prod((shape + j) / j for j in range(1, k + 1)) for k in range(5)]
+    return torch.stack([series[k] * _DECAY ** (k - 2) / math.sqrt(sizes[k]) for k in (2, 3, 4)], 1)
+
+
+def _hermite(inner: Tensor, norms: Tensor, d: int, degree: int) -> list[Tensor]:
+    """The kernel of the Hermite polynomials of each degree from 0, as the power series of Mehler's formula.
+
+    Unlike a stationary kernel they grow in the tails, where a Gaussian has mass and few nodes.
+    """
+    slopes = [k * inner if k % 2 else d - k / 2 * norms for k in range(1, degree + 1)]
+    series = [torch.ones_like(inner)]
+    for n in range(1, degree + 1):
+        series.append(sum(slope * term for slope, term in zip(slopes, reversed(series), strict=False)) / n)
+    return [term / float(math.comb(d + n - 1, n)) for n, term in enumerate(series)]

@@ -1,0 +1,132 @@
+"""The risk curve: R(λ) averaged over θ, with a credible band, from one θ an evaluation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from scipy.special import stdtrit
+from torch import Tensor
+
+from bqcp.checks import check_count, check_probability, to_numpy
+from bqcp.limits import check_limit
+from bqcp.quadrature.arguments import as_tensor
+from bqcp.quadrature.joint import JointKernel, Surrogate
+from bqcp.quadrature.kernels import theta_kernel
+from bqcp.quadrature.measures import Measure, check_measure, sobol
+from bqcp.quadrature.plots import plot_curve
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_FEWEST = 8
+_FITTING_ROWS = 256
+_NEIGHBOURHOOD = 0.12  # of the range of λ, over which leave-one-out errors are pooled
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RiskCurve:
+    """What `risk_curve` returns."""
+
+    thresholds: np.ndarray  # (T,)
+    mean: np.ndarray  # (T,)
+    std: np.ndarray  # (T,)
+    evaluated: np.ndarray  # (n,) the λ of each evaluation
+    values: np.ndarray  # (n,) the risk that it gave
+    _freedom: np.ndarray = field(kw_only=True)  # (T,) of each Student t
+
+    def interval(self, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
+        """The ends (T,) of a band that holds at each threshold, not at all of them at once."""
+        quantile = stdtrit(self._freedom, (1 + check_probability("level", level)) / 2)
+        reach = quantile * self.std * np.sqrt(1 - 2 / self._freedom)
+        return self.mean - reach, self.mean + reach
+
+    def plot(self, ax: Any = None) -> "Figure":
+        """The curve, its band and the evaluations."""
+        return plot_curve(self, ax)
+
+    def __repr__(self) -> str:
+        return f"RiskCurve({len(self.thresholds)} thresholds, from {len(self.values)} evaluations)"
+
+
+def risk_curve(
+    risk: Callable[[Any, float], Any], measure: Any, thresholds: Any, *, budget: int = 64, seed: int = 0
+) -> RiskCurve:
+    """∫risk(θ, λ)p(θ)dθ at each λ of `thresholds` (T,), from `budget` calls in all.
+
+    Args:
+        risk: one θ, as a `Study` would give it, and one λ within the thresholds' range -> a number.
+        measure: a measure, or a fitted model that has `theta_measure()`.
+    """
+    if not callable(risk):
+        raise TypeError(f"risk must be a function of θ and λ, got {type(risk).__name__}")
+    budget, seed = check_count("budget", budget, minimum=_FEWEST), check_count("seed", seed, minimum=0)
+    check_limit("nodes", budget)
+    grid = as_tensor("thresholds", thresholds, None)
+    if grid.ndim != 1 or not len(grid) or grid.min() == grid.max():
+        raise ValueError(
+            "thresholds must have shape (T,) and hold two different values; for one, use integrate"
+        )
+    check_limit("rows", len(grid))
+    measure = check_measure(measure.theta_measure() if hasattr(measure, "theta_measure") else measure)
+
+    low, high = float(grid.min()), float(grid.max())
+    nodes, x = measure._nodes(budget, seed), _positions(measure, budget, seed)
+    evaluated = np.clip(low + (high - low) * to_numpy(x[:, 0]), low, high)
+    values = np.array(
+        [_evaluate(risk, measure, *pair) for pair in zip(nodes, evaluated.tolist(), strict=True)]
+    )
+
+    centre, unit = float(np.median(values)), float(values.std()) if np.ptp(values) else 0.0
+    if not unit:
+        parts = np.zeros(len(grid)), np.zeros(len(grid)), np.full(len(grid), budget - 1.0)
+    else:
+        surrogate = _fit(measure, nodes, x, torch.from_numpy((values - centre) / unit))
+        blocks = [_summarise(surrogate, block) for block in ((grid - low) / (high - low)).split(1_024)]
+        parts = tuple(to_numpy(torch.cat(part)) for part in zip(*blocks, strict=True))  # type: ignore[assignment]
+    mean, std, freedom = parts
+    return RiskCurve(to_numpy(grid), centre + unit * mean, unit * std, evaluated, values, _freedom=freedom)
+
+
+def _positions(measure: Measure, count: int, seed: int) -> Tensor:
+    """(count, 1) places in [0, 1], evenly spread and unrelated to the order of the nodes.
+
+    Golden-ratio steps share no period with a Sobol sequence or with a few categories taken in turn.
+    """
+    steps = torch.arange(count, dtype=torch.float64, device="cpu")[:, None]
+    unit = (sobol(1, 1, seed + 1) + steps * (5**0.5 - 1) / 2) % 1
+    return (1.06 * unit - 0.03).clamp(0, 1)  # The ends have neighbours on one side only, so they get more.
+
+
+def _evaluate(risk: Callable, measure: Measure, node: Tensor, threshold: float) -> float:
+    theta = measure._theta(node)
+    value = as_tensor("the result of risk", risk(theta, threshold), None, finite=False)
+    if value.numel() != 1:
+        raise ValueError(f"risk must return one number, got shape {tuple(value.shape)}")
+    if not value.isfinite().all():
+        raise ValueError(f"risk returned {float(value)} at λ = {threshold:g} and θ = {theta}")
+    return float(value)
+
+
+def _fit(measure: Measure, nodes: Tensor, x: Tensor, y: Tensor) -> Surrogate:
+    """What a cubic in λ leaves unexplained shows which coordinates of θ matter."""
+    powers = torch.cat([(x - 0.5) ** degree for degree in range(4)], 1)
+    residuals = y - powers @ torch.linalg.lstsq(powers, y[:, None]).solution[:, 0]
+    kernel = JointKernel(theta_kernel(measure, nodes, residuals), np.zeros(1, dtype=int), reach=0.5)
+    kernel.fit(nodes[:_FITTING_ROWS], x[:_FITTING_ROWS], y[:_FITTING_ROWS], iterations=60)
+    return Surrogate(kernel, nodes, x, y)
+
+
+def _summarise(surrogate: Surrogate, grid: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean, standard deviation and degrees of freedom at places (T,) in [0, 1].
+
+    A risk varies more with θ where it is large, which a stationary kernel cannot know. So the variance at
+    each λ is scaled by the standardised leave-one-out errors near it.
+    """
+    mean, variance = surrogate.integrated(grid[:, None, None])
+    squares = surrogate.weights.square() / torch.cholesky_inverse(surrogate.factor).diagonal()
+    near = (-0.5 * ((grid[:, None] - surrogate.x[:, 0]) / _NEIGHBOURHOOD).square()).softmax(1)
+    freedom = (0.5 / near.square().sum(1)).clamp_min(3)
+    scale = (near @ squares).clamp_min(1) * (1 + 8 / len(squares))  # for the fitted hyperparameters
+    return mean[:, 0], (variance[:, 0, 0].clamp_min(0) * scale * freedom / (freedom - 2)).sqrt(), freedom
