@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pandas as pd
 
-from experiments.common import mean_and_error, options, publish
+from experiments.common import options, publish
 
 
 def simulate(rows: int, seed: int = 0) -> pd.DataFrame:
@@ -46,7 +46,7 @@ def run(folder: Path, *arguments: object) -> tuple[float, float]:
     return time.perf_counter() - start, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
 
 
-def measure(name: str, table: pd.DataFrame, labelled: int, model: str) -> dict:
+def measure(table: pd.DataFrame, labelled: int, model: str) -> dict:
     """Tune on the first rows of a table whose last column is the target, and predict the others."""
     target = table.columns[-1]
     with TemporaryDirectory() as temporary:
@@ -62,28 +62,41 @@ def measure(name: str, table: pd.DataFrame, labelled: int, model: str) -> dict:
         for text, y in zip(sets["set"], table[target][labelled:], strict=True)
     ]
     return {
+        "seconds": seconds,
+        "memory": memory,
+        "predict seconds": predict_seconds,
+        "coverage": np.mean(covered),
+        "size": sets["size"].mean(),
+    }
+
+
+def summarise(name: str, tables: list[pd.DataFrame], labelled: int, model: str) -> dict:
+    runs = pd.DataFrame([measure(table, labelled, model) for table in tables])
+    return {
         "table": name,
-        "labelled rows": f"{labelled:,}",
         "model": model,
-        "tune, s": f"{seconds:.0f}",
-        "tune, MB": f"{memory:,.0f}",
-        "new rows": f"{len(sets):,}",
-        "predict, s": f"{predict_seconds:.1f}",
-        "coverage": mean_and_error(covered),
-        "mean size": f"{sets['size'].mean():.3g}",
+        "labelled rows": f"{labelled:,}",
+        "new rows": f"{len(tables[0]) - labelled:,}",
+        "runs": len(runs),
+        "tune, s": f"{runs['seconds'].max():.0f}",
+        "tune, MB": f"{runs['memory'].max():,.0f}",
+        "predict, s": f"{runs['predict seconds'].max():.1f}",
+        "coverage": ", ".join(f"{coverage:.3f}" for coverage in runs["coverage"]),
+        "mean size": f"{runs['size'].mean():.3g}",
     }
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = options(__doc__, data=True)
+    parser = options(__doc__, repeats=4, data=True)
     parser.add_argument("--large", action="store_true", help="run only the table of 100,000 rows")
     args = parser.parse_args(argv)
     if args.large:
-        publish("cli_speed_large", [measure("simulated", simulate(120_000), 100_000, "auto")], args.write)
+        publish("cli_speed_large", [summarise("simulated", [simulate(120_000)], 100_000, "auto")], args.write)
         return
-    concrete = pd.read_csv(args.data / "concrete.csv").sample(frac=1, random_state=0)
-    rows = [measure("concrete", concrete, len(concrete) * 4 // 5, model) for model in ("bayes", "gp", "auto")]
-    rows.append(measure("simulated", simulate(3_000), 1_000, "auto"))
+    concrete = pd.read_csv(args.data / "concrete.csv")
+    shuffles = [concrete.sample(frac=1, random_state=seed) for seed in range(args.repeats)]
+    rows = [summarise("concrete", shuffles, len(concrete) * 4 // 5, model) for model in ("bayes", "gp")]
+    rows.append(summarise("simulated", [simulate(3_000)], 1_000, "auto"))
     publish("cli_speed", rows, args.write)
 
 

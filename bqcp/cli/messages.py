@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import click
 
+_WRONG_PATH = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError)
 _WORDING = {
     r"(?<=use )(model|task)='(\w+)'": r"--\1 \2",
     r"the hash of X was '\w+' and is now '\w+'": "the features have changed",
@@ -59,7 +60,7 @@ def plain_messages() -> Iterator[None]:
             raise  # click ends quietly
         except (ValueError, TypeError) as error:
             raise BadInput(_as_flags(str(error))) from error
-        except (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError) as error:
+        except _WRONG_PATH as error:
             raise BadInput(_describe(error)) from error
         except OSError as error:
             raise click.ClickException(_describe(error)) from error

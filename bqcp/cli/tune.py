@@ -45,8 +45,8 @@ _POOLS = 4  # a study records a trial as failed once it has killed two pools
 @click.option(
     "--timeout", type=click.FloatRange(0, min_open=True), metavar="SECONDS", help="End the search after this."
 )
-@click.option("--jobs", default=1, type=click.IntRange(1, 256), metavar="N", help="Evaluate in N processes.")
-@click.option("--scheduler", metavar="ADDRESS", help="Evaluate on this Dask cluster.")
+@click.option("--jobs", default=1, type=click.IntRange(1, 256), metavar="N", help="Work in N processes.")
+@click.option("--scheduler", metavar="ADDRESS", help="Work on this Dask cluster.")
 @options.seed_option
 @options.json_option
 @options.reading_options
@@ -65,8 +65,7 @@ def tune(
 ) -> None:
     """Fit a model to the table DATA, search for its smallest sets, and calibrate them on rows kept aside.
 
-    DIR receives the predictor, the study and report.html. Run the same command again to resume, or with
-    a larger --budget to search further.
+    DIR receives the predictor, the study and report.html. Run the same command again to resume.
     """
     from bqcp.cli.labelled import Roles, with_features
     from bqcp.cli.suspects import warn_of_suspects

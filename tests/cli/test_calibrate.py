@@ -1,5 +1,6 @@
 import io
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -169,3 +170,9 @@ def test_a_damaged_or_missing_predictor_gets_a_message(predict, tmp_path):
     assert "not a saved predictor" in predict("x\n1\n", status=2).stderr
     (tmp_path / "out" / "predictor.npz").write_bytes(b"PK")
     assert "cannot be loaded" in predict("x\n1\n", status=2).stderr
+
+
+def test_a_folder_in_the_first_format_still_reads_its_columns(run, write):
+    """Saved with --by site from "site;Fitted;y" and decimal commas, with errors of 1 to 19 at each site."""
+    folder = Path(__file__).parents[1] / "fixtures" / "cli_v1"
+    assert sets_of(run("predict", folder, write("fitted;site\n1.000;NORTH\n"))) == [[[982, 1018]]]

@@ -169,7 +169,7 @@ def test_a_dask_cluster_does_the_work(run, tmp_path, tuned):
     options = {"processes": False, "protocol": "tcp", "host": "127.0.0.1", "dashboard_address": None}
     with distributed.LocalCluster(n_workers=1, threads_per_worker=1, **options) as cluster:
         flags = ["--out", tmp_path, "--scheduler", cluster.scheduler_address, "--json"]
-        summary = json.loads(run("tune", tuned[0] / "t.csv", *QUICK, "--model", "bayes", *flags).stdout)
+        summary = json.loads(run("tune", tuned[0] / "t.csv", *QUICK, "--model", "auto", *flags).stdout)
         assert cluster.workers[0].state.executed_count > 0
     assert summary["failures"] == 0 and 0 < summary["size"] < 1.5
 
