@@ -28,12 +28,12 @@ def two_modes(count, rng):
     return X, rng.normal(means[mode], scales[mode])
 
 
-def smallest_size():
+def smallest_size(coverage=CONFIDENCE):
     """The least mean size at this coverage: cells of a fine grid, taken in order of true density."""
     x, (y, step) = np.linspace(-2, 2, 801)[1::2], np.linspace(-6, 6, 6_001, retstep=True)
     weights, means, scales = (part[:, :, None] for part in components(x))
     density = np.sort((weights * norm.pdf(y, means, scales)).sum(axis=1), axis=None)[::-1]
-    return np.searchsorted(np.cumsum(density) * step / len(x), CONFIDENCE) * step / len(x)
+    return np.searchsorted(np.cumsum(density) * step / len(x), coverage) * step / len(x)
 
 
 def measure(model, X, y, labelled, seed):
@@ -62,9 +62,12 @@ def main(argv=None):
     args = options(__doc__, repeats=5, data=True).parse_args(argv)
     generators = [np.random.default_rng(seed) for seed in range(args.repeats)]
     smallest = smallest_size()
-    truth = {"model": "true density", "mean size": f"{smallest:.2f}", "coverage": CONFIDENCE}
+    truth = [
+        {"model": "true density", "mean size": f"{smallest_size(coverage):.2f}", "coverage": coverage}
+        for coverage in (CONFIDENCE, 0.88)
+    ]
     rows = compare([two_modes(4_000, rng) for rng in generators], 2_000, smallest)
-    publish("densities_modes", [*rows, truth], args.write)
+    publish("densities_modes", rows + truth, args.write)
     for name in ("speed_flow", "concrete"):
         X, y = read_table(args.data, name)
         orders = [rng.permutation(len(y)) for rng in generators]
