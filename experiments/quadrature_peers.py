@@ -14,7 +14,7 @@ Estimate = tuple[float, float, float]  # the error, and the ends of the 95% inte
 
 
 def emukit_model(nodes: np.ndarray, values: np.ndarray, gaussian: bool):
-    """An RBF and a noise term fitted by maximum likelihood, with a lengthscale a coordinate up to eight of them."""
+    """An RBF, with up to eight lengthscales, and a noise term, fitted by maximum likelihood."""
     import GPy
     from emukit.model_wrappers.gpy_quadrature_wrappers import create_emukit_model_from_gpy_model
     from emukit.quadrature.measures import GaussianMeasure, LebesgueMeasure
