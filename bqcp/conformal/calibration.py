@@ -19,7 +19,7 @@ from bqcp.conformal.risk import is_controlled, no_threshold_holds, smallest_thre
 from bqcp.conformal.threshold import check_scores, check_weights, order_statistic, rows_needed, too_few_rows
 from bqcp.limits import check_limit
 
-__all__ = ["Calibration", "Guarantee", "calibrate"]
+__all__ = ["Calibration", "Guarantee", "calibrate", "fewest_rows", "tail_levels"]
 
 
 @dataclass(frozen=True)
@@ -121,11 +121,24 @@ def _per_label(values: float | Mapping | None, labels: list, default: float) -> 
     return np.array([*values.values(), default], dtype=np.float64)[positions(labels, values)]
 
 
-def _confidences(score: Score, guarantee: Guarantee, cells: _Cells) -> tuple[list, float | None]:
-    """The confidence of each tail, and the assurance of each."""
-    if not isinstance(score, TwoTailed) or cells.offsets is not None:
+def tail_levels(score: Any, guarantee: Guarantee, shared: bool) -> tuple[list, float | None]:
+    """The confidence of each threshold of a row, and the assurance of each.
+
+    Two tails have one each, unless a loss is controlled or one correction is `shared` among offsets.
+    """
+    if not isinstance(score, TwoTailed) or shared or guarantee.loss is not None:
         return [guarantee.confidence], guarantee.assurance
     return score.tail_confidences(guarantee.confidence), guarantee.assurance and (1 + guarantee.assurance) / 2
+
+
+def fewest_rows(score: Any, guarantee: Guarantee, shared: bool) -> int:
+    """The fewest calibration rows with which all of a row's thresholds can be finite."""
+    confidences, assurance = tail_levels(score, guarantee, shared)
+    return guarantee.rows_needed if len(confidences) == 1 else rows_needed(max(confidences), assurance)
+
+
+def _confidences(score: Score, guarantee: Guarantee, cells: _Cells) -> tuple[list, float | None]:
+    return tail_levels(score, guarantee, cells.offsets is not None)
 
 
 def _scores(score: Score, outputs: Outputs, y: np.ndarray, seed: int, cells: _Cells) -> np.ndarray:

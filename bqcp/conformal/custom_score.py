@@ -65,9 +65,14 @@ class CustomScore(Score):
 class CustomLabelScore(CustomScore, LabelScore):
     """Candidates are all the columns. The function sees a block's probabilities and the classes."""
 
-    def __init__(self, function: Callable, outputs: Outputs) -> None:
-        super().__init__(function)
-        self._classes, self._multilabel = outputs.labels, outputs.multilabel
+    _classes: np.ndarray
+    _multilabel: bool
+
+    def _for_classes_of(self, outputs: Outputs) -> Self:
+        """The classes come with each call: calibration rows may hold one that tuning rows lacked."""
+        score = copy.copy(self)
+        score._classes, score._multilabel = outputs.labels, outputs.multilabel
+        return score
 
     def _table(self, p: np.ndarray, seed: int) -> np.ndarray:
         outputs = Outputs(probabilities=p, classes=self._classes, multilabel=self._multilabel)

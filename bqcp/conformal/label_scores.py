@@ -4,7 +4,7 @@ from abc import abstractmethod
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy.special import expit, logit
@@ -25,14 +25,14 @@ class LabelScore(Score):
     def label_scores(self, outputs: Outputs, seed: int = 0) -> np.ndarray:
         """(n, K) scores of every label."""
         table = np.empty(self._output(outputs, "probabilities").shape)
-        for rows, p in self._blocks(outputs):
-            table[rows] = self._table(p, seed)
+        for score, rows, p in self._blocks(outputs):
+            table[rows] = score._table(p, seed)
         return table
 
     def scores(self, outputs: Outputs, y: np.ndarray, seed: int = 0) -> np.ndarray:
         scores = np.empty(len(y))
-        for rows, p in self._blocks(outputs):
-            scores[rows] = self._pick(p, y[rows], seed)
+        for score, rows, p in self._blocks(outputs):
+            scores[rows] = score._pick(p, y[rows], seed)
         return scores
 
     def sets(self, outputs: Outputs, thresholds: Any, seed: int = 0, allow_empty: bool = True) -> LabelSets:
@@ -40,25 +40,28 @@ class LabelScore(Score):
         limits = np.asarray(thresholds, dtype=np.float64)
         limits = limits if limits.ndim == 2 else limits.reshape(-1, 1)
         limits = np.broadcast_to(limits, (len(mask), limits.shape[1]))
-        for rows, p in self._blocks(outputs):
-            mask[rows] = self._mask(p, limits[rows], seed)
+        for score, rows, p in self._blocks(outputs):
+            mask[rows] = score._mask(p, limits[rows], seed)
             if not allow_empty:
                 empty = np.flatnonzero(~mask[rows].any(axis=1))
-                mask[rows.start + empty, self._best(p[empty], seed)] = True
+                mask[rows.start + empty, score._best(p[empty], seed)] = True
         return LabelSets(mask, outputs.labels, outputs.multilabel)
 
     def sizes(self, outputs: Outputs, thresholds: Any, seed: int = 0, allow_empty: bool = True) -> np.ndarray:
         sizes = np.empty((len(outputs), len(thresholds)))
-        for rows, p in self._blocks(outputs):
-            table = self._unordered(p, seed)
+        for score, rows, p in self._blocks(outputs):
+            table = score._unordered(p, seed)
             for column, threshold in enumerate(thresholds):
                 sizes[rows, column] = np.count_nonzero(table <= threshold, axis=1)
         return sizes if allow_empty else np.maximum(sizes, 1)
 
-    def _blocks(self, outputs: Outputs) -> Iterator[tuple[slice, np.ndarray]]:
-        probabilities = self._output(outputs, "probabilities")
+    def _blocks(self, outputs: Outputs) -> Iterator[tuple[Self, slice, np.ndarray]]:
+        probabilities, score = self._output(outputs, "probabilities"), self._for_classes_of(outputs)
         for rows in row_blocks(*probabilities.shape):
-            yield rows, np.ascontiguousarray(probabilities[rows], dtype=np.float64)
+            yield score, rows, np.ascontiguousarray(probabilities[rows], dtype=np.float64)
+
+    def _for_classes_of(self, outputs: Outputs) -> Self:
+        return self
 
     def _pick(self, p: np.ndarray, y: np.ndarray, seed: int) -> np.ndarray:
         table = self._table(p, seed)

@@ -42,7 +42,7 @@ def resolve_score(score: Any, outputs: Outputs) -> Score:
             )
         if outputs.probabilities is None:
             return CustomRegressionScore(score)
-        return CustomLabelScore(score, outputs)
+        return CustomLabelScore(score)
     if outputs.multilabel and isinstance(score, LAC):
         return Multilabel(temperature=score.temperature)
 

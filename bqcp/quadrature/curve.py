@@ -1,5 +1,7 @@
 """The risk curve: R(λ) averaged over θ, with a credible band, from one θ an evaluation."""
 
+import copy
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -82,8 +84,8 @@ def risk_curve(
     if not unit:
         parts = np.zeros(len(grid)), np.zeros(len(grid)), np.full(len(grid), budget - 1.0)
     else:
-        surrogate = _fit(measure, nodes, x, torch.from_numpy((values - centre) / unit))
-        blocks = [_summarise(surrogate, block) for block in ((grid - low) / (high - low)).split(1_024)]
+        surrogates = _fit(measure, nodes, x, torch.from_numpy((values - centre) / unit))
+        blocks = [_summarise(surrogates, block) for block in ((grid - low) / (high - low)).split(1_024)]
         parts = tuple(to_numpy(torch.cat(part)) for part in zip(*blocks, strict=True))  # type: ignore[assignment]
     mean, std, freedom = parts
     return RiskCurve(to_numpy(grid), centre + unit * mean, unit * std, evaluated, values, _freedom=freedom)
@@ -109,24 +111,35 @@ def _evaluate(risk: Callable, measure: Measure, node: Tensor, threshold: float) 
     return float(value)
 
 
-def _fit(measure: Measure, nodes: Tensor, x: Tensor, y: Tensor) -> Surrogate:
-    """What a cubic in λ leaves unexplained shows which coordinates of θ matter."""
+def _fit(measure: Measure, nodes: Tensor, x: Tensor, y: Tensor) -> list[Surrogate]:
+    """The GP at its fitted hyperparameters, and with half the lengthscale in λ, which is poorly determined.
+
+    What a cubic in λ leaves unexplained shows which coordinates of θ matter.
+    """
     powers = torch.cat([(x - 0.5) ** degree for degree in range(4)], 1)
     residuals = y - powers @ torch.linalg.lstsq(powers, y[:, None]).solution[:, 0]
     kernel = JointKernel(theta_kernel(measure, nodes, residuals), np.zeros(1, dtype=int), reach=0.5)
     kernel.fit(nodes[:_FITTING_ROWS], x[:_FITTING_ROWS], y[:_FITTING_ROWS], iterations=60)
-    return Surrogate(kernel, nodes, x, y)
+    rougher = copy.deepcopy(kernel)
+    rougher.log_lengthscale.data -= math.log(2)
+    return [Surrogate(each, nodes, x, y) for each in (kernel, rougher)]
 
 
-def _summarise(surrogate: Surrogate, grid: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _summarise(surrogates: list[Surrogate], grid: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The mean, standard deviation and degrees of freedom at places (T,) in [0, 1].
 
     A risk varies more with θ where it is large, which a stationary kernel cannot know. So the variance at
-    each λ is scaled by the standardised leave-one-out errors near it.
+    each λ is scaled by the standardised leave-one-out errors near it, and their jackknife is added, as is
+    the disagreement between the surrogates.
     """
-    mean, variance = surrogate.integrated(grid[:, None, None])
-    squares = surrogate.weights.square() / torch.cholesky_inverse(surrogate.factor).diagonal()
-    near = (-0.5 * ((grid[:, None] - surrogate.x[:, 0]) / _NEIGHBOURHOOD).square()).softmax(1)
+    fitted, rougher = surrogates
+    mean, variance = (part.flatten() for part in fitted.integrated(grid[:, None, None]))
+    other = rougher.integrated(grid[:, None, None])[0].flatten()
+    precision, kernel = torch.cholesky_inverse(fitted.factor), fitted.kernel
+    errors = fitted.weights / precision.diagonal()
+    influence = kernel.combine(kernel.knobs(grid[:, None], fitted.x), fitted.kernel_mean) @ precision
+    near = (-0.5 * ((grid[:, None] - fitted.x[:, 0]) / _NEIGHBOURHOOD).square()).softmax(1)
+    scale = (near @ (errors * fitted.weights)).clamp_min(1)
+    variance = variance.clamp_min(0) * scale + (influence * errors).square().sum(1) + (mean - other).square()
     freedom = (0.5 / near.square().sum(1)).clamp_min(3)
-    scale = (near @ squares).clamp_min(1) * (1 + 8 / len(squares))  # for the fitted hyperparameters
-    return mean[:, 0], (variance[:, 0, 0].clamp_min(0) * scale * freedom / (freedom - 2)).sqrt(), freedom
+    return (mean + other) / 2, (variance * freedom / (freedom - 2)).sqrt(), freedom

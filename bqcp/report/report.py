@@ -76,7 +76,8 @@ class Report:
         }
         if self.coverage_range is not None:
             low, high = self.coverage_range
-            lines["true coverage"] = f"{low:.3f} to {high:.3f}, for 90% of calibration samples of this size"
+            reach, share = (f"at least {low:.3f}", 95) if high == 1 else (f"{low:.3f} to {high:.3f}", 90)
+            lines["true coverage"] = f"{reach}, for {share}% of calibration samples of this size"
         return lines
 
     def to_state(self) -> dict[str, Any]:

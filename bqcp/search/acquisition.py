@@ -9,12 +9,16 @@ from botorch.acquisition.analytic import (
     LogExpectedImprovement,
     LogProbabilityOfFeasibility,
 )
+from torch import Tensor
 
 from bqcp.search.belief import Belief
+from bqcp.search.model import IntegratedModel
 from bqcp.search.space import Codes, Space
 
 GRID = 1_024  # a space with at most this many points is searched in full
 _RADIUS = 0.25  # of the box around the incumbent, in which most trials are chosen
+# The smallest sizes are the riskiest, so plain constrained improvement spends trials on long shots.
+_CAUTION = 3
 _SURE = 0.5  # standard deviations by which an incumbent must meet its constraints
 
 
@@ -33,13 +37,7 @@ def choose_params(
     found = bool((excess == 0).any())
     best = int(torch.where(excess == 0, mean[:, 0], torch.inf).argmin() if found else excess.argmin())
 
-    constraints = dict.fromkeys(range(1, model.num_outputs), (None, 0.0))
-    if not constraints:
-        acquisition = LogExpectedImprovement(model, mean[best, 0], maximize=False)
-    elif found:
-        acquisition = LogConstrainedExpectedImprovement(model, mean[best, 0], 0, constraints, maximize=False)
-    else:
-        acquisition = LogProbabilityOfFeasibility(model, constraints)
+    acquisition = _acquisition(model, mean[best, 0] if found else None)
 
     def score(codes: np.ndarray) -> np.ndarray:
         values = acquisition(problem.features(codes)[:, None]).numpy()
@@ -60,6 +58,18 @@ def choose_params(
         rivals = np.where((codes == tried[best]).all(axis=1), -np.inf, values)
         values = rivals if rivals.max() > -np.inf else values
     return (tuple(codes[values.argmax()].tolist()) if values.max() > -np.inf else None), tried[best]
+
+
+def _acquisition(model: IntegratedModel, incumbent: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """The log of expected improvement on the `incumbent` size times a power of the chance of feasibility."""
+    constraints = dict.fromkeys(range(1, model.num_outputs), (None, 0.0))
+    if not constraints:
+        return LogExpectedImprovement(model, incumbent, maximize=False)
+    feasibility = LogProbabilityOfFeasibility(model, constraints)
+    if incumbent is None:
+        return feasibility
+    improvement = LogConstrainedExpectedImprovement(model, incumbent, 0, constraints, maximize=False)
+    return lambda x: improvement(x) + (_CAUTION - 1) * feasibility(x)
 
 
 def _maximise(

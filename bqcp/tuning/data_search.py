@@ -35,7 +35,11 @@ def search_model(job: Job, runner: Runner, cache: Cache) -> Searched:
         for trial in study.trials
         if trial.state == "done" and trial.params == best.params
     }
-    held = fits.join(job, [fits.from_state(stored[fold]) for fold in sorted(stored)])
+    parts = [
+        fits.from_state(stored[fold]) if stored[fold] else job.hold_out(fold, best.params)
+        for fold in sorted(stored)
+    ]
+    held = fits.join(job, parts)
     model, _ = fits.fit_final(job, best.params, runner, cache)
     found = search_score(job, model, held, runner, storage=None)
     ratio = None if best.params == default else _default_ratio(study, default, best.size)
@@ -46,7 +50,7 @@ def search_score(job: Job, model: Any, held: HeldOut, runner: Runner, storage: A
     """Search the score's knobs on held-out outputs, which costs no fit."""
     objective = Objective(job.aim, job.sample(held))
     default = job.default_score(held, objective.sample)
-    space = job.recipe.knobs_of(default)
+    space = job.recipe.knobs_of(objective.knobs(default))
     start = within(space, score_params(default))
     study = Study(
         space,
@@ -77,7 +81,7 @@ def _evaluate_model(job: Job, fold: int, params: Params) -> Evaluation:
     held = job.hold_out(fold, params)
     objective = Objective(job.aim, job.sample(held))
     default = job.default_score(held, objective.sample)
-    space = job.recipe.knobs_of(default)
+    space = job.recipe.knobs_of(objective.knobs(default))
     candidates = [{}, *sobol_params(space, 6 * len(space), job.seed)]
     sizes = [objective.expected_size(with_params(default, knobs)) for knobs in candidates]
     return Evaluation(min(sizes), artifact=pack({"held": fits.to_state(held), "untuned": sizes[0]}))

@@ -1,6 +1,7 @@
 """The numbers of the report, from a finished search and its correction."""
 
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from bqcp.report.report import Report
 from bqcp.tuning import pictures
 from bqcp.tuning.correction import Corrected
 from bqcp.tuning.job import Job, Searched
-from bqcp.tuning.objective import Objective, Sample
+from bqcp.tuning.objective import Objective, Sample, weighted_mean
 from bqcp.tuning.recipe import describe_model
 
 
@@ -23,12 +24,15 @@ def describe(job: Job, risk: str, searched: Searched, corrected: Corrected) -> R
     final, calibration = Objective(job.aim, corrected.sample[kept]), corrected.calibration
     sample = final.sample
     sets = _sets(job, searched.score, calibration, sample)
-    size = untuned = _mean(sets.size, sample.weights)
+    size = untuned = weighted_mean(sets.size, sample.weights)
     if searched.default_ratio is not None:
         untuned = size * searched.default_ratio
     elif corrected.untuned is not calibration:
-        untuned = _mean(_sets(job, searched.default_score, corrected.untuned, sample).size, sample.weights)
+        untuned = weighted_mean(
+            _sets(job, searched.default_score, corrected.untuned, sample).size, sample.weights
+        )
     losses, trials = final.losses(sets, sample.targets)[0], searched.study.trials
+    above = _covers_more(searched, corrected, final)
     return Report(
         task=job.task,
         model=describe_model(searched.model),
@@ -45,9 +49,9 @@ def describe(job: Job, risk: str, searched: Searched, corrected: Corrected) -> R
         size=size,
         untuned_size=float(untuned),
         untuned_is_estimate=searched.default_ratio is not None,
-        coverage_range=_coverage_range(job, searched, corrected),
-        empty_share=_mean(sets.empty, sample.weights),
-        by_group=_by_group(final, calibration, sets, losses),
+        coverage_range=_coverage_range(job, corrected, above),
+        empty_share=weighted_mean(sets.empty, sample.weights),
+        by_group=_by_group(final, calibration, sets, losses, above),
         by_size=_by_size(final, sets, losses),
         notes=_notes(searched, corrected, sets, size > 1.005 * untuned),
         _pictures={
@@ -63,11 +67,6 @@ def _sets(job: Job, score: Score, calibration: Calibration, sample: Sample) -> S
     with warnings.catch_warnings(action="ignore"):
         thresholds = calibration.thresholds_for(sample.outputs, sample.groups, weights)
     return score.sets(sample.outputs, thresholds, job.seed, job.aim.allow_empty)
-
-
-def _mean(values: np.ndarray, weights: np.ndarray) -> float:
-    counted = weights > 0
-    return float(np.average(values[counted], weights=weights[counted])) if counted.any() else np.nan
 
 
 def _storable(value: Any) -> Any:
@@ -99,18 +98,40 @@ def _guarantee(job: Job) -> str:
     return f"{text}, with {'posterior ' * is_credible}probability {assurance:g}"
 
 
-def _coverage_range(job: Job, searched: Searched, corrected: Corrected) -> tuple[float, float] | None:
+def _coverage_range(job: Job, corrected: Corrected, above: np.ndarray) -> tuple[float, float] | None:
     """Coverage follows a beta law when one rank of the calibration scores sets the threshold."""
     guarantee, calibration = job.aim.guarantee, corrected.calibration
     several = (calibration.by is not None and not job.aim.pooled) or calibration.table.shape[1] > 1
     if guarantee.loss is not None or calibration.weighted is not None or several:
         return None
-    low, high = _rank_range(job.aim.guarantee, len(corrected.rows))
-    return low, 1.0 if _was_widened(searched, corrected) else high
+    return _rank_range(guarantee, len(corrected.rows), bool(above.any()))
 
 
-def _rank_range(guarantee: Any, count: int) -> tuple[float, float]:
-    return coverage_range(count, conformal_rank(count, guarantee.confidence, guarantee.assurance))
+def _rank_range(guarantee: Any, count: int, above: bool) -> tuple[float, float]:
+    low, high = coverage_range(count, conformal_rank(count, guarantee.confidence, guarantee.assurance))
+    return low, 1.0 if above else high
+
+
+def _covers_more(searched: Searched, corrected: Corrected, final: Objective) -> np.ndarray:
+    """(P,) whether each part's coverage can be far above its rank's, which then bounds it below only.
+
+    It is so if the threshold was widened or is infinite, if scores tie at it, or if empty sets were filled.
+    """
+    found, score, sample = corrected.calibration.thresholds, searched.score, final.sample
+    thresholds = np.array([found] if final.labels is None else [found[label] for label in final.labels])
+    above = np.isinf(thresholds) | (corrected.widened & np.isin(thresholds, searched.thresholds))
+    scores = final.scores(score)[0]
+    ties = np.array(
+        [
+            np.isclose(scores[rows], t, 1e-9, 0).sum()
+            for rows, t in zip(final.members, thresholds, strict=True)
+        ]
+    )
+    above |= (ties.sum() if final.aim.pooled else ties) > 1
+    if not final.aim.allow_empty:
+        unfilled = Objective(replace(final.aim, allow_empty=True), sample).sets(score, thresholds)
+        above |= np.array([unfilled.empty[rows].any() for rows in final.members])
+    return above
 
 
 def _was_widened(searched: Searched, corrected: Corrected) -> bool:
@@ -119,20 +140,22 @@ def _was_widened(searched: Searched, corrected: Corrected) -> bool:
 
 def _outcome(final: Objective, sets: Sets, losses: np.ndarray, rows: np.ndarray) -> dict[str, float]:
     weights = final.sample.weights[rows]
-    loss = _mean(losses[rows], weights)
+    loss = weighted_mean(losses[rows], weights)
     outcome = {"coverage": 1 - loss} if final.aim.guarantee.loss is None else {"loss": loss}
-    return {"size": _mean(sets.size[rows], weights), **outcome}
+    return {"size": weighted_mean(sets.size[rows], weights), **outcome}
 
 
-def _by_group(final: Objective, calibration: Calibration, sets: Sets, losses: np.ndarray) -> list[dict]:
+def _by_group(
+    final: Objective, calibration: Calibration, sets: Sets, losses: np.ndarray, above: np.ndarray
+) -> list[dict]:
     table, guarantee = [], final.aim.guarantee
     has_range = guarantee.loss is None and calibration.weighted is None and calibration.table.shape[1] == 1
     counts, thresholds = calibration.counts, calibration.thresholds
-    for label, rows in zip(final.labels or [], final.members, strict=False):
+    for label, rows, more in zip(final.labels or [], final.members, above.tolist(), strict=False):
         line = {"group": _storable(label), "rows": counts[label], "threshold": thresholds[label]}
         line |= _outcome(final, sets, losses, rows)
         if has_range and not final.aim.pooled:
-            line["true_coverage_from"], line["true_coverage_to"] = _rank_range(guarantee, counts[label])
+            line["true_coverage_from"], line["true_coverage_to"] = _rank_range(guarantee, counts[label], more)
         table.append(line)
     return table
 
@@ -156,6 +179,8 @@ def _notes(searched: Searched, corrected: Corrected, sets: Sets, grew: bool) -> 
         notes.append(
             "A threshold is infinite, so its sets are full: this guarantee needs more calibration rows."
         )
+    elif corrected.calibration.weighted is not None and np.isposinf(sets.size).any():
+        notes.append("Rows of a large weight get full sets: too few calibration rows weigh as much.")
     if _was_widened(searched, corrected):
         notes.append("The searched threshold was the larger and is kept, so coverage is higher than needed.")
     if grew:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from bqcp.conformal.density import NormalMixture
 from bqcp.conformal.outputs import Outputs, concatenate
 from bqcp.models.adapt import complete_outputs, with_classes
 from bqcp.models.builtin import model_from_state, model_name, model_to_state
@@ -34,7 +35,7 @@ def fit_final(job: Job, params: Params, runner: Runner, cache: Cache) -> tuple[A
 
 
 def hold_out_default(job: Job, runner: Runner, cache: Cache) -> HeldOut:
-    """The default model's outputs on as many folds as the score's knobs can use and the budget allows."""
+    """The default model's outputs on as many folds as the search can use and the budget allows."""
     held: dict[int, HeldOut] = {}
 
     def keep(fold: int, part: HeldOut) -> None:
@@ -52,7 +53,8 @@ def hold_out_default(job: Job, runner: Runner, cache: Cache) -> HeldOut:
                 keep(0, job.hold_out(0, {}))
             first = next(iter(held.values()))
             missing = [fold for fold in wanted if fold not in held]
-            if job.constraint == "worst" or job.recipe.knobs_of(job.default_score(first, job.sample(first))):
+            knobs = job.recipe.knobs_of(job.default_score(first, job.sample(first)).knobs)
+            if knobs or job.constraint == "worst" or job.aim.pooled:
                 for fold in (fold for fold in missing if runner.seconds_left):
                     if runner.executor is None:
                         keep(fold, job.hold_out(fold, {}))
@@ -79,7 +81,10 @@ def join(job: Job, parts: list[HeldOut]) -> HeldOut:
     return HeldOut(positions[kept], concatenate([part.outputs for part in parts])[kept], parts[0].score_name)
 
 
-def to_state(held: HeldOut) -> dict[str, Any]:
+def to_state(held: HeldOut) -> dict[str, Any] | None:
+    """None for a density that is code. Only a model that is kept as it is has one, so no fit is lost."""
+    if not isinstance(held.outputs.density, NormalMixture | None):
+        return None
     return {"positions": held.positions, "outputs": held.outputs.to_state(), "score": held.score_name}
 
 

@@ -96,7 +96,8 @@ class Job:
         """The held-out rows with their true targets, or with simulated ones."""
         rows = self.rows[held.positions]
         targets = encode_targets(rows.y, held.outputs)[None] if targets is None else targets
-        return Sample(held.outputs, targets, rows.groups, self.rows.importance()[held.positions])
+        weights = self.rows.importance()[held.positions]  # rows that all weigh nothing still rank candidates
+        return Sample(held.outputs, targets, rows.groups, weights if weights.any() else np.ones(len(rows)))
 
     def default_score(self, held: HeldOut, sample: Sample) -> Score:
         return self.recipe.default_score(held.score_name, held.outputs).anchored(

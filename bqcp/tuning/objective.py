@@ -2,14 +2,16 @@
 
 import warnings
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 from scipy import stats
 
-from bqcp.conformal.calibration import Guarantee, calibrate
+from bqcp.conformal.calibration import Guarantee, calibrate, tail_levels
+from bqcp.conformal.interval_scores import TwoTailed
 from bqcp.conformal.label_scores import LabelScore
 from bqcp.conformal.labels import factorize, plain, rows_by_code
-from bqcp.conformal.nested import Score
+from bqcp.conformal.nested import Knobs, Score
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.sets import Sets
 from bqcp.conformal.threshold import conformal_rank
@@ -43,6 +45,12 @@ class Sample:
         return Sample(self.outputs[rows], self.targets[:, rows], groups, self.weights[rows])
 
 
+def weighted_mean(values: np.ndarray, weights: np.ndarray) -> float:
+    """A row of no weight counts for nothing, even if its value is infinite. NaN if no row counts."""
+    counted = weights > 0
+    return float(np.average(values[counted], weights=weights[counted])) if counted.any() else np.nan
+
+
 class Objective:
     """Each of P parts (the groups, the classes, or all rows as one) has its own threshold."""
 
@@ -67,7 +75,35 @@ class Objective:
 
         One order statistic of a hundred scores is too noisy to rank candidates by.
         """
+        confidences, assurance = tail_levels(score, self.aim.guarantee, self.aim.pooled)
+        if isinstance(score, TwoTailed) and len(confidences) > 1:
+            scores = np.stack([score.tail_scores(self.sample.outputs, y) for y in self.sample.targets])
+            tails = [
+                self._quantiles(scores[..., tail], self._levels(_SMOOTHING, confidence, assurance), weights)
+                for tail, confidence in enumerate(confidences)
+            ]
+            return float(self.sizes(score, np.stack(tails, axis=-1), weights).mean())
         return float(self.sizes(score, self._solve(score, _SMOOTHING, weights), weights).mean())
+
+    def knobs(self, score: Score) -> Knobs:
+        """The score's ranges, without the shares that leave one of two tails too few calibration rows."""
+        confidences, assurance = tail_levels(score, self.aim.guarantee, self.aim.pooled)
+        if len(confidences) == 1 or not score.knobs:
+            return score.knobs
+
+        def least_share(rows: np.ndarray) -> np.ndarray:
+            misses = 1 / (rows + 1) if assurance is None else 1 - (1 - assurance) ** (1 / rows)
+            return misses / self.aim.guarantee.target
+
+        counts = self._counts()
+        counts = counts[least_share(counts) <= 0.5 + 1e-9]  # the others get full sets whatever the share
+        if self.parts > 1:  # a group's count is luck
+            counts = np.maximum(counts - 3 * np.sqrt(counts), 1)
+        if np.ptp(self.sample.weights):  # a heavy row takes up more of a tail
+            counts = counts * self.sample.weights.mean() / self.sample.weights.max()
+        least = least_share(counts).max(initial=0) + 1e-6
+        low, high, _ = score.knobs["lower_share"]
+        return {"lower_share": (max(low, least), min(high, 1 - least), False)} if least < 0.5 else {}
 
     def thresholds(self, score: Score) -> np.ndarray:
         """(P,) what these rows say that the calibration will find."""
@@ -86,19 +122,12 @@ class Objective:
     def excess(self, score: Score, thresholds: np.ndarray) -> np.ndarray:
         """(S, n) how far each score is above its part's one of (P,) thresholds."""
         own = thresholds[self._part_of(self.sample.targets)]
-        return np.subtract(self.scores(score), own, out=np.full(own.shape, -np.inf), where=own < np.inf)
+        scores = self.scores(score)
+        return np.subtract(scores, own, out=np.where(scores <= own, -np.inf, np.inf), where=np.isfinite(own))
 
     def quantiles(self, score: Score, levels: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
         """(P, T) quantiles of each part's scores at (P, T) levels; infinite for a part with no rows."""
-        scores = self.scores(score)
-        flat = np.broadcast_to(self.sample.weights if weights is None else weights, scores.shape).ravel()
-        found = np.full(levels.shape, np.inf)
-        for part, members in enumerate(self.members):
-            if flat[members].any():
-                found[part] = np.quantile(
-                    scores.ravel()[members], levels[part], weights=flat[members], method="inverted_cdf"
-                )
-        return found
+        return self._quantiles(self.scores(score), levels, weights)
 
     def sets(self, score: Score, thresholds: np.ndarray) -> Sets:
         """The sets at (P,) thresholds."""
@@ -106,7 +135,7 @@ class Objective:
         return score.sets(self.sample.outputs, by_row, self.aim.guarantee.seed, self.aim.allow_empty)
 
     def sizes(self, score: Score, thresholds: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
-        """(T,) mean sizes at (P, T) thresholds."""
+        """(T,) mean sizes at (P, T) thresholds, or at (P, T, 2) for two tails."""
         weights = self.sample.weights if weights is None else weights
         sizes = np.empty((len(weights), thresholds.shape[1]))
         if self.aim.per_class:
@@ -133,21 +162,37 @@ class Objective:
         """(P,) the true risk that calibration will aim for. An assurance puts it below the stated one."""
         guarantee = self.aim.guarantee
         if guarantee.loss is None:
-            plain_rank = guarantee.assurance is None
-            return np.full(self.parts, guarantee.target) if plain_rank else 1 - self._coverages()
+            if guarantee.assurance is None:
+                return np.full(self.parts, guarantee.target)
+            return 1 - self._coverages(guarantee.confidence, guarantee.assurance)
         if self._loss_targets is None:
             self._loss_targets = self._rehearse(score)
         return self._loss_targets
 
     def _solve(self, score: Score, luck: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
         """(P, T) thresholds, at T quantiles of the sampling error of the coverage. With a loss, T is 1."""
-        if self.aim.guarantee.loss is not None:
+        guarantee = self.aim.guarantee
+        if guarantee.loss is not None:
             return self._bisect(score, weights)[:, None]
-        coverage = self._coverages()[:, None]
+        return self.quantiles(score, self._levels(luck, guarantee.confidence, guarantee.assurance), weights)
+
+    def _quantiles(self, scores: np.ndarray, levels: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+        flat = np.broadcast_to(self.sample.weights if weights is None else weights, scores.shape).ravel()
+        values, found = scores.ravel(), np.full(levels.shape, np.inf)
+        for part, members in enumerate(self.members):
+            if flat[members].any():
+                found[part] = np.quantile(
+                    values[members], levels[part], weights=flat[members], method="inverted_cdf"
+                )
+        return found
+
+    def _levels(self, luck: np.ndarray, confidence: float | Fraction, assurance: float | None) -> np.ndarray:
+        """(P, T) coverages on these rows, at T quantiles of their sampling error."""
+        coverage = self._coverages(confidence, assurance)[:, None]
         rows = np.maximum([len(members) for members in self.members], 1)
         count = (1 / (1 / self._counts() + 1 / rows))[:, None] + 1
         spread = stats.beta.ppf(luck, coverage * count, (1 - coverage) * count)
-        return self.quantiles(score, spread if len(luck) > 1 else coverage, weights)
+        return spread if len(luck) > 1 else coverage
 
     def _counts(self) -> np.ndarray:
         """(P,) the calibration rows behind each threshold, judged by the parts' shares here."""
@@ -155,15 +200,17 @@ class Objective:
         shares = np.ones(self.parts) if self.aim.pooled else shares / shares.sum()
         return np.maximum(np.round(self.aim.calibration_count * shares), 1)
 
-    def _coverages(self) -> np.ndarray:
+    def _coverages(self, confidence: float | Fraction, assurance: float | None) -> np.ndarray:
         """(P,) expected coverages. A part too small for a finite threshold aims at its stated confidence."""
-        confidence, assurance = self.aim.guarantee.confidence, self.aim.guarantee.assurance
         counts, index = np.unique(self._counts().astype(int), return_inverse=True)
         ranks = np.array([conformal_rank(n, confidence, assurance) for n in counts.tolist()])
-        return np.where(ranks > counts, confidence, ranks / (counts + 1))[index]
+        return np.where(ranks > counts, float(confidence), ranks / (counts + 1))[index]
 
     def _rehearse(self, score: Score) -> np.ndarray:
-        """The risk left by calibrating on these rows, repeated or thinned to the calibration count."""
+        """The risk left by calibrating on these rows, repeated or thinned to the calibration count.
+
+        A part too small for a finite threshold aims at its stated risk.
+        """
         order = np.random.default_rng(self.aim.guarantee.seed).permutation(len(self._groups))
         sample = self.sample[np.resize(order, min(self.aim.calibration_count, _MOST_RESAMPLED))]
         groups = None if self.aim.pooled else sample.groups
@@ -180,7 +227,8 @@ class Objective:
         thresholds = [
             found.get(label, np.inf) if isinstance(found, dict) else found for label in self.labels or [0]
         ]
-        return self.risks(self.sets(score, np.array(thresholds)), self.sample.targets)
+        risks = self.risks(self.sets(score, np.array(thresholds)), self.sample.targets)
+        return np.where(np.isposinf(thresholds), self.aim.guarantee.target, risks)
 
     def _bisect(self, score: Score, weights: np.ndarray | None) -> np.ndarray:
         """(P,) the smallest of some hundred scores at which each part's mean loss meets its target."""

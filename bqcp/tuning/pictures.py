@@ -10,7 +10,7 @@ from bqcp.conformal.nested import Score
 from bqcp.conformal.sets import IntervalSets, LabelSets, Sets
 from bqcp.search.study import Study
 from bqcp.tuning.job import Job, Searched
-from bqcp.tuning.objective import Objective, Sample
+from bqcp.tuning.objective import Objective, Sample, weighted_mean
 
 _POINTS, _ROWS_SHOWN = 31, 200
 
@@ -59,7 +59,7 @@ def _risks(objective: Objective, score: Score, origin: np.ndarray, grid: np.ndar
         losses = (excess > shift for shift in grid)
     else:
         losses = (objective.losses(objective.sets(score, origin + shift), sample.targets) for shift in grid)
-    return np.array([np.average(each.mean(axis=0), weights=sample.weights) for each in losses])
+    return np.array([weighted_mean(each.mean(axis=0), sample.weights) for each in losses])
 
 
 def progress(study: Study, chosen: float) -> dict[str, Any]:

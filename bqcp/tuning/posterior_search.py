@@ -12,7 +12,7 @@ from bqcp.search.space import Real
 from bqcp.search.study import Study
 from bqcp.storage.fingerprint import fingerprint
 from bqcp.tuning.job import HeldOut, Job, Searched
-from bqcp.tuning.objective import Objective
+from bqcp.tuning.objective import Objective, weighted_mean
 from bqcp.tuning.recipe import Params, score_params, with_params, within
 from bqcp.tuning.runner import Runner
 
@@ -35,7 +35,7 @@ def search_posterior(job: Job, model: Any, held: HeldOut, runner: Runner, storag
     names = [f"tail_{part}" for part in range(objective.parts)] if apart else ["tail"]
     evaluate = _Evaluate(model, job.rows[held.positions].X, objective, default, names, targets, job.seed)
 
-    knobs = job.recipe.knobs_of(default)
+    knobs = job.recipe.knobs_of(objective.knobs(default))
     first = evaluate.tails(objective.thresholds(default), default) if job.aim.guarantee.loss else targets
     first = np.clip(first if apart else [first.min()], 1e-3, 0.9)
     reach = 50 if job.constraint == "worst" else 2.5
@@ -95,7 +95,7 @@ class _Evaluate:
         risks = self.objective.risks(sets, simulate(outputs, rng))
         if len(self.names) == 1:
             risks = np.max(risks - self.targets) + self.targets.min()
-        return float(np.average(sets.size, weights=sample.weights)), risks
+        return weighted_mean(sets.size, sample.weights), risks
 
     def thresholds(self, score: Score, params: Params) -> np.ndarray:
         tails = np.broadcast_to([params[name] for name in self.names], self.objective.parts)

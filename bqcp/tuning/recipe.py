@@ -12,7 +12,7 @@ from sklearn.base import clone
 from sklearn.pipeline import Pipeline
 
 from bqcp.checks import check_option, take_rows, to_numpy
-from bqcp.conformal.nested import Score
+from bqcp.conformal.nested import Knobs, Score
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.scores import CLASS_SCORES, REGRESSION_SCORES, make_score, resolve_score
 from bqcp.models.adapt import GIVEN, is_frozen, model_task
@@ -78,10 +78,11 @@ class Recipe:
     def default_score(self, name: str | None, outputs: Outputs) -> Score:
         return resolve_score(name or "auto" if isinstance(self.score, str) else self.score, outputs)
 
-    def knobs_of(self, score: Score) -> dict[str, Dimension]:
+    def knobs_of(self, own: Knobs) -> dict[str, Dimension]:
+        """The space of the score, which has these ranges of its own."""
         if self.score_space is not None:
             return self.score_space
-        return {SCORE_PREFIX + name: Real(*bounds) for name, bounds in score.knobs.items()}
+        return {SCORE_PREFIX + name: Real(*bounds) for name, bounds in own.items()}
 
     def _with_checked_score(self, task: str) -> "Recipe":
         """Keys for the score must be checked before any fit, so they settle what "auto" means."""
@@ -132,6 +133,8 @@ def is_builder(model: Any) -> bool:
 def describe_model(model: Any) -> str:
     if isinstance(model, str):
         return model
+    if isinstance(model, tuple | list):
+        return " and ".join(map(describe_model, model))
     return model_name(model) or type(model).__name__
 
 

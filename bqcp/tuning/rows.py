@@ -13,12 +13,15 @@ from bqcp.checks import check_count, check_probability, count_rows, name_rows, t
 from bqcp.conformal.calibration import Guarantee
 from bqcp.conformal.labels import as_labels, factorize
 from bqcp.conformal.targets import check_targets
-from bqcp.conformal.threshold import check_weights, conformal_rank, rows_needed
+from bqcp.conformal.threshold import check_weights, conformal_rank
 from bqcp.limits import check_limit
 
 FOLDS = 5
 CALIBRATION = -1  # stands in place of a fold
 _ENOUGH = 10_000  # calibration rows past which a marginal threshold barely moves
+# The split needs a random stream of its own. On that of `default_rng(seed)`, it would undo a user's shuffle
+# with the same seed, and calibrate on the first rows of their sorted table.
+_STREAM = int.from_bytes(b"bqcp")
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,9 @@ class Rows:
             raise ValueError(f"X has {count:,} rows but y has {len(targets):,}")
         if task == "multilabel":
             targets = pd.DataFrame(targets.astype(int), columns=getattr(y, "columns", None))
+        elif task == "classification" and targets.dtype == object:  # such as the intervals of `pandas.cut`
+            codes, labels = factorize("y", targets)
+            targets = pd.Series(labels).to_numpy()[codes]
         if groups is not None:
             groups = as_labels("by", groups, count)
             check_limit("groups", len(pd.unique(groups)))
@@ -77,7 +83,9 @@ def check_table(X: Any) -> Any:
     return X
 
 
-def calibration_count(units: int, size: Any, share: float, guarantee: Guarantee, grouped: bool) -> int:
+def calibration_count(
+    units: int, size: Any, share: float, guarantee: Guarantee, needed: int, grouped: bool
+) -> int:
     """How many rows or clusters to set aside. It depends on their number alone, never on their values."""
     if units < 3:
         raise ValueError(f"tune needs at least 3 rows or clusters, and in practice dozens; got {units}")
@@ -92,11 +100,10 @@ def calibration_count(units: int, size: Any, share: float, guarantee: Guarantee,
             )
         return count
     count = min(math.ceil(share * units), units if grouped else _ENOUGH, units - 2)
+    if count < needed <= min(3 * units // 4, units - 2):
+        return needed
     if guarantee.loss is not None:
         return count
-    needed = rows_needed(guarantee.confidence, guarantee.assurance)
-    if count < needed <= 3 * units // 4:
-        return needed
     # The rank is rounded up, which costs size. A few rows more can make it come out even.
     nearby = range(count, min(count + min(count // 10, 100), units - 2) + 1)
     return min(nearby, key=lambda n: conformal_rank(n, guarantee.confidence, guarantee.assurance) / (n + 1))
@@ -104,6 +111,6 @@ def calibration_count(units: int, size: Any, share: float, guarantee: Guarantee,
 
 def assign_folds(rows: Rows, calibration: int, seed: int) -> np.ndarray:
     """(n,) the fold of each row, or CALIBRATION. Uniform, unstratified, and whole clusters together."""
-    place = np.random.default_rng([seed, 0]).permutation(rows.units) - calibration
+    place = np.random.default_rng([seed, _STREAM]).permutation(rows.units) - calibration
     folds = np.where(place < 0, CALIBRATION, place % FOLDS).astype(np.int8)
     return folds if rows.clusters is None else folds[rows.clusters]

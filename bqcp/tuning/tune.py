@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from bqcp.checks import check_count, check_option
-from bqcp.conformal.calibration import Guarantee
+from bqcp.conformal.calibration import Guarantee, fewest_rows
 from bqcp.conformal.outputs import Outputs
-from bqcp.conformal.targets import encode_targets
+from bqcp.conformal.scores import SCORES, make_score
+from bqcp.conformal.targets import check_targets, encode_targets
 from bqcp.models.adapt import is_frozen, model_outputs
 from bqcp.models.builtin import model_name
 from bqcp.models.encoding import typed_table
@@ -101,7 +102,7 @@ def tune(
     check_option("risk", risk, ("data", "posterior"))
     check_option("constraint", constraint, ("mean", "worst"))
     check_option("correction", correction, ("exact", "widen"))
-    X = check_table(X)
+    X, as_given = check_table(X), X
     task = infer_task(model, X, y, conformity_score, task)
     recipe = Recipe.check(model, conformity_score, space, task, seed)
     per_class = _check_combination(recipe, task, guarantee, risk, by, pooled, weights, allow_empty)
@@ -110,7 +111,9 @@ def tune(
         rows = replace(rows, X=typed_table(X))
     given = _frozen_outputs(recipe, rows, task, confidence)
     share = 0.25 if given is None else 0.5 if risk == "data" else 0.75
-    count = calibration_count(rows.units, calibration_size, share, guarantee, by is not None)
+    is_named = isinstance(recipe.score, str) and recipe.score in SCORES
+    needed = fewest_rows(make_score(recipe.score) if is_named else recipe.score, guarantee, pooled)
+    count = calibration_count(rows.units, calibration_size, share, guarantee, needed, by is not None)
 
     settings = {
         "task": task,
@@ -126,6 +129,10 @@ def tune(
         folds = assign_folds(rows, count, seed)
         cache.put("folds", lambda: folds)
     tuning, calibration = np.flatnonzero(folds != CALIBRATION), np.flatnonzero(folds == CALIBRATION)
+    if rows.weights is not None and not rows.weights[calibration].any():
+        raise ValueError(
+            f"weights are zero in all {len(calibration):,} calibration rows; leave out the rows of no weight"
+        )
 
     aim = Aim(guarantee, _effective(count, rows[tuning].weights), per_class, pooled, allow_empty)
     job = Job(recipe, rows[tuning], folds[tuning], task, aim, constraint, seed)
@@ -152,6 +159,9 @@ def tune(
         classes=outputs.classes,
         task=task,
     )
+    predictor._had_quantiles = outputs.lower is not None
+    if not is_frozen(searched.model):  # so that calibrating on these rows again is noticed
+        predictor._fitted_on = fingerprint([as_given, check_targets(y, task)])
     predictor.study, predictor.report = searched.study, describe(job, risk, searched, corrected)
     return predictor
 
@@ -246,4 +256,7 @@ def _identity(recipe: Recipe, rows: Rows, given: Outputs | None, guarantee: Guar
 
 def _effective(count: int, weights: np.ndarray | None) -> int:
     """Unequal weights make calibration rows count for fewer."""
-    return count if weights is None else max(1, round(count * weights.mean() ** 2 / np.mean(weights**2)))
+    if weights is None or not weights.any():
+        return count
+    relative = weights / weights.max()
+    return max(1, round(count * relative.mean() ** 2 / np.mean(relative**2)))

@@ -1,0 +1,53 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from scipy.special import ndtr
+from scipy.stats import binom
+
+from bqcp import Gaussian, Indices, risk_curve
+
+GRID = np.linspace(0.5, 3, 6)
+TRUTH = 2 * ndtr(-GRID / np.sqrt(1.25))
+MEASURE = Gaussian([0, 0], 0.25)
+
+
+def miss(theta, threshold):
+    return ndtr(theta[0] - threshold) + ndtr(-theta[0] - threshold)
+
+
+def test_the_band_holds_at_each_threshold_and_is_narrow():
+    curves = [risk_curve(miss, MEASURE, GRID, budget=40, seed=seed) for seed in range(20)]
+    low, high = np.array([curve.interval(0.95) for curve in curves]).transpose(1, 0, 2)
+    assert ((low <= TRUTH) & (high >= TRUTH)).sum(0).min() >= binom.ppf(0.001, 20, 0.95)
+    assert np.median(high - low) < 0.03
+
+
+def test_a_model_with_hundreds_of_parameters_gives_its_measure():
+    model, calls = SimpleNamespace(theta_measure=lambda: Gaussian(np.zeros(200), 0.25)), []
+    curve = risk_curve(lambda *pair: calls.append(pair) or miss(*pair), model, GRID)
+    assert len(calls) == 64 and all(0.5 <= threshold <= 3 for _, threshold in calls)
+    assert curve.mean == pytest.approx(TRUTH, abs=0.03)
+    assert curve.plot().axes[0].lines[0].get_ydata() == pytest.approx(curve.mean)
+
+
+def test_folds_are_averaged_and_a_constant_is_exact():
+    curve = risk_curve(lambda fold, threshold: fold / 10 + 1 / threshold, Indices(4), GRID)
+    assert curve.mean == pytest.approx(0.15 + 1 / GRID, abs=0.01)
+    assert np.array(risk_curve(lambda *_: 0.1, MEASURE, GRID).interval()) == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"risk": lambda *_: np.nan}, "returned nan at λ"),
+        ({"risk": lambda *_: [1, 2]}, "one number"),
+        ({"thresholds": [1, 1]}, "two different values"),
+        ({"thresholds": [1, np.inf]}, "thresholds has NaN or infinite"),
+        ({"budget": 5_000}, "past the limit"),
+        ({"measure": object()}, "measure must be"),
+    ],
+)
+def test_bad_input_is_named(arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        risk_curve(**({"risk": miss, "measure": MEASURE, "thresholds": GRID} | arguments))
