@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from pyro.infer import MCMC, NUTS
 from pyro.infer.autoguide import init_to_value
+from pyro.ops.stats import effective_sample_size
 from sklearn.datasets import load_breast_cancer, load_diabetes
 from sklearn.linear_model import LassoCV
 from sklearn.model_selection import train_test_split
@@ -122,9 +123,9 @@ def against_nuts(draws):
         ours = sample(X, y, c, draws)[0]
         torch.manual_seed(0)
         start = {site: values.mean(dim=0) for site, values in ours.items()}
-        kernel = NUTS(
-            pyro_model(c), full_mass=True, max_tree_depth=5, init_strategy=init_to_value(values=start)
-        )
+        # 200 warm-up draws are too few for a dense mass matrix over the logistic model's 32 parameters.
+        shape = {"max_tree_depth": 7} if c is None else {"max_tree_depth": 5, "full_mass": True}
+        kernel = NUTS(pyro_model(c), init_strategy=init_to_value(values=start), **shape)
         mcmc = MCMC(kernel, num_samples=400, warmup_steps=200, disable_progbar=True)
         mcmc.run(torch.tensor(X[0]), torch.tensor(y[0], dtype=torch.float64))
         first, second = (
@@ -132,12 +133,14 @@ def against_nuts(draws):
         )
         gaps = np.abs(first.mean(axis=0) - second.mean(axis=0)) / second.std(axis=0)
         ratios = first.std(axis=0) / second.std(axis=0)
+        effective = effective_sample_size(torch.tensor(second)[None])
         rows.append(
             {
                 "data": name,
                 "gap between means, in posterior sd: median": f"{np.median(gaps):.2f}",
                 "largest": f"{gaps.max():.2f}",
                 "ratio of sds": f"{ratios.min():.2f} to {ratios.max():.2f}",
+                "least effective draws of NUTS": f"{effective.min():.0f}",
             }
         )
     return rows

@@ -1,0 +1,56 @@
+"""Run every experiment, each in its own process and one at a time, since some are timed."""
+
+import os
+import subprocess
+import sys
+
+from experiments.common import options
+
+SELF_CONTAINED = [
+    "picture",
+    "whole_path",
+    "search",
+    "search_folds",
+    "search_speed",
+    "quadrature",
+    "quadrature_families",
+    "quadrature_posterior",
+    "quadrature_speed",
+    "conformal_bayes --nuts",
+    "calibration_speed",
+    "labelling_speed",
+]
+ON_TABLES = [
+    "published",
+    "densities",
+    "set_size",
+    "tuning_fits",
+    "costly_model",
+    "labelling_validity",
+    "labelling_sizes",
+    "labelling_target",
+    "labelling_designs",
+    "cli_speed",
+    "cli_speed --large",
+]
+ALL_CORES = {"cli_speed", "costly_model"}  # the others use small matrices, which are faster on one thread
+
+
+def main():
+    args = options(__doc__, data=True).parse_args()
+    if not args.data.is_dir():
+        sys.exit(f"{args.data} is not a folder; docs/benchmarks.md lists the tables that it needs")
+    commands = [line.split() for line in SELF_CONTAINED]
+    commands += [[*line.split(), "--data", str(args.data)] for line in ON_TABLES]
+    failed = []
+    for name, *flags in commands:
+        print(f"== {name}", *flags, flush=True)
+        threads = {} if name in ALL_CORES else {"OMP_NUM_THREADS": "1"}
+        command = [sys.executable, "-m", f"experiments.{name}", *flags, *["--write"] * args.write]
+        if subprocess.run(command, env=os.environ | threads).returncode:
+            failed.append(name)
+    sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()
