@@ -45,6 +45,10 @@ class Guarantee:
             return
         if not callable(self.loss):
             check_option("loss, if not a function,", self.loss, ["false_negative_rate"])
+            if self.max_loss < 1:
+                raise ValueError(
+                    f"a false-negative rate can reach 1, so max_loss cannot be {self.max_loss:g}"
+                )
         check_risk(self.target, self.max_loss)
 
     @property
@@ -81,4 +85,4 @@ class Guarantee:
         missed = (y & ~sets.mask).sum(axis=1)
         if self.loss is None:
             return (missed > 0).astype(np.float64)
-        return check_losses(missed / np.maximum(y.sum(axis=1), 1), self.max_loss)
+        return missed / np.maximum(y.sum(axis=1), 1)

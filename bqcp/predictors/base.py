@@ -130,8 +130,8 @@ class ConformalPredictor(BaseEstimator):
         score = resolve_score(self._score_choice(model), outputs)
         if self._is_fitted_on(X, y, task):
             warnings.warn(
-                "these are the rows that the model was fitted on, so the sets will be too small and have no "
-                "guarantee; conformalize on other rows, or use method='cv+'",
+                "these are the rows that the model was fitted on, or the score tuned on, so the sets will be "
+                "too small and have no guarantee; conformalize on other rows, or use method='cv+'",
                 stacklevel=2,
             )
         if clusters is not None:
@@ -275,7 +275,7 @@ class ConformalPredictor(BaseEstimator):
         return self.model if isinstance(self._method, CrossPlus) else getattr(self, "model_", self.model)
 
     def _is_fitted_on(self, X: Any, y: Any, task: str) -> bool | None:
-        """Whether `fit` had these very rows; None if the model was fitted elsewhere."""
+        """Whether `fit` or `tune` had these very rows; None if the model was fitted elsewhere."""
         if self._fitted_on is None:
             return None
         return self._fitted_on == fingerprint([X, check_targets(y, task)])

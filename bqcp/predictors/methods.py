@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
+from sklearn.base import clone
 from sklearn.model_selection import KFold
 
 from bqcp.checks import check_count, take_rows
@@ -20,6 +21,7 @@ from bqcp.conformal.splits import one_per_cluster
 from bqcp.conformal.targets import check_targets, encode_targets
 from bqcp.conformal.threshold import check_scores, conformal_rank, too_few_rows
 from bqcp.models.adapt import fit_model, is_frozen, with_classes
+from bqcp.models.builtin import model_name
 from bqcp.predictors.arguments import table_length
 
 if TYPE_CHECKING:
@@ -62,10 +64,12 @@ class CrossPlus:
                 seed=seed,
                 confidence=predictor.confidence,
             )
-            want = predictor._score_name(model) if score is None else score.name
+            # A fitted "auto" picks its score by its rows, which the other folds are about to score.
+            chooser = clone(model) if model_name(model) else model
+            want = predictor._score_name(chooser) if score is None else score.name
             outputs = predictor._ask(model, take_rows(X, scored), task, want)
             outputs = outputs if classes is None else with_classes(outputs, classes)
-            score = score or resolve_score(predictor._score_choice(model), outputs)
+            score = score or resolve_score(predictor._score_choice(chooser), outputs)
             models.append(model)
             held_out.append(
                 np.sort(check_scores(score.scores(outputs, encode_targets(y[scored], outputs), seed)))
@@ -129,7 +133,7 @@ class FullBayes:
             raise TypeError(
                 f"method='full' needs posterior draws, as a PyroPosterior has; got {type(model).__name__}"
             )
-        if predictor._is_fitted_on(X, y, predictor._task_of(y)) is False:
+        if not is_frozen(model) and predictor._is_fitted_on(X, y, predictor._task_of(y)) is False:
             raise ValueError("method='full' needs the very rows that the model was fitted on")
         targets, likelihoods = encode_targets(y, outputs), model.likelihoods(X)
         if not likelihoods.exact:

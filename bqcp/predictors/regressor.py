@@ -21,7 +21,7 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor):
         confidence: the coverage wanted, on average over calibration sets.
         assurance: if given, the probability that this calibration's own coverage reaches `confidence`.
         seed: for fits, folds, the row drawn from each cluster, and randomised scores.
-        allow_empty: if False, an empty set is replaced by the point prediction.
+        allow_empty: if False, an empty set is replaced by its best-scoring point.
         loss: `loss(sets, y) -> (n,)`, to control in place of coverage. It must not rise as sets grow.
         max_risk: the bound on the mean loss.
         max_loss: the largest loss that a row can have.

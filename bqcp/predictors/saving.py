@@ -118,7 +118,7 @@ def _to_state(predictor: ConformalPredictor) -> dict[str, Any]:
         "calibration": (method or predictor.calibration_).to_state(),
         "fitted_on": predictor._fitted_on,
         "had_quantiles": predictor._had_quantiles,
-        "report": None if predictor.report is None else predictor.report.to_state(),
+        "report": None if predictor.report is None else predictor.report._to_state(),
         "notes": predictor._notes,
     }
 
@@ -155,7 +155,7 @@ def _from_state(state: dict[str, Any], model: Any, function: Any, loss: Any) -> 
     if state["report"] is not None:
         from bqcp.report.report import Report
 
-        predictor.report = Report.from_state(state["report"])
+        predictor.report = Report._from_state(state["report"])
     return predictor
 
 

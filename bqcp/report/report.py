@@ -27,7 +27,7 @@ class Report:
     size: float
     untuned_size: float
     untuned_is_estimate: bool  # the default model was only ever fitted on folds
-    coverage_range: tuple[float, float] | None  # holds the true coverage with probability 0.9
+    coverage_range: tuple[float, float] | None  # holds the true coverage with probability 0.9 or more
     empty_share: float
     by_group: list[dict[str, Any]]
     by_size: list[dict[str, Any]]
@@ -80,7 +80,7 @@ class Report:
             lines["true coverage"] = f"{reach}, for {share}% of calibration samples of this size"
         return lines
 
-    def to_state(self) -> dict[str, Any]:
+    def _to_state(self) -> dict[str, Any]:
         state = asdict(self)
         for name in ("searched_threshold", "threshold"):
             if isinstance(state[name], dict):  # labels need not be text
@@ -88,7 +88,7 @@ class Report:
         return state
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> "Report":
+    def _from_state(cls, state: dict[str, Any]) -> "Report":
         state = dict(state)
         for name in ("searched_threshold", "threshold"):
             if isinstance(state[name], list):

@@ -31,7 +31,7 @@ def search_model(job: Job, runner: Runner, cache: Cache) -> Searched:
     runner.optimize("Searching", study, partial(_evaluate_model, job), runner.budget)
     best = study.best
     stored = {
-        trial.theta: _artifact(study, trial.number)["held"]
+        int(trial.theta): _artifact(study, trial.number)["held"]
         for trial in study.trials
         if trial.state == "done" and trial.params == best.params
     }
@@ -52,6 +52,7 @@ def search_score(job: Job, model: Any, held: HeldOut, runner: Runner, storage: A
     default = job.default_score(held, objective.sample)
     space = job.recipe.knobs_of(objective.knobs(default))
     start = within(space, score_params(default))
+    objective.risk_targets(default)  # fixed by the first score asked about, which a resumed study would skip
     study = Study(
         space,
         Indices(1),

@@ -128,6 +128,7 @@ def _covers_more(searched: Searched, corrected: Corrected, final: Objective) -> 
         ]
     )
     above |= (ties.sum() if final.aim.pooled else ties) > 1
+    above |= np.isin(thresholds, searched.objective.scores(score))  # a tie too rare to show twice here
     if not final.aim.allow_empty:
         unfilled = Objective(replace(final.aim, allow_empty=True), sample).sets(score, thresholds)
         above |= np.array([unfilled.empty[rows].any() for rows in final.members])

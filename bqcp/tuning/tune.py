@@ -27,7 +27,7 @@ from bqcp.tuning.data_search import search_model, search_score
 from bqcp.tuning.describe import describe
 from bqcp.tuning.job import HeldOut, Job, Searched, list_classes
 from bqcp.tuning.objective import Aim
-from bqcp.tuning.recipe import Recipe, check_score_keys, infer_task
+from bqcp.tuning.recipe import Recipe, check_score_keys, describe_model, infer_task
 from bqcp.tuning.rows import CALIBRATION, Rows, assign_folds, calibration_count, check_table
 from bqcp.tuning.runner import Runner
 
@@ -160,7 +160,8 @@ def tune(
         task=task,
     )
     predictor._had_quantiles = outputs.lower is not None
-    if not is_frozen(searched.model):  # so that calibrating on these rows again is noticed
+    if not is_frozen(searched.model) or searched.score != searched.default_score:
+        # So that calibrating on these rows again is noticed.
         predictor._fitted_on = fingerprint([as_given, check_targets(y, task)])
     predictor.study, predictor.report = searched.study, describe(job, risk, searched, corrected)
     return predictor
@@ -216,8 +217,13 @@ def _check_combination(
         if not isinstance(value, bool | np.bool_):
             raise TypeError(f"{name} must be True or False, got {value!r}")
     per_class = isinstance(by, str)
-    if per_class and (by != "class" or task != "classification"):
+    if per_class and (by != "class" or task == "regression"):
         raise ValueError(f"by must hold one group a row, such as X[{by!r}], or be 'class' for classification")
+    if per_class and task == "multilabel":
+        raise ValueError(
+            "tune cannot aim at each label's recall: tune with loss='false_negative_rate', or call "
+            "conformalize(X, y, by='class') on other rows"
+        )
     if per_class and callable(guarantee.loss) and not pooled:
         raise ValueError("a loss cannot be controlled by class, since it depends on the whole set")
     if weights is not None and (guarantee.assurance is not None or guarantee.loss is not None):
@@ -225,9 +231,11 @@ def _check_combination(
     if pooled and by is None:
         raise ValueError("pooled=True shifts the thresholds of groups or classes, so it needs by")
     if risk == "posterior":
-        if not hasattr(recipe.build({}), "theta_measure"):
+        if not hasattr(model := recipe.build({}), "theta_measure"):
+            able = "'bayes', 'gp' or 'mixture'" if task == "regression" else "or 'bayes'"
             raise ValueError(
-                "risk='posterior' needs a PyroPosterior or a Bayesian built-in model; use risk='data'"
+                f"for {task}, risk='posterior' needs a PyroPosterior, {able}: {describe_model(model)!r} has "
+                "no posterior to simulate these targets from; use risk='data'"
             )
         if recipe.model_space:
             raise ValueError(

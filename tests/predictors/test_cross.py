@@ -125,3 +125,9 @@ def test_what_has_no_guarantee_is_refused(settings, options, message):
     predictor = ConformalRegressor(**{"model": LinearRegression(), **settings})
     with pytest.raises(ValueError, match=message):
         predictor.conformalize(X, Y, method="cv+", **options)
+
+
+def test_no_folds_rows_choose_the_score(monkeypatch):
+    monkeypatch.setattr("bqcp.models.stack.shape._is_gain", lambda gains: True)
+    predictor = ConformalRegressor("auto").conformalize(X[:60], Y[:60], method="cv+", folds=2)
+    assert predictor.model_[0].default_score == "density" and predictor.score_.name == "normalized"

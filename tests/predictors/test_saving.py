@@ -31,7 +31,7 @@ def contents(folder):
 
 def with_report_and_study(text):
     predictor = simple()
-    predictor.report = SimpleNamespace(html=lambda: text, to_state=lambda: None)
+    predictor.report = SimpleNamespace(html=lambda: text, _to_state=lambda: None)
     predictor.study = SimpleNamespace(_path=None, _snapshot=text.encode)
     return predictor
 

@@ -156,3 +156,57 @@ def test_changing_the_calibration_rows_changes_only_the_threshold(model):
     assert one.report.searched_threshold == other.report.searched_threshold
     np.testing.assert_array_equal(one.predict(X), other.predict(X))
     assert one.threshold_ < other.threshold_
+
+
+def test_each_class_is_covered_at_its_rank_after_its_score_is_tuned():
+    rng, gaps = np.random.default_rng(0), []
+
+    def rows(n):
+        logits = rng.normal(size=(n, 3))
+        return 3 * logits + [2, 0, -2], (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
+
+    X_test, y_test = rows(6000)
+    for seed in range(25):
+        predictor = bqcp.tune("logits", *rows(90), by="class", confidence=0.7, budget=1, seed=seed)
+        covered = predictor.predict_set(X_test).contains(y_test)
+        counts = np.array([line["rows"] for line in predictor.report.by_group])
+        nominal = np.ceil(0.7 * (counts + 1) - 1e-9) / (counts + 1)
+        gaps.append([covered[y_test == label].mean() for label in range(3)] - nominal)
+    assert (np.abs(np.mean(gaps, axis=0)) < 3 * stats.sem(gaps)).all()
+
+
+def test_each_of_two_tails_misses_its_tuned_share():
+    gaps, shares = [], []
+    for seed in range(25):
+        y = np.random.default_rng(seed).exponential(size=200)
+        predictor = bqcp.tune(
+            "precomputed", np.ones(200), y, conformity_score="two_tailed", confidence=0.7, budget=1, seed=seed
+        )
+        share, cells = predictor.score_.lower_share, predictor.report.calibration_rows + 1
+        low, high = predictor.predict_interval([1.0])[0]
+        nominal = np.floor(0.3 * np.array([share, 1 - share]) * cells + 1e-9) / cells
+        gaps.append([stats.expon.cdf(low), stats.expon.sf(high)] - nominal)
+        shares.append(share)
+    assert (np.abs(np.mean(gaps, axis=0)) < 3 * stats.sem(gaps)).all()
+    assert np.mean(shares) < 0.35
+
+
+def test_widening_covers_more_and_stays_in_the_reported_range():
+    coverages, inside = [], []
+    for seed in range(60):
+        y = np.random.default_rng(seed).normal(size=300)
+        options = {"confidence": 0.6, "calibration_size": 4, "correction": "widen", "seed": seed}
+        predictor = bqcp.tune("precomputed", np.zeros(300), y, **options)
+        coverages.append(normal_coverage(predictor, np.zeros(1), 0, 1)[0])
+        low, high = predictor.report.coverage_range
+        inside.append(low <= coverages[-1] <= high)
+    assert np.mean(coverages) > 0.6 + 3 * stats.sem(coverages) and min(coverages) > 0.5
+    assert np.mean(inside) >= 0.9
+
+
+def test_calibrating_again_on_the_rows_that_tuned_the_score_warns():
+    rng = np.random.default_rng(0)
+    outputs, y = pd.DataFrame({"prediction": 0.0, "scale": rng.lognormal(size=300)}), rng.normal(size=300)
+    predictor = bqcp.tune("precomputed", outputs, y, budget=1)
+    with pytest.warns(UserWarning, match="score tuned on"):
+        predictor.conformalize(outputs, y)
