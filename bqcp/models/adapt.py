@@ -114,7 +114,7 @@ def is_frozen(model: Any) -> bool:
         return model in GIVEN
     if _is_pair(model):
         return all(map(is_frozen, model))
-    if isinstance(model, FrozenEstimator) or getattr(model, "frozen", False) is True:
+    if isinstance(model, FrozenEstimator):
         return True
     predicts = any(hasattr(model, name) for name in ("predict", "predict_proba", "predict_outputs"))
     return predicts and not hasattr(model, "fit")

@@ -86,6 +86,10 @@ class DrawMixture:
         least = np.minimum(np.take_along_axis(spacing, unlike, axis=1)[:, :, None], np.abs(points) / 4)
         steps = _power_of_two(np.maximum(np.minimum(gaps[:, :, :-1], gaps[:, :, 1:]), least))
         points = (np.round(points / steps) * steps).reshape(len(self), -1)
+        # A knot just past a bound of the support: a search from a heavy tail's span would overshoot it.
+        ends = np.column_stack([points.min(axis=1), points.max(axis=1)])
+        beyond = ends + 4 * spacing.max(axis=1, keepdims=True) * [-1, 1]
+        points = np.hstack([points, np.where(self.log_prob(beyond) == -np.inf, beyond, ends)])
         return np.take_along_axis(points, _distinct(points), axis=1)
 
     def _middles_and_widths(self) -> tuple[np.ndarray, np.ndarray]:

@@ -15,6 +15,10 @@ _ARGUMENTS = {td.AffineTransform: ("loc", "scale"), td.PowerTransform: ("exponen
 _PLAIN = (td.ExpTransform, td.SigmoidTransform, td.SoftplusTransform, td.TanhTransform)
 
 
+class Refusal(ValueError):
+    """A fault in the model or the draws, whose message needs no further context."""
+
+
 @dataclass(frozen=True)
 class Family:
     """A base distribution pushed through transforms. Its parameters are the base's, then each transform's."""
@@ -73,7 +77,7 @@ def take_apart(distribution: Any, rows: int) -> tuple[Family | None, list[Tensor
     """For classes, None and one (rows, K) table of logits. Otherwise (rows, C) weights, then parameters."""
     shape = distribution.batch_shape + distribution.event_shape
     if [size for size in shape if size != 1] not in ([], [rows]):
-        raise ValueError(
+        raise Refusal(
             f"the observed site has shape {tuple(shape)} for {rows} rows, but needs one number a row; a mean "
             "of shape (rows, 1) inside a plate over rows needs .squeeze(-1) or .to_event(1)"
         )
@@ -84,7 +88,7 @@ def take_apart(distribution: Any, rows: int) -> tuple[Family | None, list[Tensor
     if isinstance(inner, td.Categorical):
         return None, [inner.logits.reshape(-1, inner.logits.shape[-1]).expand(rows, -1)]
     if inner.support.is_discrete:
-        raise ValueError(
+        raise Refusal(
             f"the observed site is a {type(inner).__name__}, but must be continuous, Bernoulli or "
             "Categorical; for counts up to K, observe Categorical(logits=counts.log_prob(k)) over k = 0 … K"
         )
@@ -105,7 +109,7 @@ def take_apart(distribution: Any, rows: int) -> tuple[Family | None, list[Tensor
             break
     names = tuple(name for name in inner.arg_constraints if name != "probs")
     if not names or inner.event_shape:
-        raise ValueError(
+        raise Refusal(
             f"a {type(inner).__name__} likelihood is not supported: it must treat each row on its own, "
             "and be built from the parameters in its arg_constraints"
         )
@@ -129,7 +133,7 @@ def _flatten(transforms: Sequence[Any]) -> Iterator[tuple[Any, bool]]:
             forward = td.SoftplusTransform()
         if type(forward) not in (*_ARGUMENTS, *_PLAIN):
             known = ", ".join(kind.__name__ for kind in (*_ARGUMENTS, *_PLAIN))
-            raise ValueError(f"the likelihood uses a {type(forward).__name__}; supported are {known}")
+            raise Refusal(f"the likelihood uses a {type(forward).__name__}; supported are {known}")
         yield forward, inverted
 
 

@@ -43,8 +43,6 @@ class PyroPosterior:
         seed: for the draws of a guide, and of latents that have a value for each row.
     """
 
-    frozen = True
-
     def __init__(
         self, model: Callable, posterior: Any, *, site: str = "obs", max_draws: int = 256, seed: int = 0
     ) -> None:

@@ -10,11 +10,7 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from bqcp.models.families import unwrap
-
-
-class Refusal(ValueError):
-    """A fault in the model or the draws, whose message needs no further context."""
+from bqcp.models.families import Refusal, unwrap
 
 
 class NeedsRows(Exception):

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bqcp.models.families import Family, take_apart
-from bqcp.models.pyro_handlers import Fixed, NeedsRows, Refusal, ToSite, prior_quantile, site_shape
+from bqcp.models.families import Family, Refusal, take_apart
+from bqcp.models.pyro_handlers import Fixed, NeedsRows, ToSite, prior_quantile, site_shape
 from bqcp.models.pyro_state import isolated
 
 _CELLS = 2**17  # draws × rows in one mapped pass; a hidden layer multiplies this by its width

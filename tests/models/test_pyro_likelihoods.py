@@ -90,6 +90,26 @@ def test_densities_samples_and_sets_agree_with_scipy_on_a_fine_grid(name):
     np.testing.assert_allclose(hits, (expected * inside).sum(axis=1) * 1e-3, atol=4 * np.sqrt(0.25 / 2_000))
 
 
+@pytest.mark.parametrize(
+    ("likelihood", "bound", "side"),
+    [
+        (dist.HalfCauchy, 0.0, 0),
+        (lambda m: dist.Pareto(torch.full_like(m, 1.3), m / 2), 1.3, 0),
+        (
+            lambda m: dist.TransformedDistribution(dist.HalfCauchy(m), [transforms.AffineTransform(5, -1)]),
+            5,
+            1,
+        ),
+    ],
+)
+def test_a_set_ends_at_the_bound_of_a_heavy_tailed_likelihood(likelihood, bound, side):
+    outputs = bqcp.PyroPosterior(Model(likelihood), {"a": A}).predict_outputs(X)
+    score = bqcp.make_score("density")
+    sets = score.sets(outputs, 6.0)
+    np.testing.assert_allclose(sets.hull()[:, side], bound, atol=1e-7)
+    np.testing.assert_allclose(score.sizes(outputs, [6.0])[:, 0], sets.size, rtol=0.3)
+
+
 def far_spike(m):
     choice = dist.Categorical(torch.tensor([0.99, 0.01], dtype=m.dtype))
     scales = torch.tensor([1.0, 1e-5], dtype=m.dtype)
@@ -122,5 +142,5 @@ def test_a_likelihood_that_ties_rows_together_is_refused():
         a = pyro.sample("a", dist.LogNormal(0.0, 1.0))
         pyro.sample("obs", dist.MultivariateNormal(X[:, 0], a * torch.eye(len(X), dtype=X.dtype)), obs=y)
 
-    with pytest.raises(ValueError, match="each row on its own"):
+    with pytest.raises(ValueError, match=r"^a MultivariateNormal .* each row on its own"):
         bqcp.PyroPosterior(model, {"a": A}).predict_outputs(X)
