@@ -121,10 +121,12 @@ def _refuse_repeats(names: pd.Index) -> None:
 
 def _calendar(dates: np.ndarray) -> np.ndarray:
     """(n,) dates -> (n, 6): the time, the weekday, and the phases of the year and of the day."""
-    days = (dates - np.datetime64(0, "s")) / np.timedelta64(1, "D")
-    year, day = 2 * np.pi * days / 365.2425, 2 * np.pi * (days % 1)
+    seconds = (dates - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+    days = seconds / 86_400
+    year, day = 2 * np.pi * days / 365.2425, 2 * np.pi * (seconds % 86_400 / 86_400)
     weekday = (np.floor(days) + 3) % 7
-    return np.column_stack([days, weekday, np.sin(year), np.cos(year), np.sin(day), np.cos(day)])
+    hour = np.round([np.sin(day), np.cos(day)], 12)  # or standardising would blow up the error in sin(π)
+    return np.column_stack([days, weekday, np.sin(year), np.cos(year), *hour])
 
 
 def _fit_category(column: pd.Series, width: int) -> dict:

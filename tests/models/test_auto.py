@@ -199,3 +199,14 @@ def test_the_seed_decides_the_fit_and_the_targets_units_do_not():
 def test_bad_input_is_refused(task, rows, y, message):
     with pytest.raises(ValueError, match=message):
         AutoModel(task).fit(np.zeros((rows, 1)), y)
+
+
+@pytest.mark.parametrize("levels", [(1, 1), (4, 2)])
+def test_held_out_outputs_do_not_betray_the_target_where_rows_repeat(levels):
+    rng = np.random.default_rng(1)
+    X, noise = rng.integers(levels, size=(2_600, 2)), rng.normal(size=2_600)
+    y, truth = X[:, 0] * (1 + X[:, 1]) + noise, -0.5 * (noise**2 + np.log(2 * np.pi))
+    model = AutoModel().fit(X[:600], y[:600])
+    assert model.held_out_outputs().density.log_prob(y[:600, None]).mean() < truth[:600].mean() + 0.05
+    assert model.predict_outputs(X[600:]).density.log_prob(y[600:, None]).mean() > truth[600:].mean() - 0.05
+    assert model.default_score == "normalized"

@@ -138,3 +138,10 @@ def test_lists_sparse_matrices_and_tensors_are_read_like_arrays():
 def test_what_is_not_a_table_is_refused(X, message):
     with pytest.raises((ValueError, TypeError), match=message):
         TableEncoder().fit(X)
+
+
+@pytest.mark.parametrize(("start", "step"), [("2024-01-01", "12h"), ("2014-01-01 09:30", "24h")])
+def test_rounding_in_the_time_of_day_is_not_taken_for_a_signal(start, step):
+    encoder = TableEncoder().fit(pd.DataFrame({"at": pd.date_range(start, periods=700, freq=step)}))
+    other_hour = pd.DataFrame({"at": [pd.Timestamp(start) + pd.Timedelta("100D 6h")]})
+    assert np.abs(encoder.dense(other_hour)).max() < 3

@@ -18,7 +18,7 @@ class Networks:
 
     def predict(self, X: np.ndarray) -> np.ndarray:
         """(n, 1) predictions, or (n, K) logits: the mean over the networks."""
-        return sum(_forward(layers, X) for layers in self.layers) / len(self.layers)
+        return np.mean([_forward(layers, X) for layers in self.layers], axis=0)
 
 
 def _forward(layers: list, X: np.ndarray) -> np.ndarray:

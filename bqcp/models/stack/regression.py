@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 
 from bqcp.conformal.outputs import Outputs
 from bqcp.models.stack.forest import Forest, fit_forest
@@ -15,6 +16,7 @@ from bqcp.models.stack.shape import Shape, fit_shape
 from bqcp.models.stack.warp import Warp, choose_warp, tame
 
 _NORMAL = np.sqrt(np.pi / 2)  # a normal error's standard deviation over its mean size
+_TWINS = 50  # equal rows; averaging smaller groups made sets larger on some tables and smaller on others
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +61,17 @@ def _signals(doubts: np.ndarray, misses: np.ndarray, slope: np.ndarray) -> np.nd
     return np.column_stack([np.ones(len(slope)), slope, slope * misses[:, 0], slope[:, None] * doubts])
 
 
+def _share_among_twins(values: np.ndarray, X: np.ndarray) -> np.ndarray:
+    """(n, s) held-out values, averaged within each large group of equal rows.
+
+    Among equal rows they differ only by which targets were left out, so they would betray a row's own.
+    """
+    groups = pd.factorize(pd.util.hash_pandas_object(pd.DataFrame(X), index=False))[0]
+    counts = np.bincount(groups)[groups, None]
+    sums = np.column_stack([np.bincount(groups, column)[groups] for column in values.T])
+    return np.where(counts >= _TWINS, sums / counts, values)
+
+
 def fit_regression(rows: Rows, executor: Executor | None) -> tuple[RegressionStack, Outputs]:
     """The stack and its held-out outputs. `rows.y` is in the target's own units."""
     rows = replace(rows, y=tame(rows.y))
@@ -74,7 +87,8 @@ def fit_regression(rows: Rows, executor: Executor | None) -> tuple[RegressionSta
 
     warped, doubts = _blend([held_out[name] for name in names], weights)
     prediction, slope = warp.inverse(warped)
-    inputs = np.column_stack([rows.X, warped, doubts])
+    summary = _share_among_twins(np.column_stack([warped, doubts]), rows.X)
+    inputs, doubts = np.column_stack([rows.X, summary]), summary[:, 1:]
     sizes = np.abs(learned.y - warped)
     sizes = np.minimum(sizes, np.quantile(sizes, 0.99)) / (sizes.mean() + 1e-12)
     leaf = max(int(np.sqrt(len(rows)) / 3), 5)

@@ -46,7 +46,8 @@ class Shape:
 
     @classmethod
     def from_state(cls, state: dict) -> Self:
-        return cls(**state | {"forest": state["forest"] and Forest(**state["forest"])})
+        parts: dict = {"forest": state["forest"] and Forest(**state["forest"])}
+        return cls(**state | parts)
 
 
 def fit_shape(rows: Rows, prediction: np.ndarray, scale: np.ndarray) -> tuple[Shape, NormalMixture]:
