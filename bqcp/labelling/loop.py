@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 class ActiveCalibrator:
     """Calibrate a predictor with labels that are bought as needed.
 
-    With the predictor's assurance (0.95 if None), every threshold that the loop ever gives has the
+    With the predictor's assurance (0.95 if None), every threshold that the loop ever certifies has the
     predictor's coverage or risk on new rows from the pool's source, however often it is looked at. That
     needs independent rows from one source, which the model was neither fitted nor tuned on.
 

@@ -53,6 +53,27 @@ def test_active_draws_keep_the_guarantee_for_new_rows_when_they_use_up_the_pool(
     assert 0.1 < np.mean(false) < 0.2 + 3 * np.sqrt(0.2 * 0.8 / runs)
 
 
+def test_active_draws_keep_the_guarantee_when_batches_delays_and_skips_follow_the_labels():
+    terms, runs, false, active = Terms(0.1, 0.2, 3000, 400), 300, [], []
+    for seed in range(runs):
+        hint, noise = np.random.default_rng([seed, 7]).normal(size=(2, terms.pool))
+        scores = ndtr(0.95 * hint + 0.31 * noise)
+        scores[scores > 0.98] = np.nan  # the hardest rows are skipped
+        sampler = Sampler(terms, lambda rows, _, hint=hint: expit(5 * hint[rows]), seed)
+        draws, answered, batch = Draws.none(), 0, 50
+        while sampler.room(draws):
+            known = draws[:answered]
+            new = sampler.draw(batch, draws, Evidence(known, scores[known.row]))
+            hits = scores[new.row] <= EDGE
+            answered = len(draws) + np.append(hits, False).argmin()  # a miss waits for the next batch
+            draws, batch = draws + new, 90 if hits[-5:].all() else 15
+        evidence = Evidence(draws, scores[draws.row])
+        false.append(Referee(terms).certified_after(evidence, np.array([EDGE]))[0] != NEVER)
+        active.append((draws.weight != 1).mean())
+    assert np.mean(active) > 0.5
+    assert 0.1 < np.mean(false) < 0.2 + 3 * np.sqrt(0.2 * 0.8 / runs)
+
+
 def test_the_pools_certificate_holds_for_the_pool_and_not_for_new_rows():
     terms, runs, false = Terms(0.1, 0.1, 220, 200, pool_only=True), 150, []
     for seed in range(runs):
