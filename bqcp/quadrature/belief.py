@@ -27,7 +27,7 @@ _MARGIN = 1.5  # Nodes chosen to shrink a GP's variance shrink it more than they
 class Design:
     """Nodes (n, d) under a law, with what all integrands and hyperparameters share.
 
-    They are `fair` if they are the start of the measure's own sequence, so that their mean is unbiased.
+    They are `fair` if they are the start of the measure's own sequence, so that they are an unbiased sample.
     """
 
     def __init__(self, law: Law, nodes: Tensor, noisy: bool, fair: bool) -> None:
@@ -35,6 +35,12 @@ class Design:
         self.discrete = isinstance(law, Discrete)
         # The sum over all draws gives the mean. The variance, a double sum, is taken over fewer.
         self.coarse = law.compress(max(512, 2 * len(nodes)))
+
+    @cached_property
+    def imbalance(self) -> float:
+        """The factor, at least 1, by which nodes that stand for unequal shares raise a mean's variance."""
+        proxies = self.law.proxies(self.nodes.unique(dim=0))
+        return len(proxies) * float(proxies @ proxies)
 
     def fixed(self, a: Tensor, b: Tensor) -> Tensor:
         """(T, n, m), the kernels without a stretch, less the last and white one."""
@@ -106,7 +112,7 @@ class Process:
             means = design.law.mean(self.kernel, design.nodes) + self.multiples @ design.exact_means
             white = solved.whiten(means[:, None])[:, 0]
         scale, freedom = self._scale(weights)
-        variance *= 1 if design.fair else _MARGIN**2
+        variance *= design.imbalance if design.fair else _MARGIN**2
         return solved.level + float(white @ solved.residuals), math.sqrt(scale * variance), freedom
 
     def _scale(self, weights: Tensor) -> tuple[float, float]:
@@ -168,20 +174,21 @@ def _unrelated(design: Design, values: Tensor) -> StudentMixture:
     count, law = len(values), design.law
     seen, rows, repeats = design.nodes.unique(dim=0, return_inverse=True, return_counts=True)
     means = values.new_zeros(len(seen)).index_add_(0, rows, values) / repeats
-    mass = law.mass(seen)
+    mass, proxies = law.mass(seen), law.proxies(seen)
     unseen = max(1 - float(mass.sum()), 0.0)
-    location = float(mass @ means + unseen * means.mean())
-    variance, freedom = 0.0, count - 1
+    location = float(mass @ means + unseen * proxies @ means)
+    variance, freedom = 0.0, count - 1.0
     if unseen > 1e-12:
+        effective = 1 / float(proxies @ proxies)
         between = float(means.var()) if len(seen) > 1 else math.inf
-        variance += between * (unseen**2 / len(seen) + max(law.collision - float(mass @ mass), 0.0))
-        freedom = len(seen) - 1
+        variance += between * (unseen**2 / effective + max(law.collision - float(mass @ mass), 0.0))
+        freedom = effective - 1
     if design.noisy:  # Without repeats, all the spread may be noise.
         spare = count - len(seen) or count - 1
         squares = (values - (means[rows] if count > len(seen) else values.mean())).square().sum()
         within = float(squares) / spare if spare else math.inf
         variance += (
-            within * float((mass * (mass + 2 * unseen / len(seen)) / repeats).sum()) if mass.any() else 0
+            within * float((mass * (mass + 2 * unseen * proxies) / repeats).sum()) if mass.any() else 0
         )
         freedom = min(freedom, spare)
     return StudentMixture.of([1.0], [(location, math.sqrt(variance), max(freedom, 1))])

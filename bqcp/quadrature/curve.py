@@ -14,7 +14,7 @@ from torch import Tensor
 from bqcp.checks import check_count, check_probability, to_numpy
 from bqcp.limits import check_limit
 from bqcp.quadrature.arguments import as_tensor
-from bqcp.quadrature.joint import JointKernel, Surrogate
+from bqcp.quadrature.joint import JointKernel, Surrogate, surrogate_mode
 from bqcp.quadrature.kernels import theta_kernel
 from bqcp.quadrature.measures import Measure, check_measure, sobol
 from bqcp.quadrature.plots import plot_curve
@@ -73,9 +73,13 @@ def risk_curve(
     check_limit("rows", len(grid))
     measure = check_measure(measure.theta_measure() if hasattr(measure, "theta_measure") else measure)
 
-    low, high = float(grid.min()), float(grid.max())
-    nodes, x = measure._nodes(budget, seed), _positions(measure, budget, seed)
-    evaluated = np.clip(low + (high - low) * to_numpy(x[:, 0]), low, high)
+    logarithmic = bool(grid.min() > 0) and _widest_gap(grid.log()) < _widest_gap(grid) / 2
+    axis = grid.log() if logarithmic else grid
+    low, high = float(axis.min()), float(axis.max())
+    with surrogate_mode():
+        nodes, x = measure._nodes(budget, seed), _positions(budget, seed)
+    evaluated = low + (high - low) * to_numpy(x[:, 0])
+    evaluated = np.clip(np.exp(evaluated) if logarithmic else evaluated, float(grid.min()), float(grid.max()))
     values = np.array(
         [_evaluate(risk, measure, *pair) for pair in zip(nodes, evaluated.tolist(), strict=True)]
     )
@@ -84,14 +88,20 @@ def risk_curve(
     if not unit:
         parts = np.zeros(len(grid)), np.zeros(len(grid)), np.full(len(grid), budget - 1.0)
     else:
-        surrogates = _fit(measure, nodes, x, torch.from_numpy((values - centre) / unit))
-        blocks = [_summarise(surrogates, block) for block in ((grid - low) / (high - low)).split(1_024)]
+        with surrogate_mode():
+            surrogates = _fit(measure, nodes, x, torch.from_numpy((values - centre) / unit))
+            blocks = [_summarise(surrogates, block) for block in ((axis - low) / (high - low)).split(1_024)]
         parts = tuple(to_numpy(torch.cat(part)) for part in zip(*blocks, strict=True))  # type: ignore[assignment]
     mean, std, freedom = parts
     return RiskCurve(to_numpy(grid), centre + unit * mean, unit * std, evaluated, values, _freedom=freedom)
 
 
-def _positions(measure: Measure, count: int, seed: int) -> Tensor:
+def _widest_gap(axis: Tensor) -> float:
+    """Between neighbours among (T,), as a share of their range."""
+    return float(axis.sort().values.diff().max() / (axis.max() - axis.min()))
+
+
+def _positions(count: int, seed: int) -> Tensor:
     """(count, 1) places in [0, 1], evenly spread and unrelated to the order of the nodes.
 
     Golden-ratio steps share no period with a Sobol sequence or with a few categories taken in turn.
@@ -130,7 +140,7 @@ def _summarise(surrogates: list[Surrogate], grid: Tensor) -> tuple[Tensor, Tenso
 
     A risk varies more with θ where it is large, which a stationary kernel cannot know. So the variance at
     each λ is scaled by the standardised leave-one-out errors near it, and their jackknife is added, as is
-    the disagreement between the surrogates.
+    the disagreement between the surrogates. The tails are heavier where a few evaluations hold the error.
     """
     fitted, rougher = surrogates
     mean, variance = (part.flatten() for part in fitted.integrated(grid[:, None, None]))
@@ -140,6 +150,8 @@ def _summarise(surrogates: list[Surrogate], grid: Tensor) -> tuple[Tensor, Tenso
     influence = kernel.combine(kernel.knobs(grid[:, None], fitted.x), fitted.kernel_mean) @ precision
     near = (-0.5 * ((grid[:, None] - fitted.x[:, 0]) / _NEIGHBOURHOOD).square()).softmax(1)
     scale = (near @ (errors * fitted.weights)).clamp_min(1)
-    variance = variance.clamp_min(0) * scale + (influence * errors).square().sum(1) + (mean - other).square()
-    freedom = (0.5 / near.square().sum(1)).clamp_min(3)
+    moves = (influence * errors).square()
+    variance = variance.clamp_min(0) * scale + moves.sum(1) + (mean - other).square()
+    shares = moves / moves.sum(1, keepdim=True).clamp_min(1e-300)
+    freedom = torch.minimum(0.5 / near.square().sum(1), 1.5 / shares.square().sum(1)).clamp_min(3)
     return (mean + other) / 2, (variance * freedom / (freedom - 2)).sqrt(), freedom

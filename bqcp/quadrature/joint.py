@@ -7,6 +7,8 @@ and kernel variance.
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,14 @@ from bqcp.quadrature.stationary import profile
 
 _LEVEL = 0.5  # the prior variance of the constant, for values of unit variance
 _NOISE_FLOOR = 1e-7
+
+
+@contextmanager
+def surrogate_mode() -> Iterator[None]:
+    """Compute on the CPU, with autograd off but at hand, whatever the caller has made torch's default."""
+    device = nullcontext() if torch.empty(0).is_cpu else torch.device("cpu")  # It slows every operation.
+    with device, torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 class JointKernel(Kernel):
@@ -171,8 +181,8 @@ class Surrogate:
         flat = cross.reshape(-1, cross.shape[-1])
         return torch.linalg.solve_triangular(self.factor.T, flat, upper=True, left=False).reshape(cross.shape)
 
-    def _moments(self, x: Tensor, thetak_x_to_rows: Tensor, theta_within: Tensor) -> tuple[Tensor, Tensor]:
-        cross = self.kernel.combine(self.k_x_to_rows(x), thetak_x_to_rows)
+    def _moments(self, x: Tensor, theta_to_rows: Tensor, theta_within: Tensor) -> tuple[Tensor, Tensor]:
+        cross = self.kernel.combine(self.k_x_to_rows(x), theta_to_rows)
         whitened = self._whiten(cross)
         k_x = self.kernel.knobs(x, x) if x.shape[-2] > 1 else torch.ones_like(x[..., :1])
         return cross @ self.weights, self.kernel.combine(k_x, theta_within) - whitened @ whitened.mT

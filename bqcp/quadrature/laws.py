@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from functools import cached_property
 
 import torch
+from scipy.optimize import brentq
 from torch import Tensor
 
 from bqcp.quadrature.stationary import Stationary, rbf_mixture
@@ -40,6 +41,10 @@ class Law(ABC):
     def mass(self, nodes: Tensor) -> Tensor:
         """(n, d) -> (n,), the probability of each node, which is the kernel mean of 1{u = v}."""
         return nodes.new_zeros(len(nodes))
+
+    def proxies(self, nodes: Tensor) -> Tensor:
+        """(n, d) -> (n,), the share of the mass elsewhere that each of some distinct nodes stands for."""
+        return nodes.new_full((len(nodes),), 1 / len(nodes))
 
     @property
     def collision(self) -> float:
@@ -165,7 +170,8 @@ class Mixture(Law):
 
     def select(self, columns: Tensor) -> Law:
         columns = columns.to(self.means.device)
-        return Mixture(self.weights, self.means[:, columns], self.covs[:, columns][:, :, columns])
+        weights = self.weights.clone()  # Autograd refuses a tensor that was made in inference mode.
+        return Mixture(weights, self.means[:, columns], self.covs[:, columns][:, :, columns])
 
     def mean(self, kernel: Stationary, nodes: Tensor) -> Tensor:
         weights, means, covs = self._stretched(kernel)
@@ -225,12 +231,30 @@ class Discrete(Law):
         return self.mean(kernel, self.points.to(kernel.stretch)) @ self.weights.to(kernel.stretch)
 
     def select(self, columns: Tensor) -> Law:
-        return Discrete(self.points[:, columns.to(self.points.device)], self.weights)
+        return Discrete(self.points[:, columns.to(self.points.device)], self.weights.clone())
 
     def mass(self, nodes: Tensor) -> Tensor:
         rows = self.find(nodes)
         found = (self.points[rows].to(nodes) - nodes).abs().amax(-1) < 1e-9
         return self.weights[rows].to(nodes) * found
+
+    def proxies(self, nodes: Tensor) -> Tensor:
+        """A sample without repeats uses up the heavy points, so what is left resembles its light ones.
+
+        A point of weight w is in it with the probability π that an interval of length w is hit, when there
+        are strata enough for those to sum to the sample's size. As in Horvitz and Thompson's estimator, it
+        stands for w(1 − π)/π more.
+        """
+        if len(nodes) >= len(self.points) or self.weights.min() == self.weights.max():
+            return super().proxies(nodes)
+
+        def excess(log_strata: float) -> float:
+            return float(_hit(math.exp(log_strata) * self.weights).sum()) - len(nodes)
+
+        strata = math.exp(brentq(excess, -1, 700, xtol=1e-6) if excess(700) > 0 else 700)
+        lengths = (strata * self.mass(nodes)).clamp(1e-12, 1.999)
+        shares = lengths * (1 / _hit(lengths) - 1)
+        return shares / shares.sum()
 
     def find(self, nodes: Tensor) -> Tensor:
         """(n, d) -> (n,), the row of each node, if it is one of the points."""
@@ -278,6 +302,11 @@ class Discrete(Law):
                 code = 2 * code + ((ranks[:, axis] >> bit) & 1)
         order = code.argsort(stable=True)
         return order, self.weights[order].cumsum(0)
+
+
+def _hit(lengths: Tensor) -> Tensor:
+    """The chance that an interval at a random place holds a point, if each unit cell has one at random."""
+    return torch.where(lengths < 1, lengths - lengths**3 / 6, 1 - (2 - lengths).clamp(0, 1) ** 3 / 6)
 
 
 def _key(points: Tensor) -> Tensor:

@@ -48,7 +48,8 @@ class Measure(ABC):
 
     def _theta(self, node: Any) -> np.ndarray | int:
         """What a function of one θ is given at a node (d,)."""
-        return to_numpy(self._thetas(torch.as_tensor(node, dtype=torch.float64).reshape(1, -1))[0])
+        nodes = torch.as_tensor(node, dtype=torch.float64, device="cpu").reshape(1, -1)
+        return to_numpy(self._thetas(nodes)[0])
 
     def _nodes_at(self, thetas: Tensor) -> Tensor:
         """(n, D) -> (n, d), refusing a θ that no node stands for."""

@@ -28,6 +28,9 @@ class Whitening:
         spread, axes = spectrum[kept].sqrt(), axes[:, kept]
         if kept.all():  # The symmetric root is unique, and keeps each axis nearest to its own parameter.
             return cls(centre, scale, axes * spread @ axes.T, axes / spread @ axes.T)
+        # Libraries differ in an eigenvector's sign, and a stored node must mean one θ on every machine.
+        generic = torch.arange(1, len(axes) + 1, dtype=axes.dtype, device=axes.device).sin()
+        axes = torch.where(generic @ axes < 0, -axes, axes)
         return cls(centre, scale, (axes * spread).T.flip(0), (axes / spread).flip(1))
 
     @property

@@ -2,10 +2,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from scipy.special import ndtr
 from scipy.stats import binom
 
-from bqcp import Gaussian, Indices, risk_curve
+from bqcp import Gaussian, GaussianMixture, Indices, risk_curve
 
 GRID = np.linspace(0.5, 3, 6)
 TRUTH = 2 * ndtr(-GRID / np.sqrt(1.25))
@@ -35,6 +36,34 @@ def test_folds_are_averaged_and_a_constant_is_exact():
     curve = risk_curve(lambda fold, threshold: fold / 10 + 1 / threshold, Indices(4), GRID)
     assert curve.mean == pytest.approx(0.15 + 1 / GRID, abs=0.01)
     assert np.array(risk_curve(lambda *_: 0.1, MEASURE, GRID).interval()) == pytest.approx(0.1)
+
+
+def test_thresholds_on_a_log_scale_are_evaluated_on_one():
+    grid = np.geomspace(1e-3, 1e3, 7)
+    curve = risk_curve(lambda theta, threshold: 1 / (1 + threshold) + 0.01 * theta[0], MEASURE, grid)
+    assert curve.mean == pytest.approx(1 / (1 + grid), abs=0.01)
+    assert grid[0] <= curve.evaluated.min() and curve.evaluated.max() <= grid[-1]
+
+
+def test_the_band_has_heavy_tails_where_a_few_evaluations_hold_the_error():
+    grid = np.array([0, 1, 20, 30])
+    curve = risk_curve(miss, Gaussian([0, 0], 1.0), grid)
+    ratio = (curve.interval(0.999)[1] - curve.mean) / curve.std
+    assert ratio[1] > 5  # a Gaussian's is 3.3
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.device("meta")])
+def test_torchs_modes_change_nothing_and_stay_in_force_for_the_risk(mode):
+    def state():
+        return torch.is_inference_mode_enabled(), torch.empty(0).device
+
+    def curve():
+        measure, outside = GaussianMixture([1, 2], [0, 1], [1, 1]), state()
+        return risk_curve(lambda *pair: miss(*pair) + (state() != outside), measure, GRID, budget=12).mean
+
+    expected = curve()
+    with mode():
+        assert np.array_equal(curve(), expected)
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,23 @@ def test_noisy_points_are_evaluated_again(measure):
     assert result.std == pytest.approx(1 / 8, rel=0.35)
 
 
+def test_weights_that_go_with_the_values_do_not_bias_the_mean():
+    errors, held = [], 0
+    for seed in range(60):
+        values = np.random.default_rng(seed).normal(size=300)
+        weights = np.exp(1.5 * values)
+        result = integrate(values.__getitem__, Indices(300, weights=weights), seed=seed)
+        truth, (low, high) = np.average(values, weights=weights), result.interval(0.95)
+        errors.append(result.mean - truth)
+        held += low <= truth <= high
+    assert abs(np.mean(errors)) < 0.02 and held >= 53
+
+
+def test_weights_too_small_to_matter_do_no_harm():
+    weights = np.r_[1.0, 1.0, np.full(98, 1e-320)]
+    assert integrate(lambda i: i, Indices(100, weights=weights), budget=16).mean == pytest.approx(0.5)
+
+
 def test_a_constant_is_exact_and_one_value_says_nothing_of_the_error():
     assert integrate(lambda x: np.full(len(x), 0.1), PLANE).interval() == (0.1, 0.1)
     assert integrate(wave, PLANE, budget=1).interval() == (-np.inf, np.inf)

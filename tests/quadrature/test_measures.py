@@ -40,6 +40,13 @@ def test_a_singular_covariance_from_float32_is_accepted():
     assert np.cov(thetas(Gaussian(torch.zeros(20), cov), 4_096).T) == pytest.approx(cov.numpy(), abs=0.05)
 
 
+def test_a_node_of_a_singular_gaussian_does_not_depend_on_the_signs_of_eigenvectors(monkeypatch):
+    cov, eigh = [[1, 1, 0.5], [1, 1, 0.5], [0.5, 0.5, 2]], torch.linalg.eigh
+    expected = Gaussian(np.zeros(3), cov)._theta([1.0, 2.0])
+    monkeypatch.setattr(torch.linalg, "eigh", lambda matrix: (eigh(matrix)[0], -eigh(matrix)[1]))
+    assert Gaussian(np.zeros(3), cov)._theta([1.0, 2.0]) == pytest.approx(expected)
+
+
 def test_mixture_nodes_have_its_moments():
     drawn = thetas(GaussianMixture([1, 3], [-4, 2], [1, 0.25]), 4_096)
     assert (drawn.mean(), np.mean(drawn**2)) == pytest.approx((0.5, 0.25 * 17 + 0.75 * 4.25), abs=0.01)
