@@ -21,6 +21,7 @@ from bqcp.search.trials import Best, Record
 # Prior lengthscales. Sizes have plateaus and narrow valleys; risks mostly rise or fall across the space.
 _ROUGH, _SMOOTH = 0.25, 0.5
 _BEATEN = 1.28  # standard deviations by which the start must be beaten: a probability of 0.9
+_CERTAIN = 1e3  # a margin, in standard units, that leaves no doubt
 
 
 class Prediction(NamedTuple):
@@ -66,10 +67,13 @@ class Belief:
 
     def model(self) -> IntegratedModel:
         """Output 0 is the size. The others are constraints, met at or below zero."""
-        limits = list(zip(self.constraints, self.bounds, strict=True))
+        limits: list[tuple[Outcome, float]] = list(zip(self.constraints, self.bounds, strict=True))
         if self.failure is not None:
             limits.append((self.failure, 0.5))
         zeros = [(bound - outcome.standard.centre) / outcome.standard.scale for outcome, bound in limits]
+        # A risk that always equals its limit, such as 0, meets it, where its GP would give even odds.
+        for column in np.flatnonzero((self.risks == self.bounds).all(axis=0)):
+            zeros[column] = _CERTAIN
         return IntegratedModel([self.size, *(outcome for outcome, _ in limits)], [0.0, *zeros])
 
     @small_matrices()
@@ -116,7 +120,7 @@ class Belief:
 
     def meets(self, risks: np.ndarray) -> np.ndarray:
         """Whether risks (..., risks) are all within their bounds, up to rounding."""
-        return (risks <= self.bounds + 1e-8 * np.abs(self.bounds)).all(axis=-1)
+        return np.asarray((risks <= self.bounds + 1e-8 * np.abs(self.bounds)).all(axis=-1))
 
     def _surrogate(self, name: str, standard: Standard, reach: float) -> Surrogate:
         y = standard.values
@@ -134,7 +138,7 @@ class Belief:
         return Mean(surrogate, standard)
 
     def _overwrite_known(self, codes: Sequence[Codes], prediction: Prediction) -> None:
-        """Params that were tried at every θ need no model.
+        """Params that were tried at every θ need no model, and a worst draw is no better than one seen.
 
         The exception is a single θ and a continuous space: there neighbours still average out noise.
         """
@@ -144,6 +148,9 @@ class Belief:
         for row, point in enumerate(codes):
             records = groups.get(point, [])
             if len(records) < problem.theta_count:
+                if records and problem.worst and len(self.bounds) and problem.theta_count < np.inf:
+                    seen = np.max([np.ravel(record.risk) for record in records], axis=0)
+                    prediction.risk_mean[row] = np.maximum(prediction.risk_mean[row], seen)
                 continue
             masses: Tensor = problem.measure._law.mass(stack_nodes(records))
             prediction.size_mean[row] = masses.numpy() @ np.array([record.size for record in records])

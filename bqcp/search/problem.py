@@ -44,10 +44,11 @@ class Problem:
     @cached_property
     def support(self) -> tuple[Tensor, Tensor]:
         """Nodes (S, d) and weights (S,): the measure itself if it is small, else a sample of it."""
+        law, nodes = self.measure._law, self.nodes(int(min(self.theta_count, SUPPORT)))
+        mass = law.mass(nodes)
         if self.theta_count <= SUPPORT:
-            nodes = self.nodes(int(self.theta_count))
-            return nodes, self.measure._law.mass(nodes)
-        return self.nodes(SUPPORT), torch.full((SUPPORT,), 1 / SUPPORT, dtype=torch.float64)
+            return nodes, mass
+        return nodes, mass + (1 - mass.sum()).clamp_min(0) * law.proxies(nodes)
 
     @cached_property
     def column_knobs(self) -> np.ndarray:

@@ -164,9 +164,10 @@ class Run:
         failed = [record for record in records if record.state == "failed"]
         if failed and not any(record.state == "done" for record in records):
             first = failed[-len(self.errors)] if self.errors else failed[0]
-            raise RuntimeError(
-                f"all {len(failed)} finished trials failed; trial {first.number} with: {first.error}"
-            ) from next(iter(self.errors), None)
+            message = f"all {len(failed)} finished trials failed; trial {first.number} with: {first.error}"
+            if self.study._path:
+                message += ". Stored failures are not retried: fix the cause, then use new storage"
+            raise RuntimeError(message) from next(iter(self.errors), None)
 
 
 def _succeeded(future: Future) -> bool:

@@ -49,7 +49,7 @@ class Study:
         if self._max_risk is not None and not np.isfinite(self._max_risk).all():
             raise ValueError(f"max_risk must be finite, got {max_risk}")
         worst = check_option("constraint", constraint, ("mean", "worst")) == "worst"
-        given = [] if start is None else start if isinstance(start, list | tuple) else [start]
+        given: Sequence[Any] = [] if start is None else start if isinstance(start, list | tuple) else [start]
         check_limit("trials", len(given))
         starts = list(dict.fromkeys(knobs.encode(params, "start") for params in given))
         self._problem = Problem(knobs, measure, self._max_risk, worst, starts, check_count("seed", seed, 0))
@@ -141,7 +141,7 @@ class Study:
         if not best.feasible:
             warnings.warn(
                 f"no params tried so far meet max_risk={np.asarray(self._max_risk).tolist()}; "
-                f"the nearest has risk {np.round(best.risk, 4).tolist()}, and best.feasible is False",
+                f"the nearest has risk {np.asarray(best.risk).round(4).tolist()}, and best.feasible is False",
                 stacklevel=2,
             )
         return best
@@ -192,10 +192,10 @@ class Study:
         with self._store.database.transaction():
             if self._max_risk is not None and outcome.error is None:
                 earlier = next((record for record in self._store.records() if record.state == "done"), None)
-                if earlier is not None and np.size(earlier.risk) != np.size(outcome.risk):
+                count = np.asarray(outcome.risk).size
+                if earlier is not None and np.size(earlier.risk) != count:
                     raise ValueError(
-                        f"expected {np.size(earlier.risk)} risks, as in trial {earlier.number}, "
-                        f"got {np.size(outcome.risk)}"
+                        f"expected {np.size(earlier.risk)} risks, as in trial {earlier.number}, got {count}"
                     )
             self._store.finish(number, outcome)
 

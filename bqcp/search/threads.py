@@ -1,4 +1,4 @@
-"""The setting in which the surrogate computes: one thread, and no autograd history."""
+"""The setting in which the surrogate computes: one thread of the CPU, and no autograd history."""
 
 import threading
 from collections.abc import Iterator
@@ -8,6 +8,8 @@ from functools import cache
 import torch
 from threadpoolctl import ThreadpoolController
 
+from bqcp.quadrature.joint import surrogate_mode
+
 _controller = cache(ThreadpoolController)
 _lock = threading.RLock()  # Two threads that overlapped here would restore each other's limits.
 
@@ -16,5 +18,5 @@ _lock = threading.RLock()  # Two threads that overlapped here would restore each
 def small_matrices() -> Iterator[None]:
     """On matrices this small, threads only wait for each other: eight times slower when workers are busy."""
     torch.get_num_threads()  # The first call in a thread sets its count, and would undo the limit.
-    with _lock, _controller().limit(limits=1), torch.inference_mode(False), torch.no_grad():
+    with _lock, _controller().limit(limits=1), surrogate_mode():
         yield

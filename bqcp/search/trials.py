@@ -38,7 +38,7 @@ class Trial:
         return hash((self.number, self.state))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Best:
     """The recommended params, with the posterior means of their size and of what the constraints bound."""
 
@@ -46,6 +46,13 @@ class Best:
     size: float
     risk: float | np.ndarray | None
     feasible: bool
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, Best)
+            and (self.params, self.size, self.feasible) == (other.params, other.size, other.feasible)
+            and np.array_equal(np.asarray(self.risk), np.asarray(other.risk))
+        )
 
 
 class Evaluation(NamedTuple):
@@ -73,7 +80,7 @@ class Record(NamedTuple):
     node: np.ndarray
     state: str
     size: float | None
-    risk: float | list[float] | None
+    risk: Any  # a float or a list of them; None unless it is done and has a risk
     error: str | None
     owner: str | None
     crashes: int

@@ -137,6 +137,12 @@ def test_another_problem_is_refused_and_nothing_changes(tmp_path, change, named)
     assert path.read_bytes() == before
 
 
+def test_stored_failures_say_how_to_start_again(tmp_path):
+    for function in (lambda *_: 1 / 0, evaluate):
+        with pytest.raises(RuntimeError, match="ZeroDivisionError.*use new storage"):
+            make(tmp_path / "study.sqlite").optimize(function, 2)
+
+
 def test_the_order_of_the_knobs_does_not_matter(tmp_path):
     first = make(tmp_path / "study.sqlite").optimize(evaluate, 3)
     assert make(tmp_path / "study.sqlite", space=dict(reversed(SPACE.items()))).trials == first.trials

@@ -8,7 +8,7 @@ import torch
 from scipy.special import ndtr
 from threadpoolctl import threadpool_limits
 
-from bqcp import Choice, Empirical, Gaussian, Indices, Integer, Real, Study, Uniform
+from bqcp import Choice, Empirical, Gaussian, GaussianMixture, Indices, Integer, Real, Study, Uniform
 from experiments.search_problems import BAND_SPACE, band, band_regret, band_true_risk, hidden_band
 
 LINE = {"x": Real(0, 1)}
@@ -86,6 +86,39 @@ def test_several_constraints_hold_at_once():
     study.optimize(lambda fold, p: (1 + p["a"] + p["b"], [1 - p["a"] + 0.05 * (fold - 1), 1 - p["b"]]), 22)
     assert study.best.params == pytest.approx({"a": 0.7, "b": 0.4}, abs=0.02)
     np.testing.assert_allclose(study.best.risk, [0.3, 0.6], atol=0.02)
+
+
+def test_a_risk_that_always_equals_its_limit_does_not_stall_the_search():
+    study = Study({"lam": Real(0, 5)}, Indices(1), max_risk=[0.1, 0])
+    study.optimize(lambda _, params: (params["lam"], [np.exp(-params["lam"]), 0]), 15)
+    assert study.best.params["lam"] == pytest.approx(np.log(10), abs=0.03)
+    assert study.best == study.best
+
+
+def test_a_worst_case_is_never_below_a_risk_that_was_seen():
+    study = Study({"lam": Real(0, 1)}, Indices(30), max_risk=1, constraint="worst", start={"lam": 0.5})
+    for risk in [2.0, *np.random.default_rng(0).normal(0, 0.5, 11)]:
+        study.tell(study.ask(), 1.0, risk)
+    assert study._predict([{"lam": 0.5}]).risk_mean[0, 0] >= 2
+    assert study.best.params != {"lam": 0.5}
+
+
+def test_a_heavy_draw_keeps_its_weight_among_hundreds():
+    measure = Empirical(np.arange(301), [300] + [1] * 300)
+    nodes, weights = Study({}, measure)._problem.support
+    assert float(weights @ measure._thetas(nodes)[:, 0]) == pytest.approx(75.25, abs=3)
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.device("meta")])
+def test_torchs_modes_change_nothing(mode):
+    def best():
+        measure = GaussianMixture([1, 2], [0, 1], [1, 1])
+        study = Study({"lam": Real(0, 9)}, measure, max_risk=0, constraint="worst")
+        return study.optimize(lambda theta, params: (params["lam"], theta[0] - params["lam"]), 7).best
+
+    expected = best()
+    with mode():
+        assert best() == expected
 
 
 def test_real_log_integer_and_unordered_knobs_are_searched_together():
@@ -170,15 +203,16 @@ def test_pending_trials_spread_out():
 
 
 def test_theta_follows_the_sobol_sequence_until_it_is_understood():
-    sequence = [NORMAL._theta(node)[0] for node in NORMAL._nodes(20, seed=0)]
-
-    def on_sequence(effect):
-        study = Study(LINE, NORMAL).optimize(lambda theta, p: 3 + p["x"] + effect(theta[0]), 20)
+    def on_sequence(effect, seed=0):
+        sequence = [NORMAL._theta(node)[0] for node in NORMAL._nodes(20, seed)]
+        study = Study(LINE, NORMAL, seed=seed).optimize(lambda theta, p: 3 + p["x"] + effect(theta[0]), 20)
         return np.isclose([trial.theta[0] for trial in study.trials], sequence)
 
-    smooth, rough = on_sequence(np.tanh), on_sequence(lambda theta: np.sin(1e4 * theta))
+    smooth = on_sequence(np.tanh)
     assert smooth[:8].all() and smooth[8:].mean() < 0.3
-    assert rough.mean() > 0.8
+    # Noise passes the check in about a quarter of the trials, and in runs, so one study says little.
+    rough = [on_sequence(lambda theta: np.sin(1e4 * theta), seed)[8:] for seed in range(5)]
+    assert np.mean(rough) > 0.5
 
 
 def test_tell_takes_a_trial_or_its_number_and_refuses_a_contradiction():
