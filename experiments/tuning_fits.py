@@ -67,7 +67,7 @@ def split(folder, table, seed):
     order = np.random.default_rng(seed).permutation(len(y))
     labelled, test = np.split(order, [min(669, 3 * len(y) // 4)])
     X, test = X.to_numpy(float), test[:1000]
-    count = calibration_count(len(labelled), None, 0.25, Guarantee(), False)
+    count = calibration_count(len(labelled), None, 0.25, Guarantee(), Guarantee().rows_needed, False)
     folds = assign_folds(Rows(X[labelled], y[labelled], None, None, None), count, seed)
     return X[labelled], y[labelled], X[test], y[test], folds
 
