@@ -12,12 +12,27 @@ from bqcp.cli import main
 
 PINNED = Path(__file__).with_name("interface.txt")
 RETURNED = [
+    "conformal.diagnostics.Coverage",
+    "conformal.diagnostics.Diagnostics",
+    "conformal.diagnostics.Slab",
+    "conformal.nested.Score",
+    "conformal.outputs.Outputs",
+    "conformal.risk.LossPosterior",
     "conformal.sets.IntervalSets",
     "conformal.sets.LabelSets",
+    "labelling.forecast.Forecast",
+    "labelling.status.Status",
+    "quadrature.curve.RiskCurve",
+    "quadrature.result.Integral",
     "report.report.Report",
     "search.trials.Best",
     "search.trials.Trial",
 ]
+# What the layers call on each other's objects. The manual leaves these out.
+INTERNAL = {
+    "Score": {"anchored", "scores", "sets", "sizes", "to_state"},
+    "Outputs": {"labels", "to_state", "from_state"},
+}
 
 
 def function_lines(name, function):
@@ -43,7 +58,7 @@ def member_lines(name, kind):
         else {}
     )
     for key, value in members.items():
-        if not key.startswith("_") and not key.endswith("_request"):
+        if not key.startswith("_") and not key.endswith("_request") and key not in INTERNAL.get(name, ()):
             yield from (
                 function_lines(f"{name}.{key}", value) if inspect.isfunction(value) else [f"{name}.{key}"]
             )
@@ -79,6 +94,14 @@ def test_no_promise_is_broken():
 
 def test_nothing_is_public_by_accident():
     assert set(interface()) - set(PINNED.read_text("utf-8").splitlines()) == set()
+
+
+def test_fitted_objects_have_their_documented_attributes():
+    predictor = bqcp.ConformalClassifier("precomputed").conformalize([[0.8, 0.2]] * 9, [0] * 9)
+    sets = predictor.predict_set([[0.9, 0.1]])
+    assert (predictor.model_, predictor.score_.name) == ("precomputed", "lac")
+    assert predictor.classes_.tolist() == sets.classes.tolist() == [0, 1]
+    assert sets.mask.tolist() == [[True, False]]
 
 
 def test_the_manual_lists_every_public_name():
