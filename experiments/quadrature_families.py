@@ -1,15 +1,15 @@
-"""How often 95% intervals hold the truth, and how wide they are, on five kinds of integrand."""
+"""How often 95% intervals hold the truth, and how wide they are, on six kinds of integrand."""
 
 from experiments.common import options, publish
 from experiments.quadrature_peers import compare, summarise
 from experiments.quadrature_problems import FAMILIES, draw
 
 
-def by_family(repeats: int, dimension: int) -> list[dict]:
+def by_family(repeats: int, dimension: int, count: int) -> list[dict]:
     rows = []
     for family, makers in FAMILIES.items():
         problems = [draw(makers[seed % len(makers)], dimension, seed) for seed in range(repeats)]
-        runs = [compare(problem, seed) for seed, problem in enumerate(problems)]
+        runs = [compare(problem, seed, count) for seed, problem in enumerate(problems)]
         units = [problem.f(problem.random(4_096, 0)).std() for problem in problems]
         rows.append({"d": dimension, "family": family} | summarise(runs, units))
     return rows
@@ -17,8 +17,8 @@ def by_family(repeats: int, dimension: int) -> list[dict]:
 
 def main(argv=None):
     args = options(__doc__, repeats=60).parse_args(argv)
-    for dimension in (2, 8):
-        publish(f"quadrature_families_{dimension}", by_family(args.repeats, dimension), args.write)
+    for name, dimension, count in (("2", 2, 64), ("8", 8, 64), ("few", 2, 16)):
+        publish(f"quadrature_families_{name}", by_family(args.repeats, dimension, count), args.write)
 
 
 if __name__ == "__main__":

@@ -46,22 +46,22 @@ def monte_carlo(values: np.ndarray, truth: float) -> Estimate:
     return error, error - reach, error + reach
 
 
-def ours(f, measure, truth: float, seed: int, noisy: bool = False) -> Estimate:
-    result = integrate(f, measure, budget=NODES, seed=seed, noisy=noisy)
+def ours(f, measure, truth: float, seed: int, noisy: bool = False, count: int = NODES) -> Estimate:
+    result = integrate(f, measure, budget=count, seed=seed, noisy=noisy)
     low, high = result.interval(0.95)
     return result.mean - truth, low - truth, high - truth
 
 
-def compare(problem: Problem, seed: int) -> dict[str, Estimate]:
-    nodes = problem.sobol(NODES, seed)
+def compare(problem: Problem, seed: int, count: int = NODES) -> dict[str, Estimate]:
+    nodes = problem.sobol(count, seed)
     values = problem.f(nodes)
     mean, std = emukit(nodes, values, problem.gaussian)
     error = mean - problem.truth
     return {
-        "Monte Carlo": monte_carlo(problem.f(problem.random(NODES, seed)), problem.truth),
+        "Monte Carlo": monte_carlo(problem.f(problem.random(count, seed)), problem.truth),
         "Sobol": (values.mean() - problem.truth, np.nan, np.nan),
         "Emukit": (error, error - 1.96 * std, error + 1.96 * std),
-        "bqcp": ours(problem.f, problem.measure, problem.truth, seed, problem.noisy),
+        "bqcp": ours(problem.f, problem.measure, problem.truth, seed, problem.noisy, count),
     }
 
 

@@ -87,6 +87,16 @@ def cut_exponential(d: int, rng: np.random.Generator) -> Problem:
     return Problem(lambda t: np.exp(t @ a) * (t <= ends).all(1), truth, d, False)
 
 
+def bell(d: int, rng: np.random.Generator) -> Problem:
+    a = rng.uniform(0.7, 2.5) / d
+    return Problem(lambda t: np.exp(-a / 2 * (t**2).sum(1)), (1 + a) ** (-d / 2), d, True)
+
+
+def even_wave(d: int, rng: np.random.Generator) -> Problem:
+    w, a = _plane(d, rng)[0], rng.uniform(0.7, 2.5)
+    return Problem(lambda t: np.cos(a * t @ w), np.exp(-a * a / 2), d, True)
+
+
 def _plane(d: int, rng: np.random.Generator) -> tuple[np.ndarray, float]:
     normal = rng.normal(size=d)
     return normal / np.linalg.norm(normal), rng.uniform(-1, 1)
@@ -120,6 +130,7 @@ def noisy_wave(d: int, rng: np.random.Generator) -> Problem:
 FAMILIES = {
     "smooth": [miscoverage, oscillatory],
     "peaked": [gaussian_peak, product_peak, corner_peak],
+    "symmetric": [bell, even_wave],
     "kinked": [kink, hinge],
     "discontinuous": [cut_exponential, step],
     "noisy": [coin, noisy_wave],

@@ -41,13 +41,16 @@ def timings(d: int, count: int, choosing: bool, repeats: int) -> dict:
         values = problem.f(nodes)
         if choosing:
             own = seconds(integrate, problem.f, problem.measure, budget=count, seed=seed)
-            times.append((own, seconds(emukit_loop, problem, count, seed)))
+            one = seconds(integrate, problem.f, problem.measure, budget=count, seed=seed, kernel="rbf")
+            times.append((own, one, seconds(emukit_loop, problem, count, seed)))
         else:
             own = seconds(integrate, None, problem.measure, nodes=nodes, values=values)
-            times.append((own, seconds(emukit, nodes, values, True)))
-    own, peer = np.median(times, axis=0)
+            one = seconds(integrate, None, problem.measure, nodes=nodes, values=values, kernel="rbf")
+            times.append((own, one, seconds(emukit, nodes, values, True)))
+    own, one, peer = np.median(times, axis=0)
     job = "choose nodes and integrate" if choosing else "integrate given values"
-    return {"job": job, "d": d, "nodes": count, "bqcp, s": f"{own:.2f}", "Emukit / bqcp": f"{peer / own:.1f}"}
+    ratios = {"Emukit / bqcp": f"{peer / own:.1f}", 'with `kernel="rbf"`': f"{peer / one:.1f}"}
+    return {"job": job, "d": d, "nodes": count, "bqcp, s": f"{own:.2f}"} | ratios
 
 
 def many_draws(d: int) -> dict:

@@ -12,14 +12,14 @@ from torch import Tensor
 from bqcp.checks import check_count, check_option, name_rows, to_numpy
 from bqcp.limits import check_limit
 from bqcp.quadrature.arguments import as_tensor
-from bqcp.quadrature.belief import Belief, Design
+from bqcp.quadrature.belief import FEWEST, Belief, Design
 from bqcp.quadrature.families import SMOOTHNESS
 from bqcp.quadrature.kernels import equal
 from bqcp.quadrature.measures import Indices, Measure, check_measure
 from bqcp.quadrature.result import Integral
 from bqcp.quadrature.selection import choose, trusted
 
-_FIRST = 16  # No node is chosen, and no tolerance is believed, on fewer values than this.
+_ENOUGH = 16  # No tolerance is believed on fewer values than this.
 
 
 def integrate(
@@ -80,7 +80,9 @@ def integrate(
         seen.evaluate(batch)
 
     beliefs = believe()
-    while f is not None and len(seen) < budget and len(queue) and not _within(beliefs, tolerance):
+    while f is not None and len(seen) < budget and len(queue):
+        if len(seen) >= _ENOUGH and _within(beliefs, tolerance):
+            break
         count = min(budget - len(seen), len(queue), math.ceil(len(seen) / 2))
         if trusted(beliefs) and not (noisy and measure._count):
             batch, seen.fair = choose(beliefs, queue[: 2 * count + 192], count), False
@@ -100,7 +102,9 @@ def integrate(
 
 
 def _first_round(budget: int, tolerance: float | None) -> int:
-    return min(budget, _FIRST if tolerance is not None else max(_FIRST, math.ceil(budget / 2)))
+    """Even a small budget keeps a quarter back: chosen nodes check the tails, where a sample has none."""
+    soonest = budget if tolerance is None else min(budget, _ENOUGH)
+    return min(budget, max(FEWEST, min(_ENOUGH, math.ceil(0.75 * soonest)), math.ceil(soonest / 2)))
 
 
 def _half_width(beliefs: list[Belief]) -> float:
@@ -144,6 +148,8 @@ class _Evaluations:
             )
         check_limit("nodes", len(thetas))
         nodes, self.fair = self.measure._nodes_at(thetas), False
+        if not self.measure._law.near(nodes).any():
+            raise ValueError("all nodes lie far outside the measure's mass; are both in the same units?")
         if isinstance(self.measure, Indices):
             thetas = self.measure._thetas(nodes)
         if values is None:
@@ -174,11 +180,14 @@ class _Evaluations:
         self.values = torch.cat([self.values, values])
 
     def design(self, noisy: bool) -> tuple[Design, Tensor]:
-        """Repeats that agree are no further evidence, and are dropped. Repeats that differ prove noise."""
-        first = equal(self.nodes, self.nodes).argmax(1)
-        slack = 1e-7 * (self.values.amax(0) - self.values.amin(0))
-        if noisy or ((self.values - self.values[first]).abs() > slack).any():
-            return Design(self.measure._law, self.nodes, True, self.fair), self.values
-        return Design(self.measure._law, self.nodes[first.unique()], False, self.fair), self.values[
-            first.unique()
-        ]
+        """Repeats that agree are no further evidence, and are dropped. Repeats that differ prove noise.
+
+        Far nodes are dropped too, since the polynomial trends there would swamp all else.
+        """
+        law = self.measure._law
+        nodes, values = self.nodes[near := law.near(self.nodes)], self.values[near]
+        first = equal(nodes, nodes).argmax(1)
+        slack = 1e-7 * (values.amax(0) - values.amin(0))
+        if noisy or ((values - values[first]).abs() > slack).any():
+            return Design(law, nodes, True, self.fair), values
+        return Design(law, nodes[first.unique()], False, self.fair), values[first.unique()]

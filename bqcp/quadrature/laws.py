@@ -15,6 +15,7 @@ from torch import Tensor
 from bqcp.quadrature.stationary import Stationary, rbf_mixture
 
 HALF_WIDTH = math.sqrt(3)  # of the uniform law with unit variance
+_FAR = 9.0  # standard deviations; a Gaussian has under 1e-17 of its mass so far past its usual radius
 BLOCK = 2**18  # matrix entries held at a time in a sum over draws
 
 
@@ -33,6 +34,10 @@ class Law(ABC):
     @abstractmethod
     def select(self, columns: Tensor) -> "Law":
         """The marginal law of some coordinates."""
+
+    def near(self, nodes: Tensor) -> Tensor:
+        """(n, d) -> (n,), False for a node too far from all mass to say anything of an integral."""
+        return nodes.new_ones(len(nodes), dtype=torch.bool)
 
     def compress(self, size: int) -> "Law":
         """Nearly the same law, on few enough points for a double sum."""
@@ -93,6 +98,9 @@ def _combine(kernel: Stationary, weights: Tensor, factors: Tensor) -> Tensor:
 
 
 class Normal(Independent):
+    def near(self, nodes: Tensor) -> Tensor:
+        return nodes.norm(dim=1) < math.sqrt(self.dimension) + _FAR
+
     def quantile(self, unit: Tensor) -> Tensor:
         return torch.special.ndtri(unit)
 
@@ -118,6 +126,9 @@ class Normal(Independent):
 
 
 class Box(Independent):
+    def near(self, nodes: Tensor) -> Tensor:
+        return nodes.abs().amax(1) < HALF_WIDTH + _FAR
+
     def quantile(self, unit: Tensor) -> Tensor:
         return HALF_WIDTH * (2 * unit - 1)
 

@@ -12,6 +12,9 @@ from torch import Tensor
 from bqcp.quadrature.laws import Independent, Law, Normal
 
 _DECAY = 0.3  # No polynomial is taken to be the last: those above it come with this share of its size.
+# A few polynomials in the norm fit any smooth radial function where the nodes are, and none in the tails.
+# Only a long series leaves doubt enough about those.
+_RADIAL_DEGREE, _RADIAL_DECAY = 16, 0.45
 
 
 def trends(law: Law, a: Tensor, b: Tensor) -> Tensor:
@@ -45,12 +48,13 @@ def trends(law: Law, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _laguerre(half: Tensor, shape: float) -> Tensor:
-    """(n,) -> (n, 3): the orthonormal polynomials of degree 2 to 4 in half the squared norm, ever smaller."""
+    """(n,) -> (n, K): the orthonormal polynomials from degree 2 in half the squared norm, ever smaller."""
     series = [torch.ones_like(half), 1 + shape - half]
-    for k in range(1, 4):
+    for k in range(1, _RADIAL_DEGREE):
         series.append(((2 * k + 1 + shape - half) * series[k] - (k + shape) * series[k - 1]) / (k + 1))
-    sizes = [math.prod((shape + j) / j for j in range(1, k + 1)) for k in range(5)]
-    return torch.stack([series[k] * _DECAY ** (k - 2) / math.sqrt(sizes[k]) for k in (2, 3, 4)], 1)
+    degrees = torch.arange(1, _RADIAL_DEGREE + 1, dtype=half.dtype, device=half.device)
+    scales = _RADIAL_DECAY ** (degrees - 2) * (1 + shape / degrees).cumprod(0).rsqrt()
+    return torch.stack(series[2:], 1) * scales[1:]
 
 
 def _hermite(inner: Tensor, norms: Tensor, d: int, degree: int) -> list[Tensor]:

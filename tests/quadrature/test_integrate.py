@@ -194,6 +194,25 @@ def test_intervals_hold_about_as_often_as_they_say(make):
     assert sum(held) >= binom.ppf(0.001, 30, 0.95)
 
 
+@pytest.mark.parametrize(("make", "d", "budget"), [(problems.even_wave, 1, 12), (problems.bell, 2, 16)])
+def test_a_polynomial_that_fits_few_nodes_is_not_believed_in_the_tails(make, d, budget):
+    drawn = [problems.draw(make, d, seed) for seed in range(30)]
+    held = [
+        holds(integrate(p.f, p.measure, budget=budget, seed=s), p.truth, 0.95) for s, p in enumerate(drawn)
+    ]
+    assert sum(held) >= binom.ppf(0.001, 30, 0.95)
+
+
+@pytest.mark.parametrize("far", [30, 1e7])
+@pytest.mark.parametrize(
+    ("measure", "truth"), [(Gaussian([0], 1), np.exp(-0.5)), (Uniform(-3, 3), np.sin(3) / 3)]
+)
+def test_a_given_node_far_from_the_measure_does_no_harm(measure, truth, far):
+    nodes = np.r_[np.linspace(-3, 3, 20), far]
+    result = integrate(None, measure, nodes=nodes, values=np.cos(nodes))
+    assert result.mean == pytest.approx(truth, abs=1e-4) and len(result.values) == 21
+
+
 @pytest.mark.parametrize("smoothness", [RBF, 2.5, 1.5, 0.5])
 def test_the_evidence_has_the_right_gradient(smoothness):
     nodes = PLANE._nodes(16, 0)
@@ -264,6 +283,7 @@ def test_an_integrand_may_overwrite_its_argument():
         ({"nodes": [[0, 0, 0]]}, r"shape \(n, 2\)"),
         ({"nodes": [[0, 0]], "values": [1, 2]}, r"values must have shape \(1,\)"),
         ({"nodes": [[0, 1]], "measure": Gaussian([0, 0], np.ones((2, 2)))}, "off the span"),
+        ({"nodes": [[500, 20], [510, 22]]}, "same units"),
         ({"nodes": [3], "measure": Indices(3)}, "from 0 to 2"),
     ],
 )
