@@ -33,6 +33,17 @@ class Prediction(NamedTuple):
     risk_std: np.ndarray
 
 
+def is_beaten(means: np.ndarray, covariance: np.ndarray) -> bool:
+    """Whether the first of two log-normal sizes, with these moments (2,) and (2, 2), is likely the larger.
+
+    It is judged on their logs. On its own scale, an uncertain size's spread outgrows any distance to zero.
+    """
+    spread = np.log1p(covariance / means / means[:, None])
+    first, second = np.log(means) - spread.diagonal() / 2
+    variance = max(spread[0, 0] + spread[1, 1] - 2 * spread[0, 1], 0)
+    return bool(first - second > _BEATEN * np.sqrt(variance) + 1e-7)
+
+
 class Belief:
     """One GP for the size, one for each risk, and one for the chance of failure once a trial has failed.
 
@@ -112,9 +123,9 @@ class Belief:
         winner = int(np.where(feasible, sizes, np.inf).argmin())
         if self.problem.starts and self.problem.starts[0] in tried:
             start = tried.index(self.problem.starts[0])
-            variance = covariance[start, start] + covariance[winner, winner] - 2 * covariance[start, winner]
-            margin = _BEATEN * np.sqrt(max(variance, 0)) + 1e-7 * abs(sizes[start])
-            if feasible[start] and sizes[start] - sizes[winner] <= margin:
+            pair = [start, winner]
+            shifted = sizes[pair] + self.size.warp.shift
+            if feasible[start] and not is_beaten(shifted, covariance[np.ix_(pair, pair)]):
                 winner = start
         return tried[winner]
 

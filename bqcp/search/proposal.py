@@ -16,7 +16,7 @@ from bqcp.search.space import Codes
 from bqcp.search.threads import small_matrices
 from bqcp.search.trials import Record
 
-DESIGN = 5  # trials before the surrogate takes over
+_FEWEST, _MOST = 5, 12  # trials before the surrogate takes over
 _CHECKABLE = 8  # fewer trials say nothing in a leave-one-out check
 _FEW_DRAWS = 16  # so few draws are all visited soon, whatever the order
 
@@ -34,7 +34,7 @@ def propose(problem: Problem, records: list[Record], fit: dict[str, Any]) -> Pro
     spent = {codes for codes, group in groups.items() if len(group) >= problem.theta_count}
     successes = sum(record.state == "done" for record in records)
 
-    if number < max(DESIGN, len(problem.starts)) or successes < 2:
+    if number < max(_design_size(problem), len(problem.starts)) or successes < 2:
         codes = _design(problem, records) or _any_left(problem, groups, spent)
         return None if codes is None else Proposal(codes, _design_node(problem, records, codes), None)
 
@@ -46,6 +46,11 @@ def propose(problem: Problem, records: list[Record], fit: dict[str, Any]) -> Pro
     return Proposal(codes, _choose_node(belief, records, codes, incumbent), belief.fit)
 
 
+def _design_size(problem: Problem) -> int:
+    """Enough to show a slope in each knob. A constrained search needs its trials to find the boundary."""
+    return min(max(len(problem.space) + 1, _FEWEST), _MOST) if problem.max_risk is None else _FEWEST
+
+
 def _design(problem: Problem, records: list[Record]) -> Codes | None:
     """The starts, then Sobol points. The first few lie halfway to the start, which is usually sensible."""
     number, space = len(records), problem.space
@@ -54,7 +59,8 @@ def _design(problem: Problem, records: list[Record]) -> Codes | None:
     if not len(space):
         return None
     unit = space.to_unit(space.sobol(4 * number + 1, problem.seed))
-    if problem.starts and number < DESIGN and all(record.state != "failed" for record in records):
+    early = number < _design_size(problem)
+    if problem.starts and early and all(record.state != "failed" for record in records):
         halfway = (unit + space.to_unit(problem.starts[:1])) / 2
         unit = np.where(np.isnan(halfway) | space.unordered, unit, halfway)
     tried = {record.codes for record in records}
@@ -83,8 +89,9 @@ def _sobol_node(problem: Problem, records: list[Record], codes: Codes) -> np.nda
 
 def _design_node(problem: Problem, records: list[Record], codes: Codes) -> np.ndarray:
     """Without constraints the first params share one fold, so that its offset cannot confuse them."""
-    paired = isinstance(problem.measure, Indices) and problem.max_risk is None and len(records) < DESIGN
-    if paired and all(record.codes != codes and record.state != "failed" for record in records):
+    paired = isinstance(problem.measure, Indices) and problem.max_risk is None
+    early = len(records) < _design_size(problem)
+    if paired and early and all(record.codes != codes and record.state != "failed" for record in records):
         return problem.nodes(1)[0].numpy()
     return _sobol_node(problem, records, codes)
 

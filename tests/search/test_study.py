@@ -9,6 +9,7 @@ from scipy.special import ndtr
 from threadpoolctl import threadpool_limits
 
 from bqcp import Choice, Empirical, Gaussian, GaussianMixture, Indices, Integer, Real, Study, Uniform
+from bqcp.search.belief import is_beaten
 from experiments.search_problems import BAND_SPACE, band, band_regret, band_true_risk, hidden_band
 
 LINE = {"x": Real(0, 1)}
@@ -176,6 +177,12 @@ def test_the_start_is_tried_first_and_kept_when_only_noise_differs():
         assert study.trials[0].params == {"x": 0.2, "y": 0.7}
         kept += study.best.params == study.trials[0].params
     assert kept >= 3  # the smallest raw value would be the start's once in 12
+
+
+@pytest.mark.parametrize(("ratio", "spread"), [(7, 0.9), (2, 0.9), (1.2, 0.05), (1.05, 0.05), (1, 0)])
+def test_a_start_is_beaten_when_it_is_larger_nine_times_in_ten_however_unsure_its_size(ratio, spread):
+    sizes = np.exp(np.random.default_rng(0).normal([[np.log(ratio)], [0]], [[spread], [0.05]], (2, 100_000)))
+    assert is_beaten(sizes.mean(axis=1), np.cov(sizes)) == (np.mean(sizes[0] > sizes[1]) > 0.9)
 
 
 @pytest.mark.parametrize(("default", "wins"), [(0.5, True), (1.5, False)])
