@@ -73,12 +73,14 @@ def summarise(runs: Sequence[dict[str, Estimate]], units: Sequence[float] | None
     row = {}
     for name in (name for name in table if name != "Sobol"):
         gain = np.sqrt(squares["Sobol"].mean() / squares[name].mean())
-        spread = np.sqrt(squares["Sobol"][resamples].mean(1) / squares[name][resamples].mean(1)).std()
+        gains = np.sqrt(squares["Sobol"][resamples].mean(1) / squares[name][resamples].mean(1))
+        low, high = np.quantile(gains, [0.16, 0.84])
         digits = 2 if gain < 10 else 0
-        row[f"gain: {name}"] = f"{gain:.{digits}f} ± {spread:.{digits}f}"
+        row[f"gain: {name}"] = f"{gain:.{digits}f} ({low:.{digits}f}–{high:.{digits}f})"
     for name, rows in table.items():
         if name != "Sobol":
             row[f"held: {name}"] = f"{np.mean((rows[:, 1] <= 0) & (rows[:, 2] >= 0)):.0%}"
     widths = {name: table[name][:, 2] - table[name][:, 1] for name in ("bqcp", "Monte Carlo")}
-    row["width"] = f"{np.median(widths['bqcp'] / widths['Monte Carlo']):.2g}"
+    with np.errstate(divide="ignore"):  # Monte Carlo's is 0 if all its values are equal.
+        row["width"] = f"{np.median(widths['bqcp'] / widths['Monte Carlo']):.2g}"
     return row
