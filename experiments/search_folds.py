@@ -31,7 +31,8 @@ def search_optuna(problem: FoldProblem, folds: int, budgets: Sequence[int], seed
 
     found = []
     with warnings.catch_warnings(action="ignore"):
-        study = optuna.create_study(sampler=optuna.samplers.GPSampler(seed=seed, n_startup_trials=5))
+        design = len(problem.space) + 1 if folds == 1 else 5
+        study = optuna.create_study(sampler=optuna.samplers.GPSampler(seed=seed, n_startup_trials=design))
         study.enqueue_trial(problem.start)
         for budget in budgets:
             finished = sum(trial.state.is_finished() for trial in study.trials)

@@ -176,7 +176,7 @@ def table_of(results):
 
 
 def main(argv=None):
-    parser = options(__doc__, repeats=6, data=True)
+    parser = options(__doc__, repeats=10, data=True)
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--keep", type=Path, help="a folder that keeps the peers' runs for the next time")
     args = parser.parse_args(argv)

@@ -19,7 +19,7 @@ from bqcp.quadrature.measures import Indices, Measure, check_measure
 from bqcp.quadrature.result import Integral
 from bqcp.quadrature.selection import choose, trusted
 
-_ENOUGH = 16  # No tolerance is believed on fewer values than this.
+_ENOUGH = 16  # No tolerance is believed on fewer usable values than this.
 
 
 def integrate(
@@ -81,9 +81,11 @@ def integrate(
 
     beliefs = believe()
     while f is not None and len(seen) < budget and len(queue):
-        if len(seen) >= _ENOUGH and _within(beliefs, tolerance):
+        if len(beliefs[0].design.nodes) >= _ENOUGH and _within(beliefs, tolerance):
             break
         count = min(budget - len(seen), len(queue), math.ceil(len(seen) / 2))
+        if tolerance is not None and len(seen) < _ENOUGH:
+            count = min(count, _ENOUGH - len(seen))
         if trusted(beliefs) and not (noisy and measure._count):
             batch, seen.fair = choose(beliefs, queue[: 2 * count + 192], count), False
             queue = queue[~equal(queue, batch).any(1)]
@@ -148,8 +150,13 @@ class _Evaluations:
             )
         check_limit("nodes", len(thetas))
         nodes, self.fair = self.measure._nodes_at(thetas), False
-        if not self.measure._law.near(nodes).any():
+        if (far := ~self.measure._law.near(nodes)).all():
             raise ValueError("all nodes lie far outside the measure's mass; are both in the same units?")
+        if far.any():
+            message = (
+                f"nodes in {name_rows(to_numpy(far))} lie far outside the measure's mass and are not used"
+            )
+            warnings.warn(message, stacklevel=3)
         if isinstance(self.measure, Indices):
             thetas = self.measure._thetas(nodes)
         if values is None:

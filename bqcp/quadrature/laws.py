@@ -35,9 +35,14 @@ class Law(ABC):
     def select(self, columns: Tensor) -> "Law":
         """The marginal law of some coordinates."""
 
+    @property
+    @abstractmethod
+    def radius(self) -> float:
+        """The distance from the centre within which the bulk of the mass lies."""
+
     def near(self, nodes: Tensor) -> Tensor:
         """(n, d) -> (n,), False for a node too far from all mass to say anything of an integral."""
-        return nodes.new_ones(len(nodes), dtype=torch.bool)
+        return nodes.norm(dim=1) < self.radius + _FAR
 
     def compress(self, size: int) -> "Law":
         """Nearly the same law, on few enough points for a double sum."""
@@ -98,8 +103,9 @@ def _combine(kernel: Stationary, weights: Tensor, factors: Tensor) -> Tensor:
 
 
 class Normal(Independent):
-    def near(self, nodes: Tensor) -> Tensor:
-        return nodes.norm(dim=1) < math.sqrt(self.dimension) + _FAR
+    @property
+    def radius(self) -> float:
+        return math.sqrt(self.dimension)
 
     def quantile(self, unit: Tensor) -> Tensor:
         return torch.special.ndtri(unit)
@@ -126,8 +132,9 @@ class Normal(Independent):
 
 
 class Box(Independent):
-    def near(self, nodes: Tensor) -> Tensor:
-        return nodes.abs().amax(1) < HALF_WIDTH + _FAR
+    @property
+    def radius(self) -> float:
+        return HALF_WIDTH * math.sqrt(self.dimension)
 
     def quantile(self, unit: Tensor) -> Tensor:
         return HALF_WIDTH * (2 * unit - 1)
@@ -179,6 +186,12 @@ class Mixture(Law):
         self.dimension = means.shape[1]
         self.moment = torch.tensordot(weights, covs, 1) + means.T * weights @ means
 
+    @property
+    def radius(self) -> float:
+        """A rare component can be far wider than the whole, so its own tails count as bulk."""
+        spreads = self.covs.diagonal(dim1=1, dim2=2).sum(1).sqrt()
+        return float((self.means.norm(dim=1) + _FAR * spreads)[self.weights > 0].max())
+
     def select(self, columns: Tensor) -> Law:
         columns = columns.to(self.means.device)
         weights = self.weights.clone()  # Autograd refuses a tensor that was made in inference mode.
@@ -225,6 +238,10 @@ class Discrete(Law):
     @cached_property
     def moment(self) -> Tensor:  # type: ignore[override]
         return sum(points.T * weights @ points for points, weights in self.blocks(self.dimension))
+
+    @cached_property
+    def radius(self) -> float:
+        return float(self.points.norm(dim=1).max())
 
     @cached_property
     def collision(self) -> float:

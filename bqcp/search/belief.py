@@ -28,17 +28,17 @@ class Prediction(NamedTuple):
     """Posterior moments at m points, in the user's units: (m,), (m, m), (m, risks) and (m, risks)."""
 
     size_mean: np.ndarray
-    size_cov: np.ndarray
+    size_cov: np.ndarray  # of the logs of the shifted sizes
     risk_mean: np.ndarray
     risk_std: np.ndarray
 
 
-def is_beaten(means: np.ndarray, covariance: np.ndarray) -> bool:
-    """Whether the first of two log-normal sizes, with these moments (2,) and (2, 2), is likely the larger.
+def is_beaten(means: np.ndarray, spread: np.ndarray) -> bool:
+    """Whether the first of two log-normal sizes, with these means (2,), is likely the larger.
 
-    It is judged on their logs. On its own scale, an uncertain size's spread outgrows any distance to zero.
+    It is judged on their logs, of covariance `spread` (2, 2). On its own scale, an uncertain size's spread
+    outgrows any distance to zero.
     """
-    spread = np.log1p(covariance / means / means[:, None])
     first, second = np.log(means) - spread.diagonal() / 2
     variance = max(spread[0, 0] + spread[1, 1] - 2 * spread[0, 1], 0)
     return bool(first - second > _BEATEN * np.sqrt(variance) + 1e-7)

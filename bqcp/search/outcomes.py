@@ -92,12 +92,11 @@ class MeanSize:
         return torch.logsumexp(logs + weights.log(), -1)
 
     def unwarped(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean (m,) and covariance (m, m) of the mean size at x (m, columns), in its own units."""
+        """The mean size (m,) at x (m, columns) in its own units, and the covariance (m, m) of its log."""
         mean, covariance = self.moments(x)
         covariance = covariance * self.standard.scale**2
         logs = self.warp.to_log(self.standard.centre + self.standard.scale * mean)
-        shifted = torch.exp(logs + covariance.diagonal() / 2)
-        return shifted - self.warp.shift, torch.outer(shifted, shifted) * torch.expm1(covariance)
+        return torch.exp(logs + covariance.diagonal() / 2) - self.warp.shift, covariance
 
 
 def standard_sizes(sizes: Tensor) -> tuple[Standard, SizeWarp]:

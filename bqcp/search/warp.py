@@ -13,7 +13,7 @@ class SizeWarp:
 
     def __init__(self, sizes: Tensor) -> None:
         low, middle, high = sizes.min().item(), sizes.median().item(), sizes.max().item()
-        gap = middle - low or high - low or abs(low) or 1.0
+        gap = max(middle - low or high - low or abs(low) or 1.0, 1e-6 * abs(low))  # clear of rounding
         self.shift = max(0.0, 0.2 * gap - low)
         self.knee = float(torch.log(sizes.median() + self.shift)) + 1
 

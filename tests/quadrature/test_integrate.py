@@ -205,12 +205,27 @@ def test_a_polynomial_that_fits_few_nodes_is_not_believed_in_the_tails(make, d, 
 
 @pytest.mark.parametrize("far", [30, 1e7])
 @pytest.mark.parametrize(
-    ("measure", "truth"), [(Gaussian([0], 1), np.exp(-0.5)), (Uniform(-3, 3), np.sin(3) / 3)]
+    ("measure", "truth"),
+    [
+        (Gaussian([0], 1), np.exp(-0.5)),
+        (Uniform(-3, 3), np.sin(3) / 3),
+        (GaussianMixture([1, 1], [[-1], [1]], [0.25, 0.25]), np.cos(1) * np.exp(-0.125)),
+        (Empirical(np.linspace(-2, 2, 999)), np.cos(np.linspace(-2, 2, 999)).mean()),
+    ],
 )
 def test_a_given_node_far_from_the_measure_does_no_harm(measure, truth, far):
     nodes = np.r_[np.linspace(-3, 3, 20), far]
-    result = integrate(None, measure, nodes=nodes, values=np.cos(nodes))
+    with pytest.warns(UserWarning, match="20 lie far outside"):
+        result = integrate(None, measure, nodes=nodes, values=np.cos(nodes))
     assert result.mean == pytest.approx(truth, abs=1e-4) and len(result.values) == 21
+
+
+@pytest.mark.filterwarnings("ignore:nodes in")
+@pytest.mark.parametrize("nodes", [None, np.r_[-0.5, 0.51, 20:34], [-0.5, 0.51] * 8])
+def test_a_tolerance_waits_for_sixteen_usable_nodes(nodes):
+    result = integrate(lambda t: np.cos(t[:, 0]), Gaussian([0], 1), nodes=nodes, tolerance=0.05)
+    assert result.mean == pytest.approx(np.exp(-0.5), abs=1e-3)
+    assert nodes is not None or len(result.values) == 16
 
 
 @pytest.mark.parametrize("smoothness", [RBF, 2.5, 1.5, 0.5])

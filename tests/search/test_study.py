@@ -182,7 +182,14 @@ def test_the_start_is_tried_first_and_kept_when_only_noise_differs():
 @pytest.mark.parametrize(("ratio", "spread"), [(7, 0.9), (2, 0.9), (1.2, 0.05), (1.05, 0.05), (1, 0)])
 def test_a_start_is_beaten_when_it_is_larger_nine_times_in_ten_however_unsure_its_size(ratio, spread):
     sizes = np.exp(np.random.default_rng(0).normal([[np.log(ratio)], [0]], [[spread], [0.05]], (2, 100_000)))
-    assert is_beaten(sizes.mean(axis=1), np.cov(sizes)) == (np.mean(sizes[0] > sizes[1]) > 0.9)
+    assert is_beaten(sizes.mean(axis=1), np.cov(np.log(sizes))) == (np.mean(sizes[0] > sizes[1]) > 0.9)
+
+
+@pytest.mark.parametrize(("bad", "good"), [(1e200, 1), (6e200, 1e200), (-0.3, -(0.1 + 0.2))])
+def test_extreme_sizes_are_compared_like_any_others(bad, good):
+    study = Study(LINE, Indices(3), start={"x": 0.95})
+    study.optimize(lambda _, p: bad if p["x"] > 0.9 else good, 15)
+    assert (study.best.params["x"] > 0.9) == (bad == pytest.approx(good))
 
 
 @pytest.mark.parametrize(("default", "wins"), [(0.5, True), (1.5, False)])
