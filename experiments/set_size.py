@@ -204,9 +204,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     for part in args.part or PARTS:
         task, runs = "classification" if part == "classes" else "regression", {}
+        repeats = args.repeats * (4 if part == "classes" else 1)  # sizes of label sets vary much more
         for name in PARTS[part]:
             X, y = load(args.data, name)
-            runs[name] = [one_split(X, y, task, args.rows, seed) for seed in range(args.repeats)]
+            runs[name] = [one_split(X, y, task, args.rows, seed) for seed in range(repeats)]
         publish(f"set-size-{part}", summarise(runs), args.write)
 
 
