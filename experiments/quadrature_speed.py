@@ -5,6 +5,7 @@ import resource
 import sys
 import time
 import warnings
+from functools import partial
 
 import numpy as np
 
@@ -40,16 +41,15 @@ def timings(d: int, count: int, choosing: bool, repeats: int) -> dict:
         nodes = problem.sobol(count, seed)
         values = problem.f(nodes)
         if choosing:
-            own = seconds(integrate, problem.f, problem.measure, budget=count, seed=seed)
-            one = seconds(integrate, problem.f, problem.measure, budget=count, seed=seed, kernel="rbf")
-            times.append((own, one, seconds(emukit_loop, problem, count, seed)))
+            ours = partial(integrate, problem.f, problem.measure, budget=count, seed=seed)
+            theirs = partial(emukit_loop, problem, count, seed)
         else:
-            own = seconds(integrate, None, problem.measure, nodes=nodes, values=values)
-            one = seconds(integrate, None, problem.measure, nodes=nodes, values=values, kernel="rbf")
-            times.append((own, one, seconds(emukit, nodes, values, True)))
-    own, one, peer = np.median(times, axis=0)
+            ours = partial(integrate, None, problem.measure, nodes=nodes, values=values)
+            theirs = partial(emukit, nodes, values, True)
+        times.append((seconds(ours), seconds(ours, kernel="rbf"), seconds(theirs)))
+    own, rbf, peer = np.median(times, axis=0)
     job = "choose nodes and integrate" if choosing else "integrate given values"
-    ratios = {"Emukit / bqcp": f"{peer / own:.1f}", 'with `kernel="rbf"`': f"{peer / one:.1f}"}
+    ratios = {"Emukit / bqcp": f"{peer / own:.1f}", 'with `kernel="rbf"`': f"{peer / rbf:.1f}"}
     return {"job": job, "d": d, "nodes": count, "bqcp, s": f"{own:.2f}"} | ratios
 
 

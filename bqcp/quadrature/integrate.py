@@ -80,9 +80,7 @@ def integrate(
         seen.evaluate(batch)
 
     beliefs = believe()
-    while f is not None and len(seen) < budget and len(queue):
-        if len(beliefs[0].design.nodes) >= _ENOUGH and _within(beliefs, tolerance):
-            break
+    while f is not None and len(seen) < budget and len(queue) and not _within(beliefs, tolerance):
         count = min(budget - len(seen), len(queue), math.ceil(len(seen) / 2))
         if tolerance is not None and len(seen) < _ENOUGH:
             count = min(count, _ENOUGH - len(seen))
@@ -116,7 +114,9 @@ def _half_width(beliefs: list[Belief]) -> float:
 
 def _within(beliefs: list[Belief], tolerance: float | None) -> bool:
     """Values that are all equal may only have missed a rare event, so they never end a run early."""
-    return tolerance is not None and any(b.unit for b in beliefs) and _half_width(beliefs) <= tolerance
+    if tolerance is None or len(beliefs[0].design.nodes) < _ENOUGH:
+        return False
+    return any(b.unit for b in beliefs) and _half_width(beliefs) <= tolerance
 
 
 class _Evaluations:

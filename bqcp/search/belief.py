@@ -25,10 +25,10 @@ _CERTAIN = 1e3  # a margin, in standard units, that leaves no doubt
 
 
 class Prediction(NamedTuple):
-    """Posterior moments at m points, in the user's units: (m,), (m, m), (m, risks) and (m, risks)."""
+    """Posterior moments at m points: (m,), (m, m), (m, risks) and (m, risks)."""
 
     size_mean: np.ndarray
-    size_cov: np.ndarray  # of the logs of the shifted sizes
+    log_size_cov: np.ndarray  # of the shifted sizes; the others are in the user's units
     risk_mean: np.ndarray
     risk_std: np.ndarray
 
@@ -90,7 +90,7 @@ class Belief:
     @small_matrices()
     def predict(self, codes: Sequence[Codes]) -> Prediction:
         x = self.problem.features(codes)
-        size_mean, size_cov = (part.numpy() for part in self.size.unwarped(x))
+        size_mean, log_size_cov = (part.numpy() for part in self.size.unwarped(x))
         risk_mean, risk_std = np.empty((2, len(x), len(self.bounds)))
         for column, outcome in enumerate(self.constraints):
             mean, variance = (part.flatten().numpy() for part in outcome.moments(x[:, None]))
@@ -100,7 +100,7 @@ class Belief:
         if min(record.size or 0.0 for record in self.done) >= 0:
             size_mean = size_mean.clip(0)
         risk_mean = np.where((self.risks >= 0).all(axis=0), risk_mean.clip(0), risk_mean)
-        prediction = Prediction(size_mean, size_cov, risk_mean, risk_std)
+        prediction = Prediction(size_mean, log_size_cov, risk_mean, risk_std)
         self._overwrite_known(codes, prediction)
         return prediction
 
@@ -165,7 +165,7 @@ class Belief:
                 continue
             masses: Tensor = problem.measure._law.mass(stack_nodes(records))
             prediction.size_mean[row] = masses.numpy() @ np.array([record.size for record in records])
-            prediction.size_cov[row] = prediction.size_cov[:, row] = prediction.risk_std[row] = 0
+            prediction.log_size_cov[row] = prediction.log_size_cov[:, row] = prediction.risk_std[row] = 0
             if len(self.bounds):
                 risks = np.array([np.ravel(record.risk) for record in records])
                 prediction.risk_mean[row] = risks.max(axis=0) if problem.worst else masses.numpy() @ risks

@@ -51,6 +51,11 @@ def _design_size(problem: Problem) -> int:
     return min(max(len(problem.space) + 1, _FEWEST), _MOST) if problem.max_risk is None else _FEWEST
 
 
+def _opening(problem: Problem, records: list[Record]) -> bool:
+    """Whether the first trials are still being laid out, and none has failed."""
+    return len(records) < _design_size(problem) and all(record.state != "failed" for record in records)
+
+
 def _design(problem: Problem, records: list[Record]) -> Codes | None:
     """The starts, then Sobol points. The first few lie halfway to the start, which is usually sensible."""
     number, space = len(records), problem.space
@@ -59,8 +64,7 @@ def _design(problem: Problem, records: list[Record]) -> Codes | None:
     if not len(space):
         return None
     unit = space.to_unit(space.sobol(4 * number + 1, problem.seed))
-    early = number < _design_size(problem)
-    if problem.starts and early and all(record.state != "failed" for record in records):
+    if problem.starts and _opening(problem, records):
         halfway = (unit + space.to_unit(problem.starts[:1])) / 2
         unit = np.where(np.isnan(halfway) | space.unordered, unit, halfway)
     tried = {record.codes for record in records}
@@ -90,8 +94,7 @@ def _sobol_node(problem: Problem, records: list[Record], codes: Codes) -> np.nda
 def _design_node(problem: Problem, records: list[Record], codes: Codes) -> np.ndarray:
     """Without constraints the first params share one fold, so that its offset cannot confuse them."""
     paired = isinstance(problem.measure, Indices) and problem.max_risk is None
-    early = len(records) < _design_size(problem)
-    if paired and early and all(record.codes != codes and record.state != "failed" for record in records):
+    if paired and _opening(problem, records) and all(record.codes != codes for record in records):
         return problem.nodes(1)[0].numpy()
     return _sobol_node(problem, records, codes)
 
