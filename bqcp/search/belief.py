@@ -16,7 +16,7 @@ from bqcp.search.problem import Problem, by_codes, stack_nodes
 from bqcp.search.region import worst_nodes
 from bqcp.search.space import Codes
 from bqcp.search.threads import small_matrices
-from bqcp.search.trials import Best, Record
+from bqcp.search.trials import Best, TrialRecord
 
 # Prior lengthscales. Sizes have plateaus and narrow valleys; risks mostly rise or fall across the space.
 _ROUGH, _SMOOTH = 0.25, 0.5
@@ -52,7 +52,9 @@ class Belief:
     """
 
     @small_matrices()
-    def __init__(self, problem: Problem, records: list[Record], fit: dict[str, Any], final: bool) -> None:
+    def __init__(
+        self, problem: Problem, records: list[TrialRecord], fit: dict[str, Any], final: bool
+    ) -> None:
         self.problem, self._final = problem, final
         self._previous = fit
         self.fit: dict[str, Any] = {}

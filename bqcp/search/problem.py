@@ -13,7 +13,7 @@ from torch import Tensor
 
 from bqcp.quadrature.measures import Measure
 from bqcp.search.space import Choice, Codes, Space
-from bqcp.search.trials import Record
+from bqcp.search.trials import TrialRecord
 
 SUPPORT = 128  # the number of nodes that stand for the measure where a closed form cannot
 
@@ -27,6 +27,17 @@ class Problem:
     starts: list[Codes]
     seed: int
     _sequence: Tensor | None = field(default=None, repr=False)
+
+    def identity(self) -> dict[str, Any]:
+        """The JSON values that a stored study must share with this problem."""
+        return {
+            "space": self.space.identity(),
+            "measure": self.measure._identity(),
+            "max_risk": None if self.max_risk is None else self.max_risk.tolist(),
+            "constraint": "worst" if self.worst else "mean",
+            "start": [list(map(str, codes)) for codes in self.starts],
+            "seed": self.seed,
+        }
 
     def nodes(self, count: int) -> Tensor:
         """The first nodes (count, d) of the measure's low-discrepancy sequence."""
@@ -74,12 +85,12 @@ class Problem:
         return torch.from_numpy(np.hstack([*columns, np.sqrt(omitted.sum(axis=1, keepdims=True)) * 0.5]))
 
 
-def by_codes(records: Sequence[Record]) -> dict[Codes, list[Record]]:
+def by_codes(records: Sequence[TrialRecord]) -> dict[Codes, list[TrialRecord]]:
     groups = defaultdict(list)
     for record in records:
         groups[record.codes].append(record)
     return dict(groups)
 
 
-def stack_nodes(records: Sequence[Record]) -> Tensor:
+def stack_nodes(records: Sequence[TrialRecord]) -> Tensor:
     return torch.from_numpy(np.stack([record.node for record in records]))

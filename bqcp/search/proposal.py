@@ -14,7 +14,7 @@ from bqcp.search.outcomes import Worst
 from bqcp.search.problem import SUPPORT, Problem, by_codes, stack_nodes
 from bqcp.search.space import Codes
 from bqcp.search.threads import small_matrices
-from bqcp.search.trials import Record
+from bqcp.search.trials import TrialRecord
 
 _FEWEST, _MOST = 5, 12  # trials before the surrogate takes over
 _CHECKABLE = 8  # fewer trials say nothing in a leave-one-out check
@@ -28,7 +28,7 @@ class Proposal(NamedTuple):
 
 
 @small_matrices()
-def propose(problem: Problem, records: list[Record], fit: dict[str, Any]) -> Proposal | None:
+def propose(problem: Problem, records: list[TrialRecord], fit: dict[str, Any]) -> Proposal | None:
     """A function of its arguments alone. None when every (θ, params) pair has been tried."""
     number, groups = len(records), by_codes(records)
     spent = {codes for codes, group in groups.items() if len(group) >= problem.theta_count}
@@ -51,12 +51,12 @@ def _design_size(problem: Problem) -> int:
     return min(max(len(problem.space) + 1, _FEWEST), _MOST) if problem.max_risk is None else _FEWEST
 
 
-def _opening(problem: Problem, records: list[Record]) -> bool:
+def _opening(problem: Problem, records: list[TrialRecord]) -> bool:
     """Whether the first trials are still being laid out, and none has failed."""
     return len(records) < _design_size(problem) and all(record.state != "failed" for record in records)
 
 
-def _design(problem: Problem, records: list[Record]) -> Codes | None:
+def _design(problem: Problem, records: list[TrialRecord]) -> Codes | None:
     """The starts, then Sobol points. The first few lie halfway to the start, which is usually sensible."""
     number, space = len(records), problem.space
     if number < len(problem.starts):
@@ -72,7 +72,7 @@ def _design(problem: Problem, records: list[Record]) -> Codes | None:
     return next((codes for codes in points if codes not in tried), None)
 
 
-def _any_left(problem: Problem, groups: dict[Codes, list[Record]], spent: set[Codes]) -> Codes | None:
+def _any_left(problem: Problem, groups: dict[Codes, list[TrialRecord]], spent: set[Codes]) -> Codes | None:
     """The least tried params that still have a θ to try."""
     space, enough = problem.space, len(groups) + 1
     points = space.grid(enough) if space.count < np.inf else space.sobol(enough, problem.seed)
@@ -80,18 +80,18 @@ def _any_left(problem: Problem, groups: dict[Codes, list[Record]], spent: set[Co
     return min(left, key=lambda codes: len(groups.get(codes, ())), default=None)
 
 
-def _untried(nodes: Tensor, records: list[Record], codes: Codes) -> Tensor:
+def _untried(nodes: Tensor, records: list[TrialRecord], codes: Codes) -> Tensor:
     same = [record for record in records if record.codes == codes]
     return nodes[equal(nodes, stack_nodes(same)).sum(1) == 0] if same else nodes
 
 
-def _sobol_node(problem: Problem, records: list[Record], codes: Codes) -> np.ndarray:
+def _sobol_node(problem: Problem, records: list[TrialRecord], codes: Codes) -> np.ndarray:
     number, repeats = len(records), sum(record.codes == codes for record in records)
     nodes = problem.nodes(number + repeats + 1)
     return _untried(torch.cat([nodes[number:], nodes[:number]]), records, codes)[0].numpy()
 
 
-def _design_node(problem: Problem, records: list[Record], codes: Codes) -> np.ndarray:
+def _design_node(problem: Problem, records: list[TrialRecord], codes: Codes) -> np.ndarray:
     """Without constraints the first params share one fold, so that its offset cannot confuse them."""
     paired = isinstance(problem.measure, Indices) and problem.max_risk is None
     if paired and _opening(problem, records) and all(record.codes != codes for record in records):
@@ -99,7 +99,7 @@ def _design_node(problem: Problem, records: list[Record], codes: Codes) -> np.nd
     return _sobol_node(problem, records, codes)
 
 
-def _choose_node(belief: Belief, records: list[Record], codes: Codes, incumbent: Codes) -> np.ndarray:
+def _choose_node(belief: Belief, records: list[TrialRecord], codes: Codes, incumbent: Codes) -> np.ndarray:
     problem, number = belief.problem, len(records)
     x, rival = problem.features([codes, incumbent]).split(1)
 

@@ -3,30 +3,40 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, Executor, Future, wait
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from time import monotonic, sleep
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from bqcp.search.trials import Outcome, Record, Trial, check_returned
-
-if TYPE_CHECKING:
-    from bqcp.search.study import Study
+from bqcp.search.state import StudyState
+from bqcp.search.trials import Trial, TrialRecord, TrialResult, check_returned
 
 # With no success, this many failures mean a fault in `evaluate`, not a bad corner of the space.
-FAILURES_BEFORE_GIVING_UP = 20
+_FAILURES_BEFORE_GIVING_UP = 20
 _POLL_SECONDS = 0.2
+_ERROR_CHARACTERS = 2_000  # of an exception's message that are stored
+
+
+def check_executor(executor: object) -> None:
+    """Refuse anything but None or a `concurrent.futures.Executor`."""
+    if executor is not None and not isinstance(executor, Executor):
+        raise TypeError(
+            f"executor must be a concurrent.futures.Executor, got {executor!r}; "
+            "for Dask, pass client.get_executor(pure=False)"
+        )
 
 
 def count_workers(executor: Executor) -> int:
-    """`Executor` has no public size. These are the attributes of the standard pools and of Dask's."""
-    if hasattr(executor, "_max_workers"):
-        return executor._max_workers
-    if hasattr(executor, "_client"):
-        return max(1, sum(executor._client.nthreads().values()))
+    """`Executor` has no public size, so read the attributes of the standard pools and of Dask's."""
+    if threads := getattr(executor, "_max_workers", None):
+        return threads
+    if client := getattr(executor, "_client", None):
+        return max(1, sum(client.nthreads().values()))
     return os.cpu_count() or 1
 
 
-class _InPlace(Executor):
+class _SerialExecutor(Executor):
     """Evaluates in the calling thread, so that Ctrl-C reaches `evaluate`."""
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future:
@@ -39,135 +49,141 @@ class _InPlace(Executor):
 
 
 @dataclass
-class Run:
-    study: "Study"
-    evaluate: Callable[..., Any]
+class TrialLoop:
+    """One run: a call of `Study.optimize`, with its arguments and the trials that it has in flight."""
+
+    state: StudyState
+    evaluate: Callable[[Any, dict[str, Any]], object]
     budget: int
     executor: Executor | None
     workers: int | None
     timeout: float
-    callback: Callable[[Trial], Any] | None
-    flying: dict[Future, Record] = field(default_factory=dict)
-    errors: list[BaseException] = field(default_factory=list)
+    callback: Callable[[Trial], object] | None
+    _in_flight: dict[Future, TrialRecord] = field(default_factory=dict)
+    _errors: list[BaseException] = field(default_factory=list)
 
-    def execute(self) -> None:
-        store, deadline = self.study._store, monotonic() + self.timeout
+    def run(self) -> None:
+        """Start and collect trials until the budget or the time is spent."""
+        store, deadline = self.state.store, monotonic() + self.timeout
         with store.database.transaction():
-            owner = store.presence.enter()
+            owner = store.locks.enter()
         try:
             while self._step(owner, deadline):
                 pass
         except BaseException:
-            self._salvage()
+            # Evaluations that have begun are paid for, so each is stored now or whenever it ends.
+            for future, record in self._in_flight.items():
+                future.add_done_callback(partial(self._store_late_result, record.number))
+                future.cancel()
             raise
         finally:
-            store.presence.leave(owner)
+            store.locks.leave(owner)
         self._stop_if_all_failed()
 
     def _step(self, owner: str, deadline: float) -> bool:
-        """Start one trial or wait for one. False when nothing is left to start or to wait for."""
+        """Start one trial or wait for one. Return False when nothing is left to start or to wait for."""
         self._collect()
-        others_busy = False
-        if monotonic() < deadline and self._has_room():
-            record, others_busy = self._next(owner)
+        should_wait = False
+        if monotonic() < deadline and self._has_free_worker():
+            record, should_wait = self._next_trial(owner)
             if record is not None:
-                self._submit(record)
+                trial = self.state.trial(record)
+                executor = self.executor or _SerialExecutor()
+                self._in_flight[executor.submit(self.evaluate, trial.theta, trial.params)] = record
                 return True
-        if self.flying:
-            wait(self.flying, timeout=_POLL_SECONDS, return_when=FIRST_COMPLETED)
-        elif others_busy:
+        if self._in_flight:
+            wait(self._in_flight, timeout=_POLL_SECONDS, return_when=FIRST_COMPLETED)
+        elif should_wait:
             sleep(_POLL_SECONDS)
-        return bool(self.flying) or others_busy
+        return bool(self._in_flight) or should_wait
 
-    def _has_room(self) -> bool:
-        if not self.flying or self.executor is None:
-            return not self.flying
-        if any(record.crashes for record in self.flying.values()):
+    def _has_free_worker(self) -> bool:
+        if not self._in_flight or self.executor is None:
+            return not self._in_flight
+        if any(record.crashes for record in self._in_flight.values()):
             return False
-        return len(self.flying) < (self.workers or count_workers(self.executor))
+        return len(self._in_flight) < (self.workers or count_workers(self.executor))
 
-    def _next(self, owner: str) -> tuple[Record | None, bool]:
-        """A trial that a dead run left, else a new one. Also whether living runs have trials in flight."""
-        store = self.study._store
+    def _next_trial(self, owner: str) -> tuple[TrialRecord | None, bool]:
+        """A trial that a dead run left, or else a new one. If there is none, also whether to wait."""
+        store = self.state.store
         with store.database.transaction():
-            records, living = store.records(), store.presence.living()
-            running = [record for record in records if record.state == "pending" and record.owner]
+            records, living = store.records(), store.locks.living()
             finished = sum(record.state != "pending" for record in records)
-            alive = sum(record.owner in living for record in running)
-            if finished + alive >= self.budget:
+            running = sum(record.owner in living for record in records)
+            if finished + running >= self.budget:
                 return None, finished < self.budget
-            for record in running:
-                if record.owner not in living:
+            for record in records:
+                if record.owner and record.owner not in living:
                     # A trial that was in flight when a pool broke runs alone, to show whether it is to blame.
-                    if record.crashes and self.flying:
+                    if record.crashes and self._in_flight:
                         return None, True
                     store.claim(record.number, owner)
                     return record, True
-            return self.study._begin(records, owner), alive > 0
-
-    def _submit(self, record: Record) -> None:
-        trial = self.study._trial(record)
-        future = (self.executor or _InPlace()).submit(self.evaluate, trial.theta, trial.params)
-        self.flying[future] = record
+        started = self.state.start_trial(owner, self.budget)
+        return started, any(record.owner for record in store.records())
 
     def _collect(self) -> None:
-        for future in [future for future in self.flying if future.done()]:
-            error = CancelledError() if future.cancelled() else future.exception()
-            if self.executor is not None and isinstance(error, BrokenExecutor | CancelledError):
-                self._executor_broke(error)
-            number = self._record(future)
-            if self.callback is not None:
-                self.callback(self.study._trial(self.study._store.records()[number]))
-            if len(self.errors) >= FAILURES_BEFORE_GIVING_UP:
-                self._stop_if_all_failed()
+        """Store every result that has arrived, and only then call back, which may be slow or raise."""
+        numbers = [self._store_result(future) for future in list(self._in_flight) if future.done()]
+        if self.callback is not None:
+            for number in numbers:
+                self.callback(self.state.trial(self.state.store.records()[number]))
+        if len(self._errors) >= _FAILURES_BEFORE_GIVING_UP:
+            self._stop_if_all_failed()
 
-    def _record(self, future: Future) -> int:
-        number, error = self.flying[future].number, future.exception()
+    def _store_result(self, future: Future) -> int:
+        number = self._in_flight[future].number
+        error = CancelledError() if future.cancelled() else future.exception()
+        if self.executor is not None and isinstance(error, BrokenExecutor | CancelledError):
+            self._raise_broken_executor(error)
         if error is None:
-            outcome = check_returned(future.result(), self.study._max_risk)
+            result = check_returned(future.result(), self.state.problem.max_risk)
         elif isinstance(error, Exception):
-            text = f"{type(error).__name__}: {error}"
-            outcome = Outcome(error=text.encode(errors="backslashreplace").decode()[:2000])
+            text = f"{type(error).__name__}: {error}".encode(errors="backslashreplace").decode()
+            result = TrialResult(error=text[:_ERROR_CHARACTERS])
         else:
             raise error
-        self.study._finish(number, outcome)
-        del self.flying[future]
-        if outcome.error is not None:
+        try:
+            self.state.finish_trial(number, result)
+        except OSError as failure:
+            failure.add_note(f"Trial {number} gave size {result.size} and risk {result.risk}; tell it later.")
+            raise
+        del self._in_flight[future]
+        if result.error is not None:
             # Only the first traceback is kept: each holds on to all that its evaluation had in memory.
-            self.errors.append(error if error and not self.errors else ValueError(outcome.error))
+            self._errors.append(error if error and not self._errors else ValueError(result.error))
         return number
 
-    def _executor_broke(self, error: BaseException) -> None:
-        lost = [record for future, record in self.flying.items() if not _succeeded(future)]
+    def _store_late_result(self, number: int, future: Future) -> None:
+        """Store a success. Any other trial stays pending, since what ended the run may have made it fail."""
+        if _succeeded(future):
+            with suppress(TypeError, ValueError):
+                self.state.finish_trial(number, check_returned(future.result(), self.state.problem.max_risk))
+
+    def _raise_broken_executor(self, error: BaseException) -> None:
+        lost = [record for future, record in self._in_flight.items() if not _succeeded(future)]
         if isinstance(error, BrokenExecutor):
             for record in lost:
                 if record.crashes:
-                    self.study._finish(record.number, Outcome(error="its worker process died twice"))
+                    self.state.finish_trial(record.number, TrialResult(error="its worker process died twice"))
                 else:
-                    self.study._store.count_crash(record.number)
+                    self.state.store.count_crash(record.number)
         kind = type(error) if isinstance(error, BrokenExecutor) else BrokenExecutor
         raise kind(
             f"the executor broke with trials {[record.number for record in lost]} in flight. Finished trials "
             "are kept: call optimize again with a new executor to go on"
         ) from error
 
-    def _salvage(self) -> None:
-        """Keep the results that have arrived. The other trials stay pending, for the next run."""
-        for future in [future for future in self.flying if not future.cancel() and _succeeded(future)]:
-            try:
-                self._record(future)
-            except (TypeError, ValueError):
-                continue
-
     def _stop_if_all_failed(self) -> None:
-        records = self.study._store.records()
+        records = self.state.store.records()
         failed = [record for record in records if record.state == "failed"]
         if failed and not any(record.state == "done" for record in records):
-            first = failed[-len(self.errors)] if self.errors else failed[0]
+            first = failed[-len(self._errors)] if self._errors else failed[0]
             message = f"all {len(failed)} finished trials failed; trial {first.number} with: {first.error}"
-            if self.study._path:
+            if self.state.path:
                 message += ". Stored failures are not retried: fix the cause, then use new storage"
-            raise RuntimeError(message) from next(iter(self.errors), None)
+            raise RuntimeError(message) from next(iter(self._errors), None)
 
 
 def _succeeded(future: Future) -> bool:

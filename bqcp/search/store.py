@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from bqcp.search.presence import Presence
+from bqcp.search.locks import RunLocks
 from bqcp.search.space import OMITTED, Codes
-from bqcp.search.trials import Outcome, Record
+from bqcp.search.trials import TrialRecord, TrialResult
 from bqcp.storage.database import Database
 
 VERSION = 1
@@ -33,14 +33,14 @@ CREATE TABLE fits (number INTEGER PRIMARY KEY, fit TEXT NOT NULL);
 """
 
 
-class Store:
+class TrialStore:
     def __init__(self, path: str | os.PathLike | None, identity: dict[str, Any]) -> None:
         self.database = Database(path, "study", VERSION, _SCHEMA, identity)
-        self.presence = Presence(self.database.path)
+        self.locks = RunLocks(self.database.path)
         self._knobs = len(identity["space"])
-        self._settled: list[Record] = []
+        self._settled: list[TrialRecord] = []
 
-    def records(self) -> list[Record]:
+    def records(self) -> list[TrialRecord]:
         """Every trial, in order. A finished trial never changes, so the leading ones are read once."""
         with self.database.transaction() as connection:
             records = list(self._settled)
@@ -53,7 +53,7 @@ class Store:
 
     def add(
         self, number: int, codes: Codes, node: np.ndarray, owner: str | None, fit: dict[str, Any] | None
-    ) -> Record:
+    ) -> TrialRecord:
         text = json.dumps([None if code == OMITTED else code for code in codes])
         with self.database.transaction() as connection:
             connection.execute(
@@ -63,19 +63,19 @@ class Store:
             if fit is not None:
                 connection.execute("DELETE FROM fits")
                 connection.execute("INSERT INTO fits VALUES (?, ?)", [number, json.dumps(fit)])
-        return Record(number, codes, node, "pending", None, None, None, owner, 0)
+        return TrialRecord(number, codes, node, "pending", None, None, None, owner, 0)
 
-    def finish(self, number: int, outcome: Outcome) -> None:
+    def finish(self, number: int, result: TrialResult) -> None:
         """Does nothing to a trial that is already finished."""
-        state = "done" if outcome.error is None else "failed"
+        state = "done" if result.error is None else "failed"
         with self.database.transaction() as connection:
             changed = connection.execute(
                 "UPDATE trials SET state = ?, size = ?, risk = ?, error = ?, owner = NULL "
                 "WHERE number = ? AND state = 'pending'",
-                [state, outcome.size, json.dumps(outcome.risk), outcome.error, number],
+                [state, result.size, json.dumps(result.risk), result.error, number],
             ).rowcount
-            if changed and outcome.artifact is not None:
-                connection.execute("INSERT INTO artifacts VALUES (?, ?)", [number, outcome.artifact])
+            if changed and result.artifact is not None:
+                connection.execute("INSERT INTO artifacts VALUES (?, ?)", [number, result.artifact])
 
     def claim(self, number: int, owner: str) -> None:
         with self.database.transaction() as connection:
@@ -98,7 +98,7 @@ class Store:
         except (TypeError, ValueError) as cause:
             raise ValueError(f"{self.database.path} is damaged in its table of fits ({cause})") from cause
 
-    def _read(self, expected: int, row: tuple[Any, ...]) -> Record:
+    def _read(self, expected: int, row: tuple[Any, ...]) -> TrialRecord:
         try:
             number, text, node, state, size, risk, error, owner, crashes = row
             codes = tuple(OMITTED if code is None else float(code) for code in json.loads(text))
@@ -106,7 +106,7 @@ class Store:
                 raise ValueError("it is missing or does not fit the space")
             if state == "done" and not np.isfinite(np.append(size, json.loads(risk) or 0.0)).all():
                 raise ValueError(f"its size is {size} and its risk {risk}")
-            return Record(
+            return TrialRecord(
                 number,
                 codes,
                 np.frombuffer(node, "<f8"),

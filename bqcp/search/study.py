@@ -1,4 +1,4 @@
-"""A constrained search over params, for a size and risks that are averages over θ."""
+"""`Study`: a constrained search over params, for a size and risks that are averages over θ."""
 
 import math
 import numbers
@@ -6,30 +6,50 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bqcp.checks import check_count, check_option
 from bqcp.limits import check_limit
 from bqcp.quadrature.measures import Measure, check_measure
-from bqcp.search.belief import Belief, Prediction
 from bqcp.search.plots import plot_study
 from bqcp.search.problem import Problem
-from bqcp.search.proposal import propose
-from bqcp.search.run import Run
+from bqcp.search.run import TrialLoop, check_executor
 from bqcp.search.space import Dimension, Space
-from bqcp.search.store import Store
-from bqcp.search.trials import Best, Outcome, Record, Trial, as_numbers, check_outcome
+from bqcp.search.state import StudyState
+from bqcp.search.store import TrialStore
+from bqcp.search.trials import Best, Trial, as_numbers, check_result
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 
 class Study:
-    """Minimise the mean over θ ~ `measure` of a size, keeping each risk at most `max_risk`.
+    """Minimise the mean over θ of a size, while keeping each risk within its limit.
 
-    `constraint="mean"` bounds the mean risk over θ, and `"worst"` its largest value over the draws or the
-    central 95% region. `start`, a dict of params or a list of them, is tried first, and its first entry is
-    `best` unless beaten. With `storage`, a SQLite file, the study resumes and processes can share it.
+    A trial evaluates one set of params at one θ. A study estimates; it gives no guarantee.
+
+    Args:
+        space: A dict from the name of each knob to its `Real`, `Integer` or `Choice`.
+        measure: The distribution of θ. Use `Indices(k)` for k folds or seeds, and `Indices(1)` for no θ.
+        max_risk: One limit for every risk, or a list with a limit for each. Without it, risks are only
+            recorded.
+        constraint: `"mean"` limits each risk's mean over θ. `"worst"` limits its largest value over the
+            draws, the box or the central 95% region of the measure.
+        start: Params, or a list of them, to try first. The first is `best` until it is clearly beaten.
+        storage: A SQLite file, from which the study resumes and which processes can share.
+        seed: Fixes the sequence of trials.
+
+    Example:
+        >>> import bqcp
+        >>> study = bqcp.Study({"x": bqcp.Real(0, 1)}, bqcp.Indices(3), max_risk=0.5)
+        >>> def evaluate(fold, params):
+        ...     return 1 + params["x"], 1 - params["x"] + 0.01 * (fold - 1)
+        >>> round(study.optimize(evaluate, budget=12).best.params["x"], 1)
+        0.5
     """
 
     def __init__(
@@ -37,7 +57,7 @@ class Study:
         space: Mapping[str, Dimension],
         measure: Measure,
         *,
-        max_risk: Any = None,
+        max_risk: ArrayLike | None = None,
         constraint: str = "mean",
         start: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
         storage: str | os.PathLike | None = None,
@@ -45,76 +65,112 @@ class Study:
     ) -> None:
         knobs = Space(space)
         check_measure(measure)
-        self._max_risk = None if max_risk is None else as_numbers("max_risk", max_risk)
-        if self._max_risk is not None and not np.isfinite(self._max_risk).all():
+        limits = None if max_risk is None else as_numbers("max_risk", max_risk)
+        if limits is not None and not np.isfinite(limits).all():
             raise ValueError(f"max_risk must be finite, got {max_risk}")
-        worst = check_option("constraint", constraint, ("mean", "worst")) == "worst"
+        check_option("constraint", constraint, ("mean", "worst"))
         given: Sequence[Any] = [] if start is None else start if isinstance(start, list | tuple) else [start]
         check_limit("trials", len(given))
         starts = list(dict.fromkeys(knobs.encode(params, "start") for params in given))
-        self._problem = Problem(knobs, measure, self._max_risk, worst, starts, check_count("seed", seed, 0))
-        identity = {
-            "space": knobs.identity(),
-            "measure": measure._identity(),
-            "max_risk": None if self._max_risk is None else self._max_risk.tolist(),
-            "constraint": constraint,
-            "start": [list(map(str, codes)) for codes in starts],
-            "seed": self._problem.seed,
-        }
-        self._store = Store(storage, identity)
-        self._store.records()  # Damage is reported now, not after an evaluation.
-        self._interrupted = False
-        self._cache: tuple[int, Belief] | None = None
+        problem = Problem(knobs, measure, limits, constraint == "worst", starts, check_count("seed", seed, 0))
+        store = TrialStore(storage, problem.identity())
+        store.records()  # This reports a damaged file now, not after an evaluation.
+        self._state = StudyState(problem, store)
 
     def ask(self) -> Trial:
-        """The next trial to evaluate. It is pending, and later trials keep away from it, until it is told."""
-        with self._store.database.transaction():
-            record = self._begin(self._store.records(), None)
+        """Choose the next trial, for you to evaluate and `tell`.
+
+        Any number of trials may be pending, and later ones allow for them.
+
+        Returns:
+            A pending trial, with its `theta` and `params`.
+
+        Raises:
+            ValueError: If every (θ, params) pair has been tried.
+
+        Example:
+            >>> import bqcp
+            >>> study = bqcp.Study({"x": bqcp.Real(0, 1)}, bqcp.Indices(3), start={"x": 0.5})
+            >>> study.ask().params
+            {'x': 0.5}
+        """
+        record = self._state.start_trial(owner=None)
         if record is None:
             raise ValueError("there is nothing left to ask: every (theta, params) pair has been tried")
-        return self._trial(record)
+        return self._state.trial(record)
 
-    def tell(self, trial: Trial | int, size: Any, risk: Any = None) -> None:
-        """Record a result. NaN or infinity records a failure. Telling the same result again is harmless."""
+    def tell(self, trial: Trial | int, size: ArrayLike, risk: ArrayLike | None = None) -> None:
+        """Record the result of a trial. Telling the same result again is harmless.
+
+        Args:
+            trial: A trial from `ask`, or its number.
+            size: The size at the trial's θ and params. NaN or infinity records a failure.
+            risk: The risk, or a list of risks. It is needed if the study has a `max_risk`.
+
+        Example:
+            >>> import bqcp
+            >>> study = bqcp.Study({"x": bqcp.Real(0, 1)}, bqcp.Indices(3))
+            >>> study.tell(study.ask(), 2.5)
+            >>> study.trials[0].state
+            'done'
+        """
+        state = self._state
         number = check_count("trial", trial.number if isinstance(trial, Trial) else trial, 0)
-        outcome = check_outcome(size, risk, self._max_risk)
-        with self._store.database.transaction():
-            records = self._store.records()
+        result = check_result(size, risk, state.problem.max_risk)
+        with state.store.database.transaction():
+            records = state.store.records()
             if number >= len(records):
                 raise ValueError(f"there is no trial {number}: this study has {len(records)} trials")
             known = records[number]
-            if isinstance(trial, Trial) and not self._is_own(trial, known):
+            if isinstance(trial, Trial) and not _is_same_point(trial, state.trial(known)):
                 raise ValueError(f"this trial {number} was asked of another study")
-            if known.state != "pending" and (known.size, known.risk) != (outcome.size, outcome.risk):
+            if known.state != "pending" and (known.size, known.risk) != (result.size, result.risk):
                 raise ValueError(
                     f"trial {number} is already {known.state}, with size {known.size} and risk {known.risk}"
                 )
-            self._finish(number, outcome)
+            state.finish_trial(number, result)
 
     def optimize(
         self,
-        evaluate: Callable[[Any, dict[str, Any]], Any],
+        evaluate: Callable[[Any, dict[str, Any]], object],
         budget: int,
         *,
         executor: Executor | None = None,
         timeout: float | None = None,
         workers: int | None = None,
-        callback: Callable[[Trial], Any] | None = None,
+        callback: Callable[[Trial], object] | None = None,
     ) -> "Study":
-        """Call `evaluate(theta, params) -> size or (size, risk)` until `budget` trials are finished.
+        """Run trials until `budget` of them are finished.
 
-        Stored trials count. After `timeout` seconds no trial starts. With an `executor`, `workers` trials
-        are in flight at once; the default is the executor's size. `callback` gets each finished trial.
+        An evaluation that raises, or gives NaN or infinity, is recorded as failed and the search goes on.
+        Ctrl-C ends the search with a warning and keeps every finished trial.
+
+        Args:
+            evaluate: `evaluate(theta, params)` returns the size, or `(size, risk)`; `risk` may be a list.
+            budget: The number of finished trials to reach, stored and failed ones included.
+            executor: A `concurrent.futures.Executor` on which to evaluate several trials at once.
+            timeout: The seconds after which no trial starts. Those that are running finish.
+            workers: The number of trials in flight. The default is the executor's size.
+            callback: A function that is called with each finished trial.
+
+        Returns:
+            The study itself.
+
+        Raises:
+            RuntimeError: If every trial has failed.
+
+        Example:
+            >>> import bqcp
+            >>> study = bqcp.Study({"n": bqcp.Integer(1, 4)}, bqcp.Indices(1))
+            >>> study.optimize(lambda _, params: abs(params["n"] - 3), budget=4).best.params
+            {'n': 3}
         """
         check_limit("trials", check_count("budget", budget, 0))
-        for name, function in {"evaluate": evaluate, "callback": callback or print}.items():
-            if not callable(function):
-                raise TypeError(f"{name} must be a function, got {function!r}")
-        if executor is not None and not isinstance(executor, Executor):
-            raise TypeError(
-                f"executor must be a concurrent.futures.Executor, got {executor!r}; "
-                "for Dask, pass client.get_executor(pure=False)"
-            )
+        if not callable(evaluate):
+            raise TypeError(f"evaluate must be a function, got {evaluate!r}")
+        if callback is not None and not callable(callback):
+            raise TypeError(f"callback must be a function, got {callback!r}")
+        check_executor(executor)
         if workers is not None and check_count("workers", workers) > 1 and executor is None:
             raise ValueError(f"workers={workers} needs an executor")
         if timeout is not None and not isinstance(timeout, numbers.Real):
@@ -122,99 +178,72 @@ class Study:
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"timeout must be at least 0 seconds, got {timeout}")
         seconds = math.inf if timeout is None else timeout
-        self._interrupted = False
+        self._state.interrupted = False
         try:
-            Run(self, evaluate, budget, executor, workers, seconds, callback).execute()
+            TrialLoop(self._state, evaluate, budget, executor, workers, seconds, callback).run()
         except KeyboardInterrupt:
-            self._interrupted = True
+            self._state.interrupted = True
             warnings.warn("interrupted: finished trials are kept, and optimize can go on", stacklevel=2)
         return self
 
     @property
     def trials(self) -> list[Trial]:
-        return [self._trial(record) for record in self._store.records()]
+        """Every trial in the order in which it started, pending and failed ones included."""
+        return [self._state.trial(record) for record in self._state.store.records()]
 
     @property
     def best(self) -> Best:
-        """The tried params with the smallest posterior mean size among those that meet the constraints."""
-        best = self._belief().best()
+        """The tried params with the smallest posterior mean size, among those that meet the constraints.
+
+        If none meets them, it is the nearest, with `feasible` false and a warning.
+        """
+        best = self._state.surrogate().best()
         if not best.feasible:
             warnings.warn(
-                f"no params tried so far meet max_risk={np.asarray(self._max_risk).tolist()}; "
+                f"no params tried so far meet max_risk={np.asarray(self._state.problem.max_risk).tolist()}; "
                 f"the nearest has risk {np.asarray(best.risk).round(4).tolist()}, and best.feasible is False",
                 stacklevel=2,
             )
         return best
 
-    def plot(self, ax: Any = None) -> Any:
-        """The size of each trial and the search's progress; with constraints and no `ax`, also the risks."""
-        return plot_study(self._belief(), ax)
+    def plot(self, ax: "Axes | None" = None) -> "Figure":
+        """Draw the size of each trial and the search's progress.
+
+        Args:
+            ax: The axes to draw on. Without them, a study with constraints also gets a panel of risks.
+
+        Returns:
+            The Matplotlib figure.
+
+        Example:
+            >>> import bqcp
+            >>> study = bqcp.Study({"x": bqcp.Real(0, 1)}, bqcp.Indices(3))
+            >>> figure = study.optimize(lambda fold, params: 1 + params["x"], budget=4).plot()
+            >>> figure.axes[0].get_ylabel()
+            'size'
+        """
+        return plot_study(self._state.surrogate(), ax)
 
     def __repr__(self) -> str:
-        return f"Study({list(self._problem.space.knobs)}, {len(self._store.records())} trials)"
+        return f"Study({list(self._state.problem.space.knobs)}, {len(self._state.store.records())} trials)"
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_cache": None}
+    _path = property(lambda self: self._state.path)  # TRANSITIONAL
+    _interrupted = property(lambda self: self._state.interrupted)  # TRANSITIONAL
+    _max_risk = property(lambda self: self._state.problem.max_risk)  # TRANSITIONAL
+    _snapshot = property(lambda self: self._state.snapshot)  # TRANSITIONAL
+    _artifact = property(lambda self: self._state.artifact)  # TRANSITIONAL
+    _predict = property(lambda self: self._state.predict)  # TRANSITIONAL
 
-    @property
-    def _path(self) -> Path | None:
-        return self._store.database.path
 
-    def _snapshot(self) -> bytes:
-        return self._store.database.snapshot()
+def state_of(study: Study) -> StudyState:
+    """The internal interface of a study, for the layers above. It is not promised to users."""
+    return study._state
 
-    def _artifact(self, number: int) -> bytes | None:
-        return self._store.artifact(number)
 
-    def _predict(self, params: Sequence[Mapping[str, Any]]) -> Prediction:
-        return self._belief().predict([self._problem.space.encode(point) for point in params])
-
-    def _belief(self) -> Belief:
-        with self._store.database.transaction():
-            records, fit = self._store.records(), self._store.last_fit()
-        if not any(record.state == "done" for record in records):
-            causes = [f"; trial {record.number} failed: {record.error}" for record in records if record.error]
-            raise ValueError(f"no trial has succeeded yet{''.join(causes[:1])}")
-        changes = sum(1 + (record.state != "pending") for record in records)
-        if self._cache is None or self._cache[0] != changes:
-            self._cache = changes, Belief(self._problem, records, fit, final=True)
-        return self._cache[1]
-
-    def _begin(self, records: list[Record], owner: str | None) -> Record | None:
-        """Choose and store the next trial, inside the transaction that read `records`."""
-        check_limit("trials", len(records) + 1)
-        proposal = propose(self._problem, records, self._store.last_fit())
-        if proposal is None:
-            return None
-        return self._store.add(len(records), proposal.codes, proposal.node, owner, proposal.fit)
-
-    def _finish(self, number: int, outcome: Outcome) -> None:
-        with self._store.database.transaction():
-            if self._max_risk is not None and outcome.error is None:
-                earlier = next((record for record in self._store.records() if record.state == "done"), None)
-                count = np.asarray(outcome.risk).size
-                if earlier is not None and np.size(earlier.risk) != count:
-                    raise ValueError(
-                        f"expected {np.size(earlier.risk)} risks, as in trial {earlier.number}, got {count}"
-                    )
-            self._store.finish(number, outcome)
-
-    def _is_own(self, trial: Trial, record: Record) -> bool:
-        """Only numbers are compared: a user may have added to the params, or fitted an option."""
-        own = self._trial(record)
-        return np.array_equal(trial.theta, own.theta) and all(
-            trial.params.get(name, value) == value
-            for name, value in own.params.items()
-            if type(value) is float
-        )
-
-    def _trial(self, record: Record) -> Trial:
-        return Trial(
-            record.number,
-            self._problem.space.decode(record.codes),
-            self._problem.theta(record.node),
-            record.size,
-            np.array(record.risk) if isinstance(record.risk, list) else record.risk,
-            record.state,
-            record.error,
-        )
+def _is_same_point(given: Trial, stored: Trial) -> bool:
+    """Only θ and real numbers are compared: a user may have added to the params, or fitted an option."""
+    return np.array_equal(given.theta, stored.theta) and all(
+        given.params.get(name, value) == value
+        for name, value in stored.params.items()
+        if type(value) is float
+    )

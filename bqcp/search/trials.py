@@ -63,7 +63,7 @@ class Evaluation(NamedTuple):
     artifact: bytes | None = None
 
 
-class Outcome(NamedTuple):
+class TrialResult(NamedTuple):
     """A checked result. With an `error` it is a failure and holds nothing else."""
 
     size: float | None = None
@@ -72,7 +72,7 @@ class Outcome(NamedTuple):
     artifact: bytes | None = None
 
 
-class Record(NamedTuple):
+class TrialRecord(NamedTuple):
     """A trial in the search's own terms. `owner` is the run that is evaluating it, if any."""
 
     number: int
@@ -98,33 +98,33 @@ def as_numbers(name: str, value: Any) -> np.ndarray:
     return values.astype(float)
 
 
-def check_outcome(
+def check_result(
     size: Any, risk: Any, max_risk: np.ndarray | None, artifact: bytes | None = None
-) -> Outcome:
+) -> TrialResult:
     """A value that is not finite makes a failed trial. One of the wrong type or shape is an error."""
     sizes = as_numbers("size", size)
     if sizes.size != 1:
         raise ValueError(f"size must be one number, got shape {sizes.shape}")
     if not np.isfinite(sizes).all():
-        return Outcome(error=f"the size is {sizes.item()}")
+        return TrialResult(error=f"the size is {sizes.item()}")
     if risk is None:
         if max_risk is not None:
             raise ValueError("this study has a max_risk, so each trial needs a risk as well as a size")
-        return Outcome(sizes.item(), artifact=artifact)
+        return TrialResult(sizes.item(), artifact=artifact)
     risks = as_numbers("risk", risk)
     check_limit("risks", risks.size)
     if max_risk is not None and max_risk.ndim and risks.size != max_risk.size:
         raise ValueError(f"expected {max_risk.size} risks, one for each max_risk, got {risks.size}")
     if not np.isfinite(risks).all():
-        return Outcome(error=f"the risk is {risks.tolist()}")
-    return Outcome(sizes.item(), risks.tolist(), artifact=artifact)
+        return TrialResult(error=f"the risk is {risks.tolist()}")
+    return TrialResult(sizes.item(), risks.tolist(), artifact=artifact)
 
 
-def check_returned(value: Any, max_risk: np.ndarray | None) -> Outcome:
+def check_returned(value: Any, max_risk: np.ndarray | None) -> TrialResult:
     if isinstance(value, Evaluation):
-        return check_outcome(value.size, value.risk, max_risk, value.artifact)
+        return check_result(value.size, value.risk, max_risk, value.artifact)
     if isinstance(value, tuple | list):
         if len(value) != 2:
             raise ValueError(f"evaluate must return size or (size, risk), got {len(value)} values")
-        return check_outcome(value[0], value[1], max_risk)
-    return check_outcome(value, None, max_risk)
+        return check_result(value[0], value[1], max_risk)
+    return check_result(value, None, max_risk)

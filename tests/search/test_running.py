@@ -10,6 +10,7 @@ import pytest
 
 from bqcp import Indices, Integer, Real, Study
 from bqcp.search.run import count_workers
+from bqcp.search.study import state_of
 
 SPACE = {"x": Real(0, 1), "y": Real(0, 1)}
 
@@ -92,10 +93,10 @@ def test_ctrl_c_leaves_a_usable_study_that_resumes():
             study = Study(SPACE, Indices(2)).optimize(evaluate, 8)
     finally:
         signal.signal(signal.SIGINT, handler)
-    assert study._interrupted and states(study) == ["done"] * 3 + ["pending"]
+    assert state_of(study).interrupted and states(study) == ["done"] * 3 + ["pending"]
     assert study.best.params in calls[:3]
     assert study.optimize(evaluate, 8).trials == Study(SPACE, Indices(2)).optimize(bowl, 8).trials
-    assert not study._interrupted
+    assert not state_of(study).interrupted
 
 
 def test_no_trial_starts_after_the_timeout(monkeypatch):

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from bqcp import Choice, Gaussian, Indices, Integer, Real, Study
+from bqcp.search.study import state_of
 from bqcp.search.trials import Evaluation
 
 SPACE = {"x": Real(0, 1), "n": Integer(1, 4), "kind": Choice(["a", None])}
@@ -151,12 +152,12 @@ def test_the_order_of_the_knobs_does_not_matter(tmp_path):
 def test_pickles_and_snapshots_carry_trials_and_artifacts(tmp_path):
     study = make(None).optimize(lambda *point: Evaluation(*evaluate(*point), repr(point).encode()), 7)
     best = study.best
-    (tmp_path / "copy.sqlite").write_bytes(study._snapshot())
+    (tmp_path / "copy.sqlite").write_bytes(state_of(study).snapshot())
     copies = [pickle.loads(pickle.dumps(study)), make(tmp_path / "copy.sqlite")]
     following = study.ask()
     for copy in copies:
         assert copy.best == best
-        assert copy._artifact(3) == repr((copy.trials[3].theta, copy.trials[3].params)).encode()
+        assert state_of(copy).artifact(3) == repr((copy.trials[3].theta, copy.trials[3].params)).encode()
         assert copy.ask() == following
 
 

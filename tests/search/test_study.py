@@ -10,6 +10,7 @@ from threadpoolctl import threadpool_limits
 
 from bqcp import Choice, Empirical, Gaussian, GaussianMixture, Indices, Integer, Real, Study, Uniform
 from bqcp.search.belief import is_beaten
+from bqcp.search.study import state_of
 from experiments.search_problems import BAND_SPACE, band, band_regret, band_true_risk, hidden_band
 
 LINE = {"x": Real(0, 1)}
@@ -32,7 +33,7 @@ def test_theta_may_have_hundreds_of_dimensions():
 def test_the_one_coordinate_that_matters_is_found_among_many():
     study = Study({"lam": Real(1, 4)}, Gaussian(np.zeros(100), 1.0), max_risk=0.1)
     study.optimize(lambda theta, params: (params["lam"], ndtr(0.5 * theta[37] - params["lam"] + 1)), 30)
-    assert 37 in study._belief().constraints[0].surrogate.kernel.theta.columns
+    assert 37 in state_of(study).surrogate().constraints[0].surrogate.kernel.theta.columns
     assert ndtr((1 - study.best.params["lam"]) / np.sqrt(1.25)) == pytest.approx(0.1, abs=0.01)
 
 
@@ -59,7 +60,7 @@ def test_spread_over_seeds_that_are_never_repeated_still_counts():
 
     # "wild" has the mean 2.8, but the geometric mean 0.68.
     study = Study({"kind": Choice(["wild", "steady"])}, Indices(10_000)).optimize(evaluate, 30)
-    assert study._predict([{"kind": "wild"}]).size_mean > 1.5
+    assert state_of(study).predict([{"kind": "wild"}]).size_mean > 1.5
     assert study.best.params == {"kind": "steady"}
 
 
@@ -100,13 +101,13 @@ def test_a_worst_case_is_never_below_a_risk_that_was_seen():
     study = Study({"lam": Real(0, 1)}, Indices(30), max_risk=1, constraint="worst", start={"lam": 0.5})
     for risk in [2.0, *np.random.default_rng(0).normal(0, 0.5, 11)]:
         study.tell(study.ask(), 1.0, risk)
-    assert study._predict([{"lam": 0.5}]).risk_mean[0, 0] >= 2
+    assert state_of(study).predict([{"lam": 0.5}]).risk_mean[0, 0] >= 2
     assert study.best.params != {"lam": 0.5}
 
 
 def test_a_heavy_draw_keeps_its_weight_among_hundreds():
     measure = Empirical(np.arange(301), [300] + [1] * 300)
-    nodes, weights = Study({}, measure)._problem.support
+    nodes, weights = state_of(Study({}, measure)).problem.support
     assert float(weights @ measure._thetas(nodes)[:, 0]) == pytest.approx(75.25, abs=3)
 
 

@@ -10,6 +10,7 @@ from bqcp import Empirical, Gaussian, GaussianMixture, Indices, Real, Study, Uni
 from bqcp.quadrature.joint import JointKernel, Surrogate
 from bqcp.quadrature.kernels import theta_kernel
 from bqcp.search.region import confine
+from bqcp.search.study import state_of
 
 COV = np.array([[2.0, 0.9], [0.9, 1.0]])
 DRAWS = np.random.default_rng(0).normal(size=(40, 2))
@@ -122,7 +123,7 @@ def test_the_leave_one_out_check_tells_a_smooth_effect_of_theta_from_noise(signa
 def model(request):
     study = Study({"x": Real(0, 1)}, Gaussian([0, 0], COV), max_risk=[0.5, 0.6], constraint=request.param)
     study.optimize(lambda t, p: (1 + p["x"] + t[0] ** 2, [0.01 * t[0] + np.cos(3 * p["x"]), p["x"] ** 2]), 5)
-    return study._belief().model()
+    return state_of(study).surrogate().model()
 
 
 def test_a_posterior_is_the_same_alone_and_in_a_batch(model):

@@ -11,7 +11,7 @@ from contextlib import closing
 from pathlib import Path
 
 
-class Presence:
+class RunLocks:
     """The runs of one study. Call `enter` and `living` inside one of the study's transactions."""
 
     def __init__(self, path: Path | None) -> None:
@@ -19,7 +19,7 @@ class Presence:
         self._held: dict[str, sqlite3.Connection | None] = {}
 
     def __reduce__(self) -> tuple[type, tuple[Path | None]]:
-        return Presence, (self._path,)
+        return RunLocks, (self._path,)
 
     def enter(self) -> str:
         token = secrets.token_hex(8)

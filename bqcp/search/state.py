@@ -1,0 +1,111 @@
+"""The working state behind a `Study`: its problem, its stored trials and its latest surrogate."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bqcp.limits import check_limit
+from bqcp.search.belief import Belief, Prediction
+from bqcp.search.problem import Problem
+from bqcp.search.proposal import propose
+from bqcp.search.store import TrialStore
+from bqcp.search.trials import Trial, TrialRecord, TrialResult
+
+
+class StudyState:
+    """What the evaluation loop and the workflows need of a study, beyond its public interface.
+
+    Get it with `bqcp.search.study.state_of(study)`.
+
+    Attributes:
+        problem: The space, measure and constraints.
+        store: The trials.
+        interrupted: Whether Ctrl-C ended the latest call of `optimize`.
+    """
+
+    def __init__(self, problem: Problem, store: TrialStore) -> None:
+        self.problem, self.store = problem, store
+        self.interrupted = False
+        self._cached: tuple[list[str], Belief] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_cached": None}
+
+    @property
+    def path(self) -> Path | None:
+        """The study's file, or None if it is in memory."""
+        return self.store.database.path
+
+    def snapshot(self) -> bytes:
+        """The bytes of a SQLite file that holds the whole study."""
+        return self.store.database.snapshot()
+
+    def artifact(self, number: int) -> bytes | None:
+        """The bytes that a trial returned in its `Evaluation`, if any."""
+        return self.store.artifact(number)
+
+    def predict(self, params: Sequence[Mapping[str, Any]]) -> Prediction:
+        """The posterior of the size and risks, integrated over θ, at params that need not have been tried."""
+        return self.surrogate().predict([self.problem.space.encode(point) for point in params])
+
+    def surrogate(self) -> Belief:
+        """The surrogate fitted to every finished trial. It is kept until a trial starts or ends."""
+        with self.store.database.transaction():
+            records, fit = self.store.records(), self.store.last_fit()
+        states = [record.state for record in records]
+        if "done" not in states:
+            causes = [f"; trial {record.number} failed: {record.error}" for record in records if record.error]
+            raise ValueError(f"no trial has succeeded yet{''.join(causes[:1])}")
+        if self._cached is None or self._cached[0] != states:
+            self._cached = states, Belief(self.problem, records, fit, final=True)
+        return self._cached[1]
+
+    def start_trial(self, owner: str | None, budget: float = np.inf) -> TrialRecord | None:
+        """Choose the next trial and store it as pending.
+
+        The choice is made outside any transaction, so that it never keeps another process from storing a
+        result. If another process starts a trial meanwhile, the choice is made again.
+
+        Args:
+            owner: The token of the run that will evaluate the trial, or None for `Study.ask`.
+            budget: No trial starts once this many are finished or in the hands of a run.
+
+        Returns:
+            The trial, or None if the budget is taken or every (θ, params) pair has been tried.
+        """
+        while True:
+            with self.store.database.transaction():
+                records, fit = self.store.records(), self.store.last_fit()
+            if sum(record.state != "pending" or bool(record.owner) for record in records) >= budget:
+                return None
+            check_limit("trials", len(records) + 1)
+            proposal = propose(self.problem, records, fit)
+            if proposal is None:
+                return None
+            with self.store.database.transaction():
+                if len(self.store.records()) == len(records):
+                    return self.store.add(len(records), proposal.codes, proposal.node, owner, proposal.fit)
+
+    def finish_trial(self, number: int, result: TrialResult) -> None:
+        """Store a result, unless it has another number of risks than the earlier ones."""
+        with self.store.database.transaction():
+            earlier = next((record for record in self.store.records() if record.state == "done"), None)
+            if self.problem.max_risk is not None and result.error is None and earlier is not None:
+                expected, count = np.asarray(earlier.risk).size, np.asarray(result.risk).size
+                if count != expected:
+                    raise ValueError(f"expected {expected} risks, as in trial {earlier.number}, got {count}")
+            self.store.finish(number, result)
+
+    def trial(self, record: TrialRecord) -> Trial:
+        """A stored trial in the user's terms."""
+        return Trial(
+            record.number,
+            self.problem.space.decode(record.codes),
+            self.problem.theta(record.node),
+            record.size,
+            np.array(record.risk) if isinstance(record.risk, list) else record.risk,
+            record.state,
+            record.error,
+        )
