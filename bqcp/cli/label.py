@@ -14,6 +14,7 @@ import bqcp
 from bqcp.cli import options
 from bqcp.cli.messages import note, quote_all
 from bqcp.cli.output import write_json
+from bqcp.storage.files import is_free, lock_folder, write_safely
 
 if TYPE_CHECKING:
     from bqcp.cli.label_sheet import Sheets
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 STORAGE, ANSWERS, PLOT = "labels.sqlite", "labels.csv", "labelling.png"
 
+_PNG_HEADER = 33  # bytes, which state the width, the height and the kind of colour
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 
@@ -98,16 +100,8 @@ def label(
     """
     from bqcp.cli.label_pool import read_pool
     from bqcp.cli.label_sheet import Sheets
-    from bqcp.predictors.saving import PREDICTOR
 
-    if (out / PREDICTOR).exists() and not (out / STORAGE).exists():
-        raise ValueError(f"{out} holds another predictor; choose another --out")
-    if ask is not None and (ask.suffix.lower() in (".xlsx", ".parquet") or str(ask) == "-"):
-        raise ValueError("--ask writes a CSV file; give it a name such as sheet.csv")
-    if ask is not None and ask.resolve() in [
-        (out / name).resolve() for name in (STORAGE, ANSWERS, PLOT, PREDICTOR)
-    ]:
-        raise ValueError(f"{ask} is one of the files that are saved in --out; give --ask another name")
+    _check_paths(out, ask)
     choices = {
         name: settings.pop(name) for name in ("model", "task", "conformity_score", "confidence", "assurance")
     }
@@ -118,10 +112,14 @@ def label(
         if tell is not None:
             _tell(loop, sheets.read(tell, loop))
         if ask is not None:
-            sheets.check_replaceable(ask, loop)
-            wanted = _next_rows(loop, batch, keep_going)
-            sheets.write(ask, wanted)
-            note(f"Wrote {len(wanted):,} rows to label in {ask}")
+            _ask(
+                loop,
+                sheets,
+                ask,
+                batch,
+                keep_going,
+                told=tell is not None and tell.resolve() == ask.resolve(),
+            )
         elif tell is None:
             _converse(loop, sheets, batch, keep_going)
     finally:
@@ -131,6 +129,36 @@ def label(
     else:
         click.echo(str(loop.status))
     note(f"Saved in {out}")
+
+
+def _check_paths(out: Path, ask: Path | None) -> None:
+    """Refuse, before anything is written, to start a loop among files that have the names of its own."""
+    from bqcp.predictors.saving import PREDICTOR
+
+    if is_free(out / STORAGE):
+        if (out / PREDICTOR).exists():
+            raise ValueError(f"{out} holds another predictor; choose another --out")
+        for path in (out / ANSWERS, out / PLOT):
+            if not is_free(path):
+                raise ValueError(f"bqcp label would write over {path}; move it, or choose another --out")
+    if ask is None:
+        return
+    if ask.suffix.lower() in (".xlsx", ".parquet") or str(ask) == "-":
+        raise ValueError("--ask writes a CSV file; give it a name such as sheet.csv")
+    if ask.resolve() in [(out / name).resolve() for name in (STORAGE, ANSWERS, PLOT, PREDICTOR)]:
+        raise ValueError(f"{ask} is one of the files that are saved in --out; give --ask another name")
+
+
+def _ask(
+    loop: "ActiveCalibrator", sheets: "Sheets", path: Path, count: int, keep_going: bool, told: bool
+) -> None:
+    if loss := sheets.loss_if_replaced(path, loop, told=told):
+        raise ValueError(f"--ask would write over {path}, but {loss}")
+    rows = _next_rows(loop, count, keep_going)
+    write_safely(
+        {path: sheets.render(rows, {})}, is_ours=lambda _: not sheets.loss_if_replaced(path, loop, told=told)
+    )
+    note(f"Wrote {len(rows):,} rows to label in {path}")
 
 
 def _tell(loop: "ActiveCalibrator", answers: dict[int, Any]) -> None:
@@ -192,16 +220,37 @@ def _printable(text: str) -> str:
 
 
 def _save(loop: "ActiveCalibrator", sheets: "Sheets", out: Path) -> None:
+    """Save the predictor. Write the list of answers and the plot too, unless that would lose something."""
+    with lock_folder(out):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "nothing is certified yet")  # the status says so
+            predictor = loop.predictor
+        sheets.rows.layout.attach(predictor)
+        predictor.save(out)
+        labels, picture = loop.labels, _picture(loop)
+        files = {out / ANSWERS: sheets.render(list(labels), labels), out / PLOT: picture}
+        losses = {
+            out / ANSWERS: sheets.loss_if_replaced(out / ANSWERS, loop),
+            out / PLOT: None if _is_like_picture(out / PLOT, picture) else "bqcp did not draw it",
+        }
+        for path, loss in losses.items():
+            if loss:
+                warnings.warn(f"{path} was not brought up to date, because {loss}", stacklevel=1)
+                del files[path]
+        write_safely(files, is_ours=lambda path: not losses[path])
+
+
+def _picture(loop: "ActiveCalibrator") -> bytes:
     from matplotlib.figure import Figure
 
-    from bqcp.storage.files import write_atomic
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "nothing is certified yet")  # the status says so
-        predictor = loop.predictor
-    sheets.rows.layout.attach(predictor)
-    predictor.save(out)
-    sheets.write(out / ANSWERS, list(loop.labels), loop.labels)
     picture = io.BytesIO()
     loop.plot(Figure(figsize=(7, 4), layout="constrained").subplots()).savefig(picture, format="png", dpi=120)
-    write_atomic(out / PLOT, picture.getvalue())
+    return picture.getvalue()
+
+
+def _is_like_picture(path: Path, picture: bytes) -> bool:
+    """Whether the path is free, or holds a PNG file that Matplotlib drew at the size of this picture."""
+    if is_free(path):
+        return True
+    with open(path, "rb") as file:
+        return file.read(_PNG_HEADER) == picture[:_PNG_HEADER] and b"Software\0Matplotlib" in file.read(64)

@@ -28,6 +28,7 @@ class PoolRows:
     X: pd.DataFrame
     classes: list | None
     shown: dict[str, np.ndarray]  # (n,) cells as typed
+    names: list[str]  # of all the pool's columns
 
 
 def read_pool(
@@ -60,9 +61,8 @@ def read_pool(
         precomputed = isinstance(predictor._model_as_it_is(), str)
         outputs = {table.find(name) for name in layout.columns or X} if precomputed else set()
         names = [name for name in kept if name not in outputs] or kept
-    return PoolRows(
-        predictor, replace(layout, by=None), X, classes, {name: table.text(name) for name in names}
-    )
+    shown = {name: table.text(name) for name in names}
+    return PoolRows(predictor, replace(layout, by=None), X, classes, shown, list(table.names))
 
 
 def _find_outputs(

@@ -24,7 +24,7 @@ from bqcp.cli.output import unguard, write_csv
 from bqcp.cli.table import Table, read_table
 from bqcp.labelling.answers import unstored
 from bqcp.labelling.loop import ActiveCalibrator
-from bqcp.storage.files import write_atomic
+from bqcp.storage.files import is_free
 from bqcp.storage.fingerprint import fingerprint
 
 SKIP, QUIT = ":skip", ":quit"
@@ -41,25 +41,53 @@ class Sheets:
         for text, label in self._exact.items():
             self._alike.setdefault(_likeness(text), []).append(label)
 
-    def write(self, path: Path, rows: Sequence[int], labels: Mapping[int, Any] | None = None) -> None:
-        """With a byte order mark, without which spreadsheets misread UTF-8."""
+    def render(self, rows: Sequence[int], labels: Mapping[int, Any]) -> bytes:
+        """A sheet of these rows. It has a byte order mark, without which spreadsheets misread UTF-8."""
         shown = self.rows.shown
-        names = [f"{name} (pool)" if fold(name) in _OWN else name for name in shown]
-        answers = {row: SKIP if label is None else label for row, label in (labels or {}).items()}
+        answers = {row: SKIP if label is None else label for row, label in labels.items()}
         lines = (
             [row, answers.get(row), *(cells[row] for cells in shown.values()), self._check(row)]
             for row in rows
         )
         text = io.StringIO()
-        write_csv(["row", "label", *names, "check"], lines, text)
-        write_atomic(path, text.getvalue().encode("utf-8-sig"))
+        write_csv(["row", "label", *map(_heading, shown), "check"], lines, text)
+        return text.getvalue().encode("utf-8-sig")
 
     def read(self, path: Path, loop: ActiveCalibrator) -> dict[int, Any]:
         """The answers that the loop does not have yet. One bad line refuses the file."""
+        table, rows = self._open(path, loop)
+        return self._new_answers(table, rows, loop)
+
+    def loss_if_replaced(self, path: Path, loop: ActiveCalibrator, *, told: bool = False) -> str | None:
+        """What writing over this file would lose, or None if it holds nothing that the loop lacks.
+
+        Remarks beside stored answers count as a loss too, unless the file was just `told`.
+        """
+        if is_free(path):
+            return None
+        try:
+            table, rows = self._open(path, loop)
+            unread = self._new_answers(table, rows, loop)
+        except ValueError as error:
+            return f"it cannot be read as a sheet of this pool ({error})"
+        if unread:
+            return f"it holds {len(unread):,} labels that are not stored yet; add --tell {path}"
+        if (rows < 0).any():
+            return "it has lines that bqcp did not write"
+        written = {fold(name) for name in (*_OWN, *map(_heading, self.rows.names))}
+        kept = ~np.isin(rows, list(loop.labels) if told else [])
+        for name in table.names:
+            if fold(unguard(name)) not in written and (table.text(name)[kept] != "").any():
+                return f"it has a column {quote(name)} that bqcp did not write; answers go under 'label'"
+        return None
+
+    def _open(self, path: Path, loop: ActiveCalibrator) -> tuple[Table, np.ndarray]:
+        """The file, and for each line its row in the pool, or -1 if the loop never asked for it."""
         table = read_table(path, Reading(encoding=_encoding(path)), _OWN)
-        stored = loop.labels
-        asked = {self._check(row): row for row in (*stored, *loop.pending.tolist())}
-        rows = np.array([asked.get(cell.lower(), -1) for cell in table.text("check")], dtype=np.int64)
+        asked = {self._check(row): row for row in (*loop.labels, *loop.pending.tolist())}
+        return table, np.array([asked.get(cell.lower(), -1) for cell in table.text("check")], dtype=np.int64)
+
+    def _new_answers(self, table: Table, rows: np.ndarray, loop: ActiveCalibrator) -> dict[int, Any]:
         cells = table.text("label")
         filled = cells != ""
         if (strange := filled & (rows < 0)).any():
@@ -71,19 +99,7 @@ class Sheets:
             table.refuse(
                 "row", moved, "does not belong with its check", "sort whole lines, not single columns"
             )
-        return unstored(rows[filled].tolist(), self._labels(table, np.flatnonzero(filled)), stored)
-
-    def check_replaceable(self, path: Path, loop: ActiveCalibrator) -> None:
-        if not path.exists() or path.stat().st_size == 0:
-            return
-        try:
-            unread = self.read(path, loop)
-        except ValueError as error:
-            raise ValueError(f"--ask would write over {path}; give another name ({error})") from error
-        if unread:
-            raise ValueError(
-                f"{path} holds {len(unread):,} labels that are not stored yet; add --tell {path}"
-            )
+        return unstored(rows[filled].tolist(), self._labels(table, np.flatnonzero(filled)), loop.labels)
 
     def means(self, text: str, command: str) -> bool:
         """The colon may be left out, unless a class has that name."""
@@ -123,6 +139,10 @@ class Sheets:
     def _check(self, row: int) -> str:
         """Begins with a letter, so that no spreadsheet takes it for a number."""
         return "k" + hashlib.sha256(f"{self._job} {row}".encode()).hexdigest()[:11]
+
+
+def _heading(name: str) -> str:
+    return f"{name} (pool)" if fold(name) in _OWN else name
 
 
 def _encoding(path: Path) -> str | None:

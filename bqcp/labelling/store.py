@@ -22,9 +22,9 @@ CREATE TABLE label_draws (
     weight REAL NOT NULL,
     ceiling REAL NOT NULL,
     saving REAL NOT NULL
-) STRICT;
-CREATE TABLE label_answers (arrival INTEGER PRIMARY KEY, "row" INTEGER NOT NULL UNIQUE, label TEXT) STRICT;
-CREATE TABLE label_probe (outputs TEXT NOT NULL) STRICT;
+);
+CREATE TABLE label_answers (arrival INTEGER PRIMARY KEY, "row" INTEGER NOT NULL UNIQUE, label TEXT);
+CREATE TABLE label_probe (outputs TEXT NOT NULL);
 """
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import reprlib
 import sqlite3
+import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
@@ -85,8 +86,11 @@ class Database:
 
     def snapshot(self) -> bytes:
         """The bytes of a file with everything that is stored, of every kind."""
-        with self.transaction() as connection:
-            return connection.serialize()
+        with self._lock, self._connect() as connection, _temporary_database() as (path, copy):
+            if self._open is not None:  # SQLite would wait for ever
+                raise RuntimeError("a database cannot be copied in the middle of a transaction")
+            connection.backup(copy)
+            return path.read_bytes()
 
     def __getstate__(self) -> tuple[Path | None, bytes | None]:
         return self.path, self.snapshot() if self.path is None else None
@@ -103,7 +107,8 @@ class Database:
             self._memory = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
             weakref.finalize(self, self._memory.close)
             if contents is not None:
-                self._memory.deserialize(contents)
+                with _temporary_database(contents) as (_, copy):
+                    copy.backup(self._memory)
 
     @contextmanager
     def _connect(self, mode: str = "rw") -> Iterator[sqlite3.Connection]:
@@ -121,6 +126,10 @@ class Database:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if code in _SYSTEM_ERRORS:
                 raise OSError(_SYSTEM_ERRORS[code], str(error), self._name) from error
+            if "STRICT" in str(error) and sqlite3.sqlite_version_info < (3, 37):
+                raise ValueError(
+                    f"{self._name} needs SQLite 3.37 or newer, and this Python has {sqlite3.sqlite_version}"
+                ) from error
             if code in _DAMAGE or "decode" in str(error):
                 raise ValueError(f"{self._name} is damaged, or was not written by bqcp ({error})") from error
             raise
@@ -138,6 +147,16 @@ class Database:
                 f"{self._name} holds {kind} storage for another job: {'; '.join(differences[:5])}. "
                 "Use the same settings, or another file"
             )
+
+
+@contextmanager
+def _temporary_database(contents: bytes = b"") -> Iterator[tuple[Path, sqlite3.Connection]]:
+    """A file through which to copy a database, because `Connection.serialize` needs SQLite 3.36."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "copy.sqlite"
+        path.write_bytes(contents)
+        with closing(sqlite3.connect(path)) as connection:
+            yield path, connection
 
 
 def _statements(script: str) -> Iterator[str]:

@@ -205,3 +205,47 @@ def test_bad_input_is_named_before_anything_is_saved(label, write, tmp_path, con
     write(content, "pool.csv")
     assert message in label(*flags, status=2).stderr
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("name", ["labels.csv", "labelling.png", "labels.sqlite"])
+def test_a_loop_does_not_start_on_top_of_the_users_files(run, tmp_path, name):
+    class_pool()
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / name).write_bytes(own := (tmp_path / "pool.csv").read_bytes())
+    for pool in ("pool.csv", "out/labels.csv")[: 1 + (name == "labels.csv")]:
+        assert name in run("label", pool, "--out", "out", "--ask", "sheet.csv", status=2).stderr
+    assert {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()} == {name: own}
+
+
+def test_answers_and_remarks_are_kept_wherever_they_were_typed(label, tmp_path):
+    y = class_pool()
+    label("--ask", "sheet.csv")
+    blank, filled = read(), fill(y)
+    for sheet, message in [
+        (filled, "50 labels that are not stored"),
+        (filled.assign(label="zebra"), "not a class"),
+        (blank.assign(answer=filled["label"]), "column 'answer'"),
+        (blank.assign(check="k0"), "lines that bqcp did not write"),
+        (filled[["row", "label"]], "no column 'check'"),
+    ]:
+        for path in ("out/labels.csv", "sheet.csv"):
+            sheet.to_csv(path, index=False)
+        before = (tmp_path / "sheet.csv").read_bytes()
+        assert label("--ask", "sheet.csv", status=2).stderr.count(message) == 2
+        assert (tmp_path / "sheet.csv").read_bytes() == (tmp_path / "out/labels.csv").read_bytes() == before
+    filled[:10].to_csv("out/labels.csv", index=False)
+    filled.assign(remark="easy").to_csv("sheet.csv", index=False)
+    label("--tell", "sheet.csv", "--ask", "sheet.csv")
+    assert len(read("out/labels.csv")) == 50 and "remark" not in read()
+
+
+def test_only_the_loops_own_picture_is_replaced(label, tmp_path):
+    y = class_pool()
+    label("--ask", "sheet.csv")
+    picture = tmp_path / "out" / "labelling.png"
+    first = picture.read_bytes()
+    fill(y).to_csv("sheet.csv", index=False)
+    assert "up to date" not in label("--tell", "sheet.csv").stderr and picture.read_bytes() != first
+    picture.write_bytes(b"my own drawing")
+    assert "did not draw" in label("--tell", "sheet.csv").stderr
+    assert picture.read_bytes() == b"my own drawing"

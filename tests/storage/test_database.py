@@ -96,3 +96,10 @@ def test_another_programs_database_and_a_folder_are_refused(tmp_path):
         database(tmp_path / "db")
     with pytest.raises(ValueError, match="is a folder"):
         database(tmp_path)
+
+
+def test_a_file_that_needs_a_newer_sqlite_names_both_versions(db, monkeypatch):
+    monkeypatch.setattr(sqlite3, "sqlite_version_info", (3, 35, 5))
+    monkeypatch.setattr(sqlite3, "sqlite_version", "3.35.5")
+    with pytest.raises(ValueError, match=r"needs SQLite 3\.37.*has 3\.35\.5"), db.transaction():
+        raise sqlite3.DatabaseError('malformed database schema (label_draws) - near "STRICT": syntax error')
