@@ -1,156 +1,258 @@
-"""One interface to everything that can be a model: fit it, and read its outputs."""
+"""The kinds of model, and `adapt`, which tells them apart."""
 
-from concurrent.futures import Executor
-from dataclasses import replace
+import inspect
+from collections.abc import Collection
 from typing import Any
 
-import numpy as np
-from scipy import special
-from sklearn.base import BaseEstimator, clone, is_classifier, is_regressor
 from sklearn.exceptions import NotFittedError
 from sklearn.frozen import FrozenEstimator
+from sklearn.utils.validation import has_fit_parameter
 
-from bqcp.checks import check_option, count_rows
+from bqcp.checks import check_option, take_rows
 from bqcp.conformal.outputs import Outputs
-from bqcp.models.builtin import NAMES, make_model, model_name
-from bqcp.models.estimators import classifier_outputs, regressor_outputs
-from bqcp.models.precomputed import read_logits, read_predictions, read_probabilities
+from bqcp.models import conversions
+from bqcp.models.adapter import Adapter, FitSettings
+from bqcp.models.builtin import NAMES, make_model, model_name, model_to_state
+from bqcp.models.conversions import with_classes  # noqa: F401  # TRANSITIONAL
+from bqcp.models.estimators import classifier_outputs, estimator_task, predicts_std, regressor_outputs
+from bqcp.models.label_encoding import LabelEncodedClassifier, needs_label_encoding
+from bqcp.models.parameters import default_arguments
+from bqcp.models.precomputed import precomputed_task, read_logits, read_predictions, read_probabilities
+from bqcp.models.protocols import Params, Predictive, Rows, UserModel, implements
 
-GIVEN = ("precomputed", "logits")  # X holds the outputs
+PRECOMPUTED = ("precomputed", "logits")
 
 
-def model_outputs(
-    model: Any, X: Any, task: str | None, *, confidence: float = 0.9, want: str | None = None
-) -> Outputs:
-    """What a fitted model says about the rows of X, in one pass. `want` names the score that will read it."""
+def adapt(model: UserModel) -> Adapter:
+    """The adapter for whatever was given as `model`. This is cheap, and neither copies nor calls the model.
+
+    A new kind of model is a subclass of `Adapter` and a line here.
+    """
     if isinstance(model, str):
-        outputs = _given_outputs(model, X, task)
-    elif hasattr(model, "predict_outputs"):
-        outputs = model.predict_outputs(X)
-    elif _is_pair(model):
-        lower, upper = (regressor_outputs(member, X, "absolute").prediction for member in model)
-        outputs = Outputs(lower=lower, upper=upper)
-    elif (task or model_task(model)) == "regression":
-        if model_task(model) == "classification":
-            raise TypeError(f"{type(model).__name__} is a classifier, but the task is regression")
-        outputs = regressor_outputs(model, X, want)
-    else:
-        outputs = classifier_outputs(model, X, task == "multilabel")
-    if task is not None and (outputs.probabilities is None) != (task == "regression"):
-        raise TypeError(f"the model's outputs are not those of a {task} model")
-    if not isinstance(X, dict) and len(outputs) != count_rows(X):
-        raise ValueError(f"the model gave {len(outputs)} outputs for {count_rows(X)} rows")
-    return complete_outputs(outputs, confidence=confidence, want=want)
+        check_option("model", model, PRECOMPUTED + NAMES)
+        return PrecomputedAdapter(model) if model in PRECOMPUTED else BuiltinNameAdapter(model)
+    if isinstance(model, tuple | list):
+        return QuantilePairAdapter(model)
+    if isinstance(model, type):
+        return FactoryAdapter(model)
+    if implements(model, Predictive):
+        return PredictiveAdapter(model)
+    if callable(model) and not any(hasattr(model, name) for name in ("fit", "predict", "predict_proba")):
+        return FactoryAdapter(model)
+    return EstimatorAdapter(model)
 
 
-def complete_outputs(outputs: Outputs, *, confidence: float = 0.9, want: str | None = None) -> Outputs:
-    """Derive what the score `want` needs and the model did not give, taking errors to be normal."""
-    if outputs.prediction is None and outputs.lower is not None and outputs.upper is not None:
-        outputs = replace(outputs, prediction=outputs.lower / 2 + outputs.upper / 2)
-    centre, scale = outputs.prediction, outputs.scale
-    if centre is None or scale is None:
-        return outputs
-    if want == "quantile" and outputs.lower is None:
-        reach = special.ndtri((1 + confidence) / 2) * np.maximum(scale, 0)
-        return replace(outputs, lower=centre - reach, upper=centre + reach)
-    if want == "density" and outputs.density is None:
-        from bqcp.conformal.density import NormalMixture
+class PrecomputedAdapter(Adapter):
+    """The name "precomputed" or "logits": X holds the outputs of a model that ran elsewhere."""
 
-        scale = np.maximum(scale, np.maximum(1e-12 * np.abs(centre), 1e-100))
-        density = NormalMixture(np.ones((len(centre), 1)), centre[:, None], scale[:, None])
-        return replace(outputs, density=density)
-    return outputs
+    is_precomputed = True
 
+    @property
+    def name(self) -> str:
+        return self.model
 
-def _given_outputs(name: str, X: Any, task: str | None) -> Outputs:
-    if check_option("model", name, GIVEN + NAMES) in NAMES:
-        raise NotFittedError(f"the built-in model {name!r} is not fitted: call fit first, or use tune")
-    if task == "regression":
-        if name == "logits":
+    @property
+    def task(self) -> str | None:
+        return "classification" if self.model == "logits" else None
+
+    def infer_task(self, X: Rows) -> str | None:
+        return self.task or precomputed_task(X)
+
+    def to_state(self) -> dict[str, Any] | None:
+        return model_to_state(self.model)
+
+    def _outputs(self, X: Rows, task: str | None, score: str | None) -> Outputs:
+        if task != "regression":
+            read = read_logits if self.model == "logits" else read_probabilities
+            return read(X, multilabel=task == "multilabel")
+        if self.model == "logits":
             raise ValueError("model='logits' is for classification; for regression use model='precomputed'")
         return read_predictions(X)
-    read = read_logits if name == "logits" else read_probabilities
-    return read(X, multilabel=task == "multilabel")
 
 
-def fit_model(
-    model: Any,
-    X: Any,
-    y: Any,
-    task: str,
-    *,
-    seed: int,
-    confidence: float = 0.9,
-    clusters: Any = None,
-    executor: Executor | None = None,
-) -> Any:
-    """A fitted clone, with every unset `random_state` seeded. A frozen model is returned as it is.
+class BuiltinNameAdapter(Adapter):
+    """The name of a built-in model, which becomes a `Predictive` model when it is fitted."""
 
-    `clusters` and `executor` reach only the model "auto", which makes folds and fits of its own.
-    """
-    if is_frozen(model):
-        return model
-    if _is_pair(model):
-        return tuple(fit_model(member, X, y, task, seed=seed) for member in model)
-    if isinstance(model, str):
-        fresh = make_model(check_option("model", model, GIVEN + NAMES), task, seed)
-        if "confidence" in fresh.get_params():
-            fresh.set_params(confidence=confidence)
-    elif isinstance(model, type) or not hasattr(model, "fit"):
-        raise TypeError(f"model must be an estimator or one of {GIVEN + NAMES}, got {model!r}")
-    else:
-        fresh = clone(model, safe=False)
-    params = fresh.get_params() if hasattr(fresh, "get_params") else {}
-    unset = [key for key, value in params.items() if key.split("__")[-1] == "random_state" and value is None]
-    if unset:
-        fresh.set_params(**{key: (seed + offset) % 2**32 for offset, key in enumerate(unset)})
-    fresh.fit(X, y, **({"clusters": clusters, "executor": executor} if model_name(fresh) == "auto" else {}))
-    return fresh
+    is_builtin = True
+    is_frozen = False
+
+    @property
+    def name(self) -> str:
+        return self.model
+
+    def _outputs(self, X: Rows, task: str | None, score: str | None) -> Outputs:
+        raise NotFittedError(f"the built-in model {self.model!r} is not fitted: call fit first, or use tune")
+
+    def _fit(self, X: Rows, y: Rows, settings: FitSettings) -> UserModel:
+        model = make_model(self.model, settings.task, settings.seed)
+        if "confidence" in model.get_params():
+            model.set_params(confidence=settings.confidence)
+        return PredictiveAdapter(model)._fit(X, y, settings)
+
+
+class PredictiveAdapter(Adapter):
+    """A model that gives its own outputs, such as a built-in model or a `PyroPosterior`."""
+
+    def __init__(self, model: Predictive) -> None:
+        super().__init__(model)
+        self.is_builtin = model_name(model) is not None
+        self.uses_clusters = self.is_builtin and has_fit_parameter(model, "clusters")
+
+    @property
+    def name(self) -> str:
+        return model_name(self.model) or super().name
+
+    @property
+    def task(self) -> str | None:
+        return getattr(self.model, "task", None)
+
+    @property
+    def is_frozen(self) -> bool:
+        return isinstance(self.model, FrozenEstimator) or super().is_frozen
+
+    def infer_task(self, X: Rows) -> str | None:
+        if self.task is not None or not self.is_frozen:
+            return self.task
+        outputs = self.model.predict_outputs(take_rows(X, slice(2)))
+        return "regression" if outputs.probabilities is None else "classification"
+
+    def to_state(self) -> dict[str, Any] | None:
+        return model_to_state(self.model)
+
+    def _outputs(self, X: Rows, task: str | None, score: str | None) -> Outputs:
+        return self.model.predict_outputs(X)
+
+    def _fit(self, X: Rows, y: Rows, settings: FitSettings) -> UserModel:
+        if not self.uses_clusters:
+            return super()._fit(X, y, settings)
+        model = self._seeded_clone(settings.seed)
+        return model.fit(X, y, clusters=settings.clusters, executor=settings.executor)
+
+
+class EstimatorAdapter(Adapter):
+    """An object with scikit-learn's methods, as LightGBM's, XGBoost's and CatBoost's models also have."""
+
+    @property
+    def task(self) -> str | None:
+        return estimator_task(self.model)
+
+    @property
+    def is_frozen(self) -> bool:
+        predicts = any(hasattr(self.model, name) for name in ("predict", "predict_proba"))
+        return isinstance(self.model, FrozenEstimator) or (predicts and super().is_frozen)
+
+    def expected_score(self, task: str) -> str:
+        if self.default_score is None and task == "regression" and predicts_std(self.model):
+            return "normalized"
+        return super().expected_score(task)
+
+    def _outputs(self, X: Rows, task: str | None, score: str | None) -> Outputs:
+        if (task or self.task) != "regression":
+            return classifier_outputs(self.model, X, task == "multilabel")
+        if self.task == "classification":
+            raise TypeError(f"{self.name} is a classifier, but the task is regression")
+        return regressor_outputs(self.model, X, score)
+
+    def _fit(self, X: Rows, y: Rows, settings: FitSettings) -> UserModel:
+        if not hasattr(self.model, "fit"):
+            raise _not_a_model(self.model)
+        if settings.task == "classification" and needs_label_encoding(self.model, y):
+            return LabelEncodedClassifier(self._seeded_clone(settings.seed)).fit(X, y)
+        return super()._fit(X, y, settings)
+
+
+class QuantilePairAdapter(Adapter):
+    """Two regressors `(lower, upper)`, which predict a low and a high quantile."""
+
+    task = "regression"
+
+    def __init__(self, model: tuple | list) -> None:
+        if len(model) != 2:
+            raise ValueError(f"quantile models come as a pair (lower, upper), got {len(model)} models")
+        super().__init__(model)
+        self._members = [adapt(member) for member in model]
+
+    @property
+    def name(self) -> str:
+        return " and ".join(member.name for member in self._members)
+
+    @property
+    def is_frozen(self) -> bool:
+        return all(member.is_frozen for member in self._members)
+
+    def expected_score(self, task: str) -> str:
+        return "quantile"
+
+    def _outputs(self, X: Rows, task: str | None, score: str | None) -> Outputs:
+        lower, upper = (regressor_outputs(member, X, "absolute").prediction for member in self.model)
+        return Outputs(lower=lower, upper=upper)
+
+    def _fit(self, X: Rows, y: Rows, settings: FitSettings) -> UserModel:
+        return tuple(member.fit(X, y, settings.task, seed=settings.seed) for member in self._members)
+
+
+class FactoryAdapter(Adapter):
+    """A function or class that builds a model from keyword arguments. Only `tune` takes one."""
+
+    is_factory = True
+    is_frozen = False
+
+    def infer_task(self, X: Rows) -> str | None:
+        return adapt(self.with_params({})).task
+
+    def expected_score(self, task: str) -> str:
+        return adapt(self.with_params({})).expected_score(task)
+
+    def get_params(self) -> Params:
+        # A `partial` may also bind names that its function takes through **kwargs.
+        return default_arguments(self.model) | getattr(self.model, "keywords", {})
+
+    def check_params(self, names: Collection[str]) -> None:
+        arguments = inspect.signature(self.model).parameters.values()
+        if not any(argument.kind is argument.VAR_KEYWORD for argument in arguments):
+            super().check_params(names)
+
+    def with_params(self, params: Params) -> UserModel:
+        try:
+            inspect.signature(self.model).bind()
+        except TypeError as error:
+            raise TypeError(
+                f"a function given as the model needs a default for each parameter ({error})"
+            ) from None
+        return self.model(**params)
+
+    def _outputs(self, X: Rows, task: str | None, score: str | None) -> Outputs:
+        raise _not_a_model(self.model)
+
+    def _fit(self, X: Rows, y: Rows, settings: FitSettings) -> UserModel:
+        raise _not_a_model(self.model)
+
+
+def _not_a_model(model: object) -> TypeError:
+    return TypeError(
+        f"model must be an estimator or one of {PRECOMPUTED + NAMES}, got {model!r}; for a model that "
+        "runs elsewhere, pass its outputs as X, with model='precomputed'"
+    )
+
+
+GIVEN = PRECOMPUTED  # TRANSITIONAL
+
+
+def model_outputs(model: Any, X: Any, task: Any, *, confidence: float = 0.9, want: Any = None) -> Outputs:
+    return adapt(model).outputs(X, task, confidence=confidence, score=want)  # TRANSITIONAL
+
+
+def complete_outputs(outputs: Outputs, *, confidence: float = 0.9, want: Any = None) -> Outputs:
+    return conversions.complete_outputs(outputs, confidence=confidence, score=want)  # TRANSITIONAL
+
+
+def fit_model(model: Any, X: Any, y: Any, task: str, **options: Any) -> Any:
+    return adapt(model).fit(X, y, task, **options)  # TRANSITIONAL
 
 
 def is_frozen(model: Any) -> bool:
-    """Whether fitting leaves the model as it is."""
-    if isinstance(model, str):
-        return model in GIVEN
-    if _is_pair(model):
-        return all(map(is_frozen, model))
-    if isinstance(model, FrozenEstimator):
-        return True
-    predicts = any(hasattr(model, name) for name in ("predict", "predict_proba", "predict_outputs"))
-    return predicts and not hasattr(model, "fit")
+    return adapt(model).is_frozen  # TRANSITIONAL
 
 
 def model_task(model: Any) -> str | None:
-    """The task that the model itself implies, if any."""
-    if isinstance(model, str):
-        return "classification" if model == "logits" else None
-    if _is_pair(model):
-        return "regression"
-    if hasattr(model, "predict_outputs"):
-        return getattr(model, "task", None)
-    if hasattr(model, "predict_proba"):
-        return "classification"
-    if isinstance(model, BaseEstimator):
-        return "classification" if is_classifier(model) else "regression" if is_regressor(model) else None
-    return None
-
-
-def with_classes(outputs: Outputs, classes: Any) -> Outputs:
-    """Probabilities in the order of `classes`, matched by name, with 0 for a class the model never saw."""
-    assert outputs.probabilities is not None and outputs.classes is not None
-    classes = np.asarray(classes)
-    known, wanted = outputs.classes.tolist(), classes.tolist()
-    if known == wanted or (outputs.multilabel and known == list(range(len(wanted)))):
-        return replace(outputs, classes=classes)
-    position = {label: index for index, label in enumerate(wanted)}
-    if extra := [label for label in known if label not in position]:
-        raise ValueError(f"the model gives the class {extra[0]!r}, which is not among {wanted[:20]}")
-    probabilities = np.zeros((len(outputs), len(wanted)))
-    probabilities[:, [position[label] for label in known]] = outputs.probabilities
-    return replace(outputs, probabilities=probabilities, classes=classes)
-
-
-def _is_pair(model: Any) -> bool:
-    if isinstance(model, tuple | list) and len(model) != 2:
-        raise ValueError(f"quantile models come as a pair (lower, upper), got {len(model)} models")
-    return isinstance(model, tuple | list)
+    return adapt(model).task  # TRANSITIONAL

@@ -1,30 +1,47 @@
-"""Read the outputs of a fitted scikit-learn estimator, in one pass over the rows."""
+"""Read the outputs of a fitted estimator with scikit-learn's interface, in one pass over the rows."""
 
 import inspect
-from typing import Any
 
 import numpy as np
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
+from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from bqcp.conformal.outputs import Outputs
 from bqcp.models.precomputed import finite_vector, read_logits, read_probabilities
+from bqcp.models.protocols import Rows, UserModel
 
-_ELSEWHERE = "; or pass its outputs as X, with model='precomputed'"
+_USE_PRECOMPUTED = "or pass its outputs as X, with model='precomputed'"
+_SCORES_WITH_A_SCALE = ("normalized", "density", "quantile")
 
 
-def regressor_outputs(model: Any, X: Any, want: str | None) -> Outputs:
-    """A prediction, and a scale where the estimator has one and the score `want` may use it."""
+def estimator_task(model: UserModel) -> str | None:
+    """The task that an estimator declares, if any."""
+    if hasattr(model, "predict_proba"):
+        return "classification"
+    return {"classifier": "classification", "regressor": "regression"}.get(_estimator_type(model))
+
+
+def predicts_std(model: UserModel) -> bool:
+    """Whether a regressor, or the last step of a pipeline, can return a standard deviation."""
+    while isinstance(model, Pipeline):
+        model = model[-1]
+    return _takes_return_std(model)
+
+
+def regressor_outputs(model: UserModel, X: Rows, score: str | None) -> Outputs:
+    """A prediction, and a scale where the estimator has one and the named score may use it."""
     if not hasattr(model, "predict"):
-        raise TypeError(f"a regression model needs a predict method, which {_name(model)} lacks{_ELSEWHERE}")
+        name = type(model).__name__
+        raise TypeError(f"a regression model needs a predict method, which {name} lacks; {_USE_PRECOMPUTED}")
     scale = None
-    if want != "absolute":
+    if score != "absolute":
         model, X = _last_step(model, X)
-    if want != "absolute" and "return_std" in inspect.signature(model.predict).parameters:
+    if score != "absolute" and _takes_return_std(model):
         prediction, scale = model.predict(X, return_std=True)
-    elif want in ("normalized", "density", "quantile") and _is_bagged(model):
-        prediction, scale = _mean_and_spread(model, X)
+    elif score in _SCORES_WITH_A_SCALE and _is_bagged(model):
+        prediction, scale = _mean_and_std_of_members(model, X)
     else:
         prediction = model.predict(X)
     return Outputs(
@@ -33,37 +50,76 @@ def regressor_outputs(model: Any, X: Any, want: str | None) -> Outputs:
     )
 
 
-def classifier_outputs(model: Any, X: Any, multilabel: bool) -> Outputs:
-    """Probabilities; a classifier without them, such as an SVM, gives the softmax of its margins."""
+def classifier_outputs(model: UserModel, X: Rows, multilabel: bool) -> Outputs:
+    """Probabilities. A classifier without them, such as an SVM, gives the softmax of its margins."""
     if hasattr(model, "predict_proba"):
         table, read = model.predict_proba(X), read_probabilities
     elif hasattr(model, "decision_function"):
-        table, read = model.decision_function(X), read_logits
-        if np.ndim(table) == 1:
-            table = np.column_stack([np.zeros(len(table)), table])
+        table, read = _margins(model, X, multilabel), read_logits
     else:
         raise TypeError(
-            f"a classifier needs predict_proba or decision_function, which {_name(model)} lacks{_ELSEWHERE}"
+            f"a classifier needs predict_proba or decision_function, which {type(model).__name__} lacks; "
+            + _USE_PRECOMPUTED
         )
-    if not multilabel:
-        if isinstance(table, list) and np.ndim(table[0]) == 2:
-            raise ValueError("the model predicts several labels a row, so y must be a table of 0 and 1")
-        return read(table, classes=getattr(model, "classes_", None))
-    if isinstance(table, list) and np.ndim(table[0]) == 2:  # one table a label, over the values it has seen
+    # A multi-output classifier gives one table for each label, over the values that it saw of that label.
+    is_table_per_label = isinstance(table, list) and np.ndim(table[0]) == 2
+    if is_table_per_label and not multilabel:
+        raise ValueError("the model predicts several labels a row, so y must be a table of 0 and 1")
+    if is_table_per_label:
         pairs = zip(table, model.classes_, strict=True)
         table = np.column_stack([part @ (np.asarray(seen) == 1) for part, seen in pairs])
-    return read(table, multilabel=True)
+    if multilabel:
+        return read(table, multilabel=True)
+    return read(table, classes=getattr(model, "classes_", None))
 
 
-def _name(model: Any) -> str:
-    return type(model).__name__
+def _margins(model: UserModel, X: Rows, multilabel: bool) -> Rows:
+    """`decision_function` with one column for each class. Margins that mean anything else are refused."""
+    margins, source = model.decision_function(X), _source_of_margins(model)
+    if _estimator_type(source) == "outlier_detector":
+        raise TypeError(
+            f"{type(source).__name__} is an outlier detector, whose decision_function does not score classes"
+        )
+    shape = np.shape(margins)
+    if shape[1:] == () or (shape[1:] == (1,) and not multilabel):
+        # With two classes there is one margin, which favours the second class.
+        return np.column_stack([np.zeros(shape[0]), finite_vector(margins, "the model's margin")])
+    if getattr(source, "decision_function_shape", None) == "ovo":
+        raise ValueError(
+            f"{type(source).__name__} with decision_function_shape='ovo' gives a margin for each pair of "
+            "classes, not for each class; set decision_function_shape='ovr', which needs no refit"
+        )
+    return margins
 
 
-def _last_step(model: Any, X: Any) -> tuple[Any, Any]:
+def _source_of_margins(model: UserModel) -> UserModel:
+    """The estimator whose `decision_function` any wrappers around it pass on unchanged."""
+    if isinstance(model, FrozenEstimator):
+        return _source_of_margins(model.estimator)
+    if isinstance(model, Pipeline):
+        return _source_of_margins(model[-1])
+    for name in ("best_estimator_", "final_estimator_", "estimator_"):
+        if hasattr(model, name):
+            return _source_of_margins(getattr(model, name))
+    return model
+
+
+def _takes_return_std(model: UserModel) -> bool:
+    return "return_std" in inspect.signature(model.predict).parameters
+
+
+def _estimator_type(model: UserModel) -> str:
+    try:
+        return get_tags(model).estimator_type or ""
+    except AttributeError:  # The object has no scikit-learn tags.
+        return ""
+
+
+def _last_step(model: UserModel, X: Rows) -> tuple[UserModel, Rows]:
     """The estimator inside any frozen wrappers, pipelines and searches, with the rows as it gets them."""
     if isinstance(model, FrozenEstimator):
         return _last_step(model.estimator, X)
-    if type(model) is Pipeline:
+    if type(model) is Pipeline:  # A subclass may treat its steps differently.
         check_is_fitted(model)
         for _, step in model.steps[:-1]:
             X = X if step is None or step == "passthrough" else step.transform(X)
@@ -73,14 +129,15 @@ def _last_step(model: Any, X: Any) -> tuple[Any, Any]:
     return model, X
 
 
-def _is_bagged(model: Any) -> bool:
+def _is_bagged(model: UserModel) -> bool:
+    # Importing the ensembles is slow, and only a score with a scale needs them.
     from sklearn.ensemble import BaggingRegressor, ExtraTreesRegressor, RandomForestRegressor
 
     return isinstance(model, BaggingRegressor | ExtraTreesRegressor | RandomForestRegressor)
 
 
-def _mean_and_spread(model: Any, X: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Welford's update over the members, so that memory does not grow with their number."""
+def _mean_and_std_of_members(model: UserModel, X: Rows) -> tuple[np.ndarray, np.ndarray]:
+    """Welford's algorithm over an ensemble's members, so that memory does not grow with their number."""
     check_is_fitted(model)
     columns = getattr(model, "estimators_features_", None)
     dtype = np.float32 if columns is None else None

@@ -63,6 +63,18 @@ def read_predictions(X: Any) -> Outputs:
     return Outputs(**fields)
 
 
+def precomputed_task(X: Any) -> str | None:
+    """The task that the layout of precomputed outputs implies, if any."""
+    names = X if isinstance(X, dict) else getattr(X, "columns", ())
+    if {"prediction", "lower"} & set(names) or (not isinstance(X, dict) and np.shape(X)[1:] in ((), (1,))):
+        return "regression"
+    try:
+        read_probabilities(X)
+    except (TypeError, ValueError):
+        return None
+    return "classification"
+
+
 def _class_table(X: Any, what: str, classes: Any) -> tuple[np.ndarray, np.ndarray]:
     if isinstance(X, dict):
         X = pd.DataFrame(X)

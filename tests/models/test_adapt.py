@@ -15,7 +15,8 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 
 from bqcp.conformal.outputs import Outputs
-from bqcp.models.adapt import fit_model, is_frozen, model_outputs, model_task, with_classes
+from bqcp.models.adapt import adapt
+from bqcp.models.conversions import with_classes
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(60, 3))
@@ -23,11 +24,11 @@ y = X[:, 0] + rng.normal(size=60)
 
 
 def classify(table, model="precomputed"):
-    return model_outputs(model, table, "classification")
+    return adapt(model).outputs(table, "classification")
 
 
 def regress(table, **options):
-    return model_outputs("precomputed", table, "regression", **options)
+    return adapt("precomputed").outputs(table, "regression", **options)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -69,7 +70,7 @@ def test_logits_become_their_softmax_in_float64():
     logits = np.array([[1000, 1001, -np.inf], [0, 1, 2]], np.float32)
     expected = special.softmax(logits.astype(float), axis=1)
     np.testing.assert_allclose(classify(logits, "logits").probabilities, expected, rtol=1e-14)
-    np.testing.assert_allclose(model_outputs("logits", [[0, 0, 0]], "multilabel").probabilities, 0.5)
+    np.testing.assert_allclose(adapt("logits").outputs([[0, 0, 0]], "multilabel").probabilities, 0.5)
     with pytest.raises(ValueError, match="row 1"):
         classify([[0, 1], [np.nan, 1]], "logits")
 
@@ -97,10 +98,10 @@ def test_unclear_predictions_are_refused(table, message):
 
 def test_a_scale_gives_normal_quantiles_and_a_density_even_if_it_is_not_positive():
     table = pd.DataFrame({"prediction": [1.0, 0.0, 1.0], "scale": [2.0, 0.0, -1.0]})
-    band = regress(table, want="quantile", confidence=0.8)
+    band = regress(table, score="quantile", confidence=0.8)
     np.testing.assert_allclose([band.lower[0], band.upper[0]], stats.norm(1, 2).interval(0.8))
     assert (band.upper >= band.lower).all()
-    heights = regress(table, want="density").density.log_prob(np.zeros((3, 1)))[:, 0]
+    heights = regress(table, score="density").density.log_prob(np.zeros((3, 1)))[:, 0]
     assert heights[0] == pytest.approx(stats.norm(1, 2).logpdf(0)) and not np.isnan(heights).any()
 
 
@@ -108,26 +109,26 @@ def test_return_std_is_reached_through_wrappers():
     pipeline = make_pipeline(StandardScaler(), BayesianRidge()).fit(X, y)
     search = GridSearchCV(pipeline, {"bayesianridge__tol": [1e-3]}, cv=2).fit(X, y)
     for model in (pipeline, FrozenEstimator(pipeline), search):
-        outputs = model_outputs(model, X, "regression")
+        outputs = adapt(model).outputs(X, "regression")
         np.testing.assert_allclose([outputs.prediction, outputs.scale], pipeline.predict(X, return_std=True))
 
 
 def test_an_ensembles_spread_is_its_scale_when_the_score_wants_one():
     forest = RandomForestRegressor(7, random_state=0).fit(X, y)
-    outputs = model_outputs(forest, X, "regression", want="normalized")
+    outputs = adapt(forest).outputs(X, "regression", score="normalized")
     np.testing.assert_allclose(
         outputs.scale, np.std([tree.predict(X) for tree in forest], axis=0), atol=1e-12
     )
-    assert model_outputs(forest, X, "regression").scale is None
+    assert adapt(forest).outputs(X, "regression").scale is None
     bagging = BaggingRegressor(LinearRegression(), max_features=2, random_state=0).fit(X, y)
-    outputs = model_outputs(bagging, X, "regression", want="normalized")
+    outputs = adapt(bagging).outputs(X, "regression", score="normalized")
     np.testing.assert_allclose(outputs.prediction, bagging.predict(X))
 
 
 def test_a_pair_of_estimators_gives_a_band():
     pair = tuple(QuantileRegressor(quantile=level, alpha=0) for level in (0.1, 0.9))
-    lower, upper = fitted = fit_model(pair, X, y, "regression", seed=0)
-    outputs = model_outputs(fitted, X, "regression")
+    lower, upper = fitted = adapt(pair).fit(X, y, "regression", seed=0)
+    outputs = adapt(fitted).outputs(X, "regression")
     np.testing.assert_array_equal([outputs.lower, outputs.upper], [lower.predict(X), upper.predict(X)])
 
 
@@ -141,26 +142,26 @@ def test_a_multilabel_forest_gives_the_chance_of_each_label_even_a_constant_one(
     labels = np.column_stack([y > 0, np.zeros(60), np.ones(60)]).astype(int)
     model = RandomForestClassifier(5, random_state=0).fit(X, labels)
     expected = np.column_stack([model.predict_proba(X)[0][:, 1], labels[:, 1:]])
-    np.testing.assert_array_equal(model_outputs(model, X, "multilabel").probabilities, expected)
+    np.testing.assert_array_equal(adapt(model).outputs(X, "multilabel").probabilities, expected)
 
 
 def test_fitting_seeds_a_clone_and_keeps_a_seed_that_the_user_set():
     model = make_pipeline(StandardScaler(), RandomForestRegressor(3)).fit(X, -y)
     before = model.predict(X)
-    first, again, other = (fit_model(model, X, y, "regression", seed=seed).predict(X) for seed in (1, 1, 2))
+    first, again, other = (adapt(model).fit(X, y, "regression", seed=seed).predict(X) for seed in (1, 1, 2))
     assert (first == again).all() and (first != other).any() and (model.predict(X) == before).all()
-    assert fit_model(RandomForestRegressor(3, random_state=7), X, y, "regression", seed=1).random_state == 7
+    assert adapt(RandomForestRegressor(3, random_state=7)).fit(X, y, "regression", seed=1).random_state == 7
 
 
 def test_frozen_models_are_not_fitted():
     for model in ("precomputed", "logits", FrozenEstimator(LinearRegression().fit(X, y))):
-        assert is_frozen(model) and fit_model(model, X, y, "regression", seed=0) is model
-    assert not is_frozen("auto") and not is_frozen(LinearRegression().fit(X, y))
+        assert adapt(model).is_frozen and adapt(model).fit(X, y, "regression", seed=0) is model
+    assert not adapt("auto").is_frozen and not adapt(LinearRegression().fit(X, y)).is_frozen
 
 
 def test_the_task_follows_from_the_model_where_it_can():
     models = [LinearRegression(), make_pipeline(StandardScaler(), LinearSVC()), "logits", "auto"]
-    assert list(map(model_task, models)) == ["regression", "classification", "classification", None]
+    assert [adapt(model).task for model in models] == ["regression", "classification", "classification", None]
 
 
 @pytest.mark.parametrize(
@@ -177,7 +178,7 @@ def test_the_task_follows_from_the_model_where_it_can():
 )
 def test_a_model_that_does_not_suit_the_task_is_refused(model, task, error, message):
     with pytest.raises(error, match=message):
-        model_outputs(model, X, task, want="normalized")
+        adapt(model).outputs(X, task, score="normalized")
 
 
 def test_classes_are_matched_by_name_and_an_unseen_one_has_probability_zero():

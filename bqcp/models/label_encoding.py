@@ -1,0 +1,45 @@
+"""Fit a classifier that accepts only the labels 0 to K - 1, as XGBoost's does, on any labels."""
+
+from typing import Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.feature_selection import RFE
+from sklearn.pipeline import Pipeline
+
+from bqcp.checks import to_numpy
+from bqcp.models.protocols import Rows, UserModel
+
+
+class LabelEncodedClassifier(ClassifierMixin, BaseEstimator):
+    """Fits `estimator` in place on the positions of the labels in `classes_`, and answers in the labels."""
+
+    def __init__(self, estimator: UserModel) -> None:
+        self.estimator = estimator
+
+    def fit(self, X: Rows, y: Rows) -> Self:
+        self.classes_, codes = np.unique(to_numpy(y).ravel(), return_inverse=True)
+        self.estimator.fit(X, codes)
+        return self
+
+    def predict_proba(self, X: Rows) -> np.ndarray:
+        probabilities = self.estimator.predict_proba(X)
+        # XGBoost gives two columns even if it saw one class.
+        return np.ones((len(probabilities), 1)) if len(self.classes_) == 1 else probabilities
+
+    def predict(self, X: Rows) -> np.ndarray:
+        return self.classes_[self.predict_proba(X).argmax(axis=1)]
+
+
+def needs_label_encoding(model: UserModel, y: Rows) -> bool:
+    """Whether these labels would reach an XGBoost classifier that refuses them."""
+    if isinstance(model, Pipeline):
+        return needs_label_encoding(model[-1], y)
+    is_search = hasattr(model, "refit") and hasattr(model, "estimator")
+    if is_search or isinstance(model, CalibratedClassifierCV | RFE):
+        return needs_label_encoding(model.estimator, y)
+    if not any(kind.__module__.startswith("xgboost.") for kind in type(model).__mro__):
+        return False
+    classes = np.unique(to_numpy(y)).tolist()
+    return len(classes) == 1 or classes != list(range(len(classes)))

@@ -1,0 +1,78 @@
+"""What bqcp can ask of a model. A model has a protocol if it has the methods; it inherits nothing.
+
+Every model that bqcp reads directly is `Predictive`. The other protocols each unlock one feature.
+"""
+
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias
+
+import numpy as np
+
+from bqcp.conformal.outputs import Outputs
+from bqcp.models.likelihoods import Likelihoods
+
+if TYPE_CHECKING:
+    from bqcp.quadrature.measures import Measure
+
+# Rows reach a user's model in the container that they came in, which may be anything that the model reads.
+Rows: TypeAlias = Any
+# A user's object, before `adapt` has found out which kind of model it is.
+UserModel: TypeAlias = Any
+Params: TypeAlias = dict[str, Any]
+
+
+class Predictive(Protocol):
+    """A model that gives its own `Outputs`. It may also declare `task` and `default_score` attributes."""
+
+    def predict_outputs(self, X: Rows) -> Outputs:
+        """The outputs for each row, which must not depend on the other rows of X."""
+
+
+class Trainable(Protocol):
+    """A model that `fit` and `tune` clone and train. A model without this protocol is used as it is."""
+
+    def fit(self, X: Rows, y: Rows) -> object:
+        """Train the model in place."""
+
+
+class Bayesian(Protocol):
+    """A model with a posterior over parameters θ, which `tune(risk="posterior")` integrates over."""
+
+    def theta_measure(self) -> "Measure":
+        """The posterior over θ."""
+
+    def outputs_at(self, theta: np.ndarray, X: Rows) -> Outputs:
+        """The distribution p(y | x, θ) of each row, at one θ of that measure."""
+
+
+class HasLikelihoods(Protocol):
+    """A model with posterior draws, which full conformal Bayes (`method="full"`) reweights."""
+
+    def likelihoods(self, X: Rows) -> Likelihoods:
+        """The likelihood of each row under every draw."""
+
+
+class HasHeldOutOutputs(Protocol):
+    """A model whose fit also yields out-of-sample outputs, so that `tune` need not refit it on folds."""
+
+    def held_out_outputs(self) -> Outputs:
+        """Outputs for the rows given to `fit`, in order, each computed without that row's target."""
+
+
+class Savable(Protocol):
+    """A model that is plain data. Loading runs no user code, so only built-in models are saved this way."""
+
+    def to_state(self) -> dict[str, Any]:
+        """The fitted model as plain values and arrays."""
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        """The model that `to_state` described."""
+
+
+def implements(model: object, protocol: type) -> bool:
+    """Whether this object has every method of the protocol.
+
+    `isinstance` would look at the class alone. It would miss the methods that a `FrozenEstimator` forwards,
+    and count those that scikit-learn's `available_if` hides.
+    """
+    return all(hasattr(model, name) for name in vars(protocol) if not name.startswith("_"))
