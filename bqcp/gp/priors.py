@@ -22,7 +22,8 @@ def normal_prior(mean: Vector, std: Vector | float, *, shared_std: float = 0.0) 
     spread = torch.as_tensor(std, dtype=torch.float64).expand_as(centre).clone()
     if not shared_std:
         return NormalPrior(centre, spread)
-    return MultivariateNormalPrior(centre, torch.diag(spread.square()) + shared_std**2)
+    root = torch.linalg.cholesky(torch.diag(spread.square()) + shared_std**2)
+    return MultivariateNormalPrior(centre, scale_tril=root)
 
 
 def add_hyperparameter(module: Module, name: str, prior: GaussianPrior) -> None:
