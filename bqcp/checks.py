@@ -12,7 +12,7 @@ def to_numpy(values: Any) -> np.ndarray:
     return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
 
 
-def take_rows(table: Any, rows: np.ndarray | slice) -> Any:
+def take_rows(table: Any, rows: np.ndarray | slice) -> Any:  # TRANSITIONAL: see bqcp.tables.containers
     """Rows by position, in a container of the kind that they came in."""
     if hasattr(table, "iloc"):
         return table.iloc[rows]
@@ -21,7 +21,7 @@ def take_rows(table: Any, rows: np.ndarray | slice) -> Any:
     return table[rows]
 
 
-def count_rows(table: Any) -> int:
+def count_rows(table: Any) -> int:  # TRANSITIONAL: see bqcp.tables.containers
     """The length of a table, sparse matrices included."""
     return int(table.shape[0]) if getattr(table, "shape", ()) else len(table)
 

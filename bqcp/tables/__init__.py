@@ -1,0 +1,1 @@
+"""Reading and typing tables, from files and from memory."""

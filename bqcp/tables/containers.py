@@ -1,0 +1,140 @@
+"""Rows and column names of any container that a user may pass as X."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from scipy import sparse
+
+from bqcp.checks import to_numpy
+from bqcp.limits import check_limit
+
+# A pandas, polars or Arrow table, an array, a sparse matrix, a tensor, a dict of columns, a list of rows, or
+# whatever else the user's own model takes. These have no common type.
+TableLike: TypeAlias = Any
+
+
+def count_rows(X: TableLike) -> int:
+    """The number of rows in a container."""
+    if isinstance(X, Mapping):
+        return count_rows(_in_order(next(iter(X.values()), ())))
+    if isinstance(X, str) or not (len(X.shape) if hasattr(X, "shape") else hasattr(X, "__len__")):
+        raise TypeError(f"X must be a table or a sequence of rows, got {type(X).__name__}")
+    return int(X.shape[0]) if hasattr(X, "shape") else len(X)
+
+
+def take_rows(X: TableLike, rows: np.ndarray | slice) -> TableLike:
+    """The rows at some positions, or under a mask, in a container of the kind that they came in."""
+    if isinstance(X, np.ndarray):
+        return X[rows]
+    if hasattr(X, "iloc"):
+        return X.iloc[rows]
+    if isinstance(X, Mapping):
+        return {name: take_rows(_in_order(column), rows) for name, column in X.items()}
+    if sparse.issparse(X):
+        return X.tocsr()[rows]
+    if not isinstance(rows, slice) and np.asarray(rows).dtype == bool:
+        rows = np.flatnonzero(rows)
+    if isinstance(X, list | tuple | range) and not isinstance(rows, slice):
+        return [X[row] for row in rows]
+    if isinstance(X, pa.Array | pa.RecordBatch) and not isinstance(rows, slice):
+        return X.take(rows)
+    wrapped = nw.from_native(X, eager_only=True, allow_series=True, pass_through=True)
+    return nw.to_native(wrapped[rows], pass_through=True)
+
+
+def column_names(X: TableLike) -> list[Hashable] | None:
+    """The names of the columns, or None if they have only positions, as in pandas' default 0, 1, 2."""
+    if isinstance(X, pd.DataFrame):
+        return None if list(X.columns) == list(range(X.shape[1])) else list(X.columns)
+    if isinstance(X, Mapping):
+        return list(X)
+    if isinstance(X, np.ndarray):
+        return list(X.dtype.names) if X.dtype.names else None
+    if isinstance(X, pa.RecordBatch):
+        return X.column_names
+    if isinstance(X, list | tuple) and X:
+        if _is_records(X):
+            return list(dict.fromkeys(name for row in X for name in dict(row)))
+        return list(X[0]._fields) if hasattr(X[0], "_fields") else None  # named tuples
+    frame = _other_frame(X)
+    return None if frame is None else list(frame.columns)
+
+
+def reorder_columns(X: TableLike, names: Sequence[Hashable]) -> TableLike:
+    """X with its columns in the order of `names`, followed by any others, in the same kind of container.
+
+    Nothing is dropped, and names that X lacks are passed over. X itself is returned if it has no names or is
+    already in order.
+    """
+    present = column_names(X)
+    if present is None:
+        return X
+    rank = {name: position for position, name in enumerate(names)}
+    positions = sorted(range(len(present)), key=lambda position: rank.get(present[position], len(rank)))
+    order = [present[position] for position in positions]
+    if _is_records(X):  # each row has an order of its own
+        return [{name: row[name] for name in order if name in row} for row in X]
+    if order == present:
+        return X
+    if isinstance(X, pd.DataFrame):
+        return X.iloc[:, positions]
+    if isinstance(X, Mapping):
+        return {name: X[name] for name in order}
+    if isinstance(X, np.ndarray):
+        return X[order]
+    if isinstance(X, list | tuple):
+        return [tuple(row[position] for position in positions) for row in X]
+    return X.select(order)  # polars and Arrow
+
+
+def as_frame(X: TableLike) -> pd.DataFrame:
+    """Any table as a pandas frame, with its column names and types. A vector becomes one column."""
+    if isinstance(X, pd.DataFrame):
+        return X
+    if isinstance(X, Mapping):
+        count_rows(X)  # refuses a dict of single values
+        return pd.DataFrame({name: _as_pandas_column(column) for name, column in X.items()})
+    if isinstance(X, list | tuple | pd.Series):
+        return pd.DataFrame(list(X) if isinstance(X, tuple) else X)
+    if isinstance(X, pa.RecordBatch):
+        X = pa.table(X)
+    if isinstance(X, pa.Table):
+        X = X.replace_schema_metadata()  # or pandas would turn a column back into the index that it once was
+    if (frame := _other_frame(X)) is not None:
+        return frame.to_pandas()
+    if sparse.issparse(X):
+        check_limit("table cells", math.prod(X.shape))
+        X = X.toarray()
+    array = to_numpy(X)
+    if array.ndim not in (1, 2):
+        found = f"shape {array.shape}" if array.ndim else type(X).__name__
+        raise ValueError(f"X must be a table of rows and columns, got {found}")
+    return pd.DataFrame(array, copy=False)
+
+
+def _other_frame(X: TableLike) -> nw.DataFrame | None:
+    """X as a narwhals frame, if it is a table of polars, Arrow or another library that narwhals knows."""
+    wrapped = nw.from_native(X, eager_only=True, pass_through=True)
+    return wrapped if isinstance(wrapped, nw.DataFrame) else None
+
+
+def _is_records(X: TableLike) -> bool:
+    """Whether X is a list of rows that each name their values."""
+    if not isinstance(X, list | tuple) or not X:
+        return False
+    return isinstance(X[0], Mapping) or (isinstance(X[0], pd.Series) and X[0].index.inferred_type == "string")
+
+
+def _in_order(column: TableLike) -> TableLike:
+    """A column's values. `DataFrame.to_dict` gives each column as a dict from the index to the value."""
+    return list(column.values()) if isinstance(column, dict) else column
+
+
+def _as_pandas_column(column: TableLike) -> TableLike:
+    """polars and Arrow columns would lose their type if pandas took them as plain sequences."""
+    return column.to_pandas() if hasattr(column, "to_pandas") else column
