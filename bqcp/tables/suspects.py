@@ -92,7 +92,7 @@ def _row_id(column: pd.Series) -> Iterator[str]:
         could_be = isinstance(column.dtype, pd.CategoricalDtype)
     if could_be and column.nunique() > 0.95 * len(column):
         what = "a row id" if _is_numeric(column) else "a row id or free text"
-        yield f"column {_name(column)} looks like {what}, which says nothing of new rows; consider dropping it"
+        yield f"column {_name(column)} looks like {what}, which says nothing of new rows; drop it"
 
 
 def _copy_of_target(column: pd.Series, target: pd.Series, task: str) -> Iterator[str]:

@@ -1,13 +1,9 @@
-import warnings
-
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 
-from bqcp.cli.labelled import Roles, with_features
-from bqcp.cli.options import Reading
-from bqcp.cli.suspects import warn_of_suspects
-from bqcp.cli.table import read_table
+from bqcp.tables.suspects import find_suspects, find_time_order
 
 RNG = np.random.default_rng(0)
 N = 200
@@ -24,17 +20,15 @@ PLAIN = {
 LABELS = RNG.choice(["cat", "dog", "eel"], N)
 
 
-def messages(write, **columns):
-    table = read_table(write(pd.DataFrame(PLAIN | columns).to_csv(index=False)), Reading())
-    rows = with_features(table, Roles.find(table, "y", None, None, ()), None, ())
-    with warnings.catch_warnings(record=True, action="always") as found:
-        warn_of_suspects(rows, features=True)
-    return [str(warning.message) for warning in found]
+def messages(**columns):
+    X = pd.DataFrame(PLAIN | columns)
+    y = X.pop("y")
+    return find_suspects(X, y, "regression" if y.dtype.kind == "f" else "classification")
 
 
 @pytest.mark.parametrize("y", [Y, LABELS])
-def test_an_ordinary_table_gets_no_warning(write, y):
-    assert messages(write, y=y) == []
+def test_an_ordinary_table_gets_no_warning(y):
+    assert messages(y=y) == []
 
 
 @pytest.mark.parametrize(
@@ -42,7 +36,7 @@ def test_an_ordinary_table_gets_no_warning(write, y):
     [
         ({"n": RNG.permutation(N) + 1000}, "'n' looks like a row id"),
         ({"order_id": RNG.permutation(N) * 977}, "'order_id' looks like a row id"),
-        ({"key": [f"k{i}x" for i in range(N)]}, "'key' looks like a row id or free text"),
+        ({"key": pd.Categorical(f"k{i}x" for i in range(N))}, "'key' looks like a row id or free text"),
         ({"log_y": np.log(Y)}, "'log_y' looks like a copy of the target"),
         ({"y": LABELS, "code": pd.factorize(LABELS)[0]}, "'code' looks like a copy of the target"),
         ({"day": DAYS}, "ordered in time, by 'day'"),
@@ -52,6 +46,19 @@ def test_an_ordinary_table_gets_no_warning(write, y):
         ({"y": [*Y[:-1], Y[:-1].sum()]}, "the last row looks like a total of 'y'"),
     ],
 )
-def test_each_suspect_gets_one_warning(write, columns, expected):
-    (message,) = messages(write, **columns)
+def test_each_suspect_gets_one_warning(columns, expected):
+    (message,) = messages(**columns)
     assert expected in message
+
+
+@pytest.mark.parametrize("container", [dict, pl.DataFrame, lambda X: pd.DataFrame(X).to_dict("records")])
+def test_time_order_is_found_in_any_container(container):
+    (message,) = find_time_order(container({"x": Y, "day": DAYS.to_numpy()}), Y, "regression")
+    assert "ordered in time, by 'day'" in message
+
+
+@pytest.mark.parametrize("X", [["a text"] * N, np.zeros((N, 3, 3)), {"tokens": np.zeros((N, 4))}])
+def test_rows_that_are_no_table_are_judged_by_their_targets(X):
+    assert find_suspects(X, Y, "regression") == find_suspects(X, np.ones((N, 2)), "multilabel") == []
+    assert "sorted" in find_suspects(X, np.sort(Y), "regression")[0]
+    assert find_suspects(X, np.sort(Y), "regression", clustered=True) == []
