@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import stats
 
-from bqcp.labelling.betting import NEVER
+from bqcp.conformal.betting import NEVER
 from bqcp.labelling.certificate import Referee
 from experiments.common import options, publish
 from experiments.labelling_cases import (

@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 
 from bqcp import ActiveCalibrator, ConformalClassifier, ConformalRegressor
-from bqcp.labelling.betting import NEVER
+from bqcp.conformal.betting import NEVER
 from bqcp.labelling.certificate import Referee
 from bqcp.labelling.evidence import Evidence
 from experiments.common import options, publish

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bqcp.labelling.betting import NEVER, first_win
+from bqcp.conformal.betting import NEVER, BettingTest
 from bqcp.labelling.draws import Terms, checkpoints
 from bqcp.labelling.evidence import Evidence
 
@@ -69,4 +69,4 @@ class Referee:
 
     def _bet(self, margins: np.ndarray, reach: np.ndarray, variance: np.ndarray) -> np.ndarray:
         terms = self.terms
-        return first_win(margins, reach, variance, limit=terms.limit, error=terms.error, budget=terms.budget)
+        return BettingTest(terms.limit, terms.error, terms.budget).first_pass(margins, reach, variance)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bqcp.labelling.betting import needed_errors
+from bqcp.conformal.betting import BettingTest
 from bqcp.labelling.draws import Terms
 from bqcp.labelling.evidence import Evidence
 
@@ -48,7 +48,7 @@ def forecast(
     savings = evidence.draws.saving
     variances = variance * (savings.sum() + savings[-1] * (total - n)) / total
     error = np.sqrt(variances / total * (1 - total / terms.pool if terms.pool_only else 1))
-    risk = limit - error * needed_errors(total, limit=limit, error=terms.error, budget=terms.budget)
+    risk = limit - error * BettingTest(limit, terms.error, terms.budget).standard_errors_needed(total)
     doubt = _BAND * np.sqrt(variance * savings.mean() * (1 / n - 1 / total))
 
     def size(risk: np.ndarray) -> np.ndarray:

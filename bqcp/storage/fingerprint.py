@@ -1,16 +1,16 @@
-"""A hash of data, estimators and functions that is the same in every process and library version."""
+"""A hash of data and settings that is the same in every process and library version.
 
-import ast
+It tells whether a stored job is the one that was asked for. Whether a fitted model has changed is judged by
+its predictions instead, in `bqcp.predictors.probe`.
+"""
+
 import dis
 import functools
 import hashlib
 import inspect
 import json
-import site
-import sysconfig
-import textwrap
 from collections.abc import Mapping, Set
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -18,32 +18,44 @@ import pandas as pd
 from scipy import sparse
 
 from bqcp.checks import to_numpy
+from bqcp.storage.user_code import PLAIN, is_library, normalised_source, used_by
 
-_LIBRARIES = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
-_PLAIN = (type(None), bool, int, float, str)
-_BLOCK = 1 << 20
+_BLOCK = 1 << 20  # values that are converted and hashed at a time
 
 
-def fingerprint(obj: Any) -> str:
+def fingerprint(obj: object, *, follow_globals: bool = False) -> str:
     """32 hex digits that depend on what `obj` holds, and not on how it is laid out in memory.
 
     A frame counts by its column names and values, without its index. An estimator counts by its class and
     the parameters that differ from their defaults, without what it has learned. A user's function counts
-    by its source, defaults and captured constants, and a library's by its name.
+    by its source, defaults and captured constants, and a library's by its name. Stored files hold these
+    hashes, so they must never change.
+
+    With `follow_globals`, the methods of a user's classes count too, and so do the global settings and
+    functions that a user's code reads, however indirectly.
     """
-    return hashlib.sha256(json.dumps(_describe(obj, ())).encode()).hexdigest()[:32]
+    code: list[FunctionType | type] = []
+    description = _describe(obj, (), code)
+    if follow_globals:
+        # Describing what one function uses appends to `code`, so this also visits what that uses.
+        used = [_describe(values, (), code) for owner in code if (values := used_by(owner))]
+        description = [description, sorted(used, key=json.dumps)] if used else description
+    return hashlib.sha256(json.dumps(description).encode()).hexdigest()[:32]
 
 
-def _describe(obj: Any, parents: tuple[int, ...]) -> Any:
+def _describe(obj: object, parents: tuple[int, ...], code: list[FunctionType | type]) -> object:
+    """Plain values for JSON. Each function and class that is met on the way is appended to `code`, once."""
     if isinstance(obj, np.bool_ | np.number):
         return obj.item()
-    if isinstance(obj, _PLAIN):
+    if isinstance(obj, PLAIN):
         return obj
     if id(obj) in parents:
         return ["cycle"]
-    inner = functools.partial(_describe, parents=(*parents, id(obj)))
+    inner = functools.partial(_describe, parents=(*parents, id(obj)), code=code)
+    if (owner := obj if isinstance(obj, FunctionType | type) else type(obj)) not in code:
+        code.append(owner)
     if isinstance(obj, list | tuple | range):
-        return [item if type(item) in _PLAIN else inner(item) for item in obj]
+        return [item if type(item) in PLAIN else inner(item) for item in obj]
     if isinstance(obj, Mapping):
         return {"dict": sorted(([inner(key), inner(item)] for key, item in obj.items()), key=json.dumps)}
     if isinstance(obj, Set):
@@ -61,11 +73,11 @@ def _describe(obj: Any, parents: tuple[int, ...]) -> Any:
     return {_name(type(obj)) if not _is_data(obj) else "data": inner(_contents(obj))}
 
 
-def _is_data(obj: Any) -> bool:
+def _is_data(obj: object) -> bool:
     return isinstance(obj, pd.DataFrame) or sparse.issparse(obj) or hasattr(type(obj), "__array__")
 
 
-def _contents(obj: Any) -> Any:
+def _contents(obj: Any) -> object:
     if isinstance(obj, pd.DataFrame):
         return [[name, np.asarray(column)] for name, column in obj.items()]
     if sparse.issparse(obj):
@@ -107,24 +119,24 @@ def _digest(array: np.ndarray) -> str:
     return digest.hexdigest()
 
 
-def _name(obj: Any) -> str:
+def _name(obj: FunctionType | type) -> str:
     """Without the module, which changes when a library moves a class or a script is imported."""
     return obj.__qualname__
 
 
-def _chosen_parameters(estimator: Any) -> dict[str, Any]:
+def _chosen_parameters(estimator: Any) -> dict[str, object]:
     """Leaving defaults out keeps the hash when a library gives a class one more parameter."""
     declared = inspect.signature(type(estimator).__init__).parameters
     return {
         name: value
         for name, value in estimator.get_params(deep=False).items()
-        if name not in declared or _describe(value, ()) != _describe(declared[name].default, ())
+        if name not in declared or _describe(value, (), []) != _describe(declared[name].default, (), [])
     }
 
 
 def _function(function: FunctionType) -> list:
     code = function.__code__
-    if code.co_filename.startswith(_LIBRARIES):
+    if is_library(code):
         wrapped = getattr(function, "__wrapped__", None)
         return _function(wrapped) if isinstance(wrapped, FunctionType) else [_name(function)]
     # What a function counts or collects as it runs is no part of what it is.
@@ -132,20 +144,12 @@ def _function(function: FunctionType) -> list:
     captured = {
         name: value
         for name, value in inspect.getclosurevars(function).nonlocals.items()
-        if name not in rebound
-        and (isinstance(value, (*_PLAIN, tuple, FunctionType, type)) or _is_data(value))
+        if name not in rebound and (isinstance(value, (*PLAIN, tuple, FunctionType, type)) or _is_data(value))
     }
-    return [_name(function), _source(code), function.__defaults__, function.__kwdefaults__, captured]
-
-
-def _source(code: CodeType) -> Any:
-    """The text without comments or layout; of a lambda, without the statement that it stands in."""
-    outline = [code.co_names, [value for value in code.co_consts if isinstance(value, _PLAIN)]]
-    try:
-        if code.co_name != "<lambda>":
-            return ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(code))))
-        nodes = ast.walk(ast.parse("".join(inspect.findsource(code)[0])))
-    except (OSError, SyntaxError):  # typed at a prompt
-        return outline
-    lambdas = [node for node in nodes if isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno]
-    return [code.co_names, *map(ast.unparse, lambdas)]
+    return [
+        _name(function),
+        normalised_source(code),
+        function.__defaults__,
+        function.__kwdefaults__,
+        captured,
+    ]

@@ -6,21 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from bqcp.labelling.betting import NEVER, first_win
-from bqcp.labelling.certificate import Referee
-from bqcp.labelling.draws import Draws, Terms
-from bqcp.labelling.evidence import Evidence
+from bqcp.conformal.betting import NEVER, BettingTest
 
 
 def wins(losses, budget, limit=0.1, error=0.05):
     """Columns are independent runs of uniform draws."""
-    reach, variance = np.full(len(losses), 1 - limit), np.full(len(losses), limit * (1 - limit))
-    return first_win(limit - losses, reach, variance, limit=limit, error=error, budget=budget)
-
-
-def uniform_evidence(scores, loss=None):
-    rows = np.arange(len(scores))
-    return Evidence(Draws.uniform(rows, rows + 1), np.asarray(scores, dtype=float), loss)
+    worst, variance = np.full(len(losses), 1 - limit), np.full(len(losses), limit * (1 - limit))
+    return BettingTest(limit, error, budget).first_pass(limit - losses, worst, variance)
 
 
 @pytest.mark.parametrize("budget", [None, 14, 16])
@@ -51,46 +43,45 @@ def test_a_large_budget_still_certifies_a_clear_case_early():
 @given(st.integers(0, 10**6), st.sampled_from([None, 150, 400]), st.floats(0.05, 0.5))
 def test_a_column_with_larger_margins_wins_no_later(seed, budget, limit):
     rng = np.random.default_rng(seed)
-    reach = np.repeat(rng.uniform(1, 3, 5), 30)
+    worst = np.repeat(rng.uniform(1, 3, 5), 30)
     losses = rng.random((150, 1)) ** rng.uniform(0.5, 2) < np.linspace(1.3 * limit, 0, 60)
-    margins = limit - losses * reach[:, None] * rng.random((150, 1))
+    margins = limit - losses * worst[:, None] * rng.random((150, 1))
     variance = rng.uniform(0.01, 0.3, 150)
-    first = first_win(margins, reach, variance, limit=limit, error=0.1, budget=budget)
+    first = BettingTest(limit, 0.1, budget).first_pass(margins, worst, variance)
     assert (first[1:] <= first[:-1]).all()
 
 
-@pytest.mark.parametrize("budget", [None, 500])
-@pytest.mark.parametrize("own_loss", [False, True])
-def test_a_win_does_not_depend_on_later_draws(budget, own_loss):
-    scores = np.random.default_rng(2).random(500)
-    loss = (lambda n, at: np.clip(4 * (scores[:n, None] - at), 0, 1)) if own_loss else None
-    evidence, thresholds = uniform_evidence(scores, loss), np.linspace(0.7, 1, 200)
-    terms = Terms(0.1, 0.05, 500, budget, binary=not own_loss)
-    final = Referee(terms).certified_after(evidence, thresholds)
-    assert len(set(final.tolist())) > 10
-    for count in (40, 41, 137, 300, 499):
-        early = Referee(terms).certified_after(evidence.first(count), thresholds)
-        assert early.tolist() == np.where(final <= count, final, NEVER).tolist()
+@pytest.mark.parametrize("budget", [None, 10])
+def test_the_exact_chance_of_a_false_decision_is_within_the_error(budget):
+    test, paths = BettingTest(0.5, 0.3, budget), itertools.product([0.0, 1.0], repeat=10)
+    assert 0.02 < np.mean([test.decide(np.array(path)).outcome == "passed" for path in paths]) <= 0.3
 
 
-@pytest.mark.parametrize("pool_only", [False, True])
-def test_the_search_finds_what_trying_every_score_finds(pool_only):
-    evidence = uniform_evidence(np.random.default_rng(3).normal(size=600).round(2))
-    referee = Referee(Terms(0.1, 0.05, 900, 600, pool_only))
-    certified = referee.certified_after(evidence, evidence.candidates) != NEVER
-    assert referee.threshold(evidence) == evidence.candidates[certified].min()
-    assert certified[certified.argmax() :].all()
+def test_false_decisions_on_real_valued_losses_stay_within_the_error():
+    runs, test = 400, BettingTest(0.2, 0.2, 200)
+    losses = np.random.default_rng(0).beta(1, 4, (runs, 200))
+    false = np.mean([test.decide(run).outcome == "passed" for run in losses])
+    assert 0.1 < false < 0.2 + 3 * np.sqrt(0.2 * 0.8 / runs)
 
 
-@pytest.mark.parametrize(("rows", "expected"), [(10, 9), (100, 90), (95, 86), (5, 5)])
-def test_a_wholly_labelled_pool_is_certified_at_its_own_quantile(rows, expected):
-    evidence = uniform_evidence(np.random.default_rng(4).permutation(rows) + 1)
-    assert Referee(Terms(0.1, 1e-6, rows, pool_only=True)).threshold(evidence) == expected
+@pytest.mark.parametrize(("risk", "outcome"), [(0.03, "passed"), (0.3, "failed")])
+def test_a_decision_comes_before_the_budget_and_later_batches_do_not_change_it(risk, outcome):
+    test, losses = BettingTest(0.1, 0.05, 600), np.random.default_rng(0).random(600) < risk
+    decisions = [test.decide(losses[:seen]) for seen in range(0, 601, 20)]
+    outcomes = [decision.outcome for decision in decisions]
+    first = outcomes.index(outcome)
+    assert 0 < first < 25 and outcomes == ["undecided"] * first + [outcome] * (31 - first)
+    if outcome == "passed":
+        assert 20 * (first - 1) < decisions[-1].observations == decisions[first].observations <= 20 * first
 
 
-def test_a_skipped_row_is_a_miss_even_for_the_full_set():
-    assert uniform_evidence([1, np.nan, np.inf]).losses(np.array([5, np.inf])).tolist() == [
-        [0, 0],
-        [1, 1],
-        [1, 0],
-    ]
+def test_several_risks_must_all_pass():
+    test, losses = BettingTest(0.1, 0.05, 600), np.random.default_rng(0).random((600, 3)) < [0.01, 0.05, 0.2]
+    assert test.decide(losses[:, :2]) == test.decide(losses[:, 1]) != test.decide(losses[:, 0])
+    assert test.decide(losses).outcome == "failed"
+
+
+@pytest.mark.parametrize("losses", [[np.nan], [1.5], [-0.1], [0.0] * 11])
+def test_losses_that_would_void_the_test_are_refused(losses):
+    with pytest.raises(ValueError, match="between 0 and 1"):
+        BettingTest(0.1, 0.05, 10).decide(np.array(losses))

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit, ndtr
 
+from bqcp.conformal.betting import NEVER
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.scores import make_score
-from bqcp.labelling.betting import NEVER
 from bqcp.labelling.certificate import Referee
 from bqcp.labelling.draws import Draws, Terms, checkpoints
 from bqcp.labelling.evidence import Evidence

@@ -73,3 +73,44 @@ def test_a_lambda_counts_without_the_call_around_it():
 def test_fingerprints_in_files_written_earlier_still_match():
     job = [GRID, FRAME, {"a", "b"}, make_pipeline(Ridge(alpha=2))]
     assert fingerprint(job) == "721518880747a493fe358185c6448121"
+
+
+DEPTH, SETTINGS, CALLS, COUNT, UNUSED = 3, {"rate": 0.1}, [], 0, 1
+
+
+def depths():
+    return [DEPTH + step for step in range(2)] or depths()
+
+
+def make_model(params):
+    global COUNT
+    COUNT += 1
+    CALLS.append(params)
+    return depths(), SETTINGS["rate"]
+
+
+class OwnModel:
+    def fit(self, X, y):
+        return make_model({})
+
+
+@pytest.mark.parametrize("model", [make_model, lambda params: make_model(params), OwnModel()])
+def test_the_globals_that_code_reads_count_but_not_those_that_it_changes(model, monkeypatch):
+    plain, first = fingerprint(model), fingerprint(model, follow_globals=True)
+    make_model({})
+    monkeypatch.setitem(globals(), "UNUSED", 2)
+    assert fingerprint(model, follow_globals=True) == first
+    monkeypatch.setitem(globals(), "DEPTH", 4)
+    second = fingerprint(model, follow_globals=True)
+    monkeypatch.setitem(SETTINGS, "rate", 0.2)
+    assert len({first, second, fingerprint(model, follow_globals=True)}) == 3
+    assert fingerprint(model) == plain
+
+
+def test_library_code_has_no_globals_to_follow():
+    from sklearn.linear_model import Ridge
+
+    from bqcp import ConformalRegressor
+
+    models = [Ridge(2.0), ConformalRegressor("precomputed"), np.mean, np.arange(3)]
+    assert fingerprint(models, follow_globals=True) == fingerprint(models)
