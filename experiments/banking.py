@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from bqcp.storage.files import write_atomic
+from bqcp.storage.files import write_safely
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -26,7 +26,7 @@ def embed(texts: Sequence[str]) -> np.ndarray:
         buffer = io.BytesIO()
         np.save(buffer, SentenceTransformer(MODEL).encode(texts, batch_size=64))
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomic(path, buffer.getvalue())
+        write_safely({path: buffer.getvalue()}, is_ours=lambda _: True)
     return np.load(path)
 
 
