@@ -1,41 +1,121 @@
+"""Imports point down and form no circle, and no module uses another module's private names."""
+
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-PACKAGE = Path(__file__).parents[2] / "bqcp"
-BASE = {"checks", "limits"}
-MAY_IMPORT = {
-    "storage": BASE,
-    "conformal": BASE,
-    "quadrature": BASE,
-    "report": BASE,
-    "search": BASE | {"quadrature", "storage"},
-    "models": BASE | {"conformal", "quadrature", "storage"},
-    "predictors": BASE | {"conformal", "models", "report", "storage"},
-    "tuning": BASE | {"conformal", "models", "predictors", "quadrature", "report", "search", "storage"},
-    "labelling": BASE | {"conformal", "models", "predictors", "storage"},
-}
+ROOT = Path(__file__).parents[2]
+# From the bottom up. A package may import those on earlier lines, and none on its own line.
+LAYERS = [
+    {"checks", "limits"},
+    {"tables", "storage"},
+    {"conformal", "gp"},
+    {"quadrature"},
+    {"search"},
+    {"models"},
+    {"report"},
+    {"predictors"},
+    {"tuning", "labelling"},
+    {"cli"},
+]
+HEIGHT = {package: height for height, layer in enumerate(LAYERS) for package in layer}
 
 
-def layers_imported(path):
-    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+MODULES = {module_name(path): ast.parse(path.read_text("utf-8")) for path in (ROOT / "bqcp").rglob("*.py")}
+INNER = sorted(set(MODULES) - {"bqcp", "bqcp.__main__"})
+
+
+def imported_names(tree):
+    """Every dotted name of bqcp that is imported, also inside functions and for type checking."""
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), "imports are absolute"
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            names = [(prefix + alias.name).split(".") for alias in node.names]
-            yield from (name[1] for name in names if name[0] == "bqcp" and name[1:])
+            yield from (
+                prefix + alias.name for alias in node.names if (prefix + alias.name).startswith("bqcp.")
+            )
 
 
-def test_every_layer_has_a_rule():
-    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == {*MAY_IMPORT, "cli"}
+def imported_modules(tree):
+    names = set(imported_names(tree)) - {"bqcp.__version__"}
+    return {name if name in MODULES else name.rpartition(".")[0] for name in names}
 
 
-@pytest.mark.parametrize("layer", MAY_IMPORT)
-def test_imports_point_down(layer):
-    imported = {name for path in (PACKAGE / layer).rglob("*.py") for name in layers_imported(path)}
-    assert imported - {layer} <= MAY_IMPORT[layer]
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def foreign_private_names(tree):
+    """Private names that a module imports, or reaches on another object without having defined them."""
+    defined, used = set(), set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            defined.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            defined.add(node.id)
+        elif isinstance(node, ast.Attribute):
+            if ast.unparse(node.value) not in ("self", "cls", "super()"):
+                used.add(node.attr)
+            elif isinstance(node.ctx, ast.Store):
+                defined.add(node.attr)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "setattr", "hasattr"):
+            owner, name = map(ast.unparse, node.args[:2])
+            if owner != "self":
+                used.add(name.strip("'"))
+    imported = {name.rpartition(".")[2] for name in imported_names(tree)}
+    return set(filter(is_private, (used - defined) | imported)) - {"_replace", "_asdict", "_fields"}
+
+
+def test_every_package_has_a_layer():
+    assert {name.split(".")[1] for name in INNER} == set(HEIGHT)
+
+
+def test_imports_point_down():
+    upward = []
+    for name in INNER:
+        own = name.split(".")[1]
+        for imported in imported_modules(MODULES[name]):
+            other = imported.removeprefix("bqcp.").split(".")[0]
+            if other != own and HEIGHT.get(other, len(LAYERS)) >= HEIGHT[own]:
+                upward.append(f"{name} imports {imported}")
+    assert upward == []
+
+
+def test_imports_form_no_circle():
+    graph = {name: imported_modules(tree) for name, tree in MODULES.items()}
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        pytest.fail(" is imported by ".join(error.args[1]))
+
+
+def test_no_module_uses_private_names_of_another():
+    found = {name: foreign_private_names(tree) for name, tree in MODULES.items()}
+    assert [f"{name}: {sorted(names)}" for name, names in sorted(found.items()) if names] == []
+
+
+@pytest.mark.parametrize(
+    "code", ["from bqcp.search.study import _x", "study._x", "study._x = 1", "getattr(study, '_x', None)"]
+)
+def test_each_way_to_reach_a_private_name_is_found(code):
+    assert foreign_private_names(ast.parse(code)) == {"_x"}
+
+
+def test_no_two_classes_share_a_name():
+    homes = {}
+    for name, tree in MODULES.items():
+        for node in tree.body:
+            if isinstance(node, ast.ClassDef) and not is_private(node.name):
+                homes.setdefault(node.name, []).append(name)
+    assert {name: modules for name, modules in homes.items() if len(modules) > 1} == {}
 
 
 def test_plain_calibration_does_not_load_torch():
