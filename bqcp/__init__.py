@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from bqcp.conformal.threshold import conformal_threshold
     from bqcp.labelling.loop import ActiveCalibrator
     from bqcp.models.posterior import PyroPosterior
+    from bqcp.predictors.assembly import load
     from bqcp.predictors.classifier import ConformalClassifier
     from bqcp.predictors.regressor import ConformalRegressor
-    from bqcp.predictors.saving import load
     from bqcp.quadrature.curve import risk_curve
     from bqcp.quadrature.integrate import integrate
     from bqcp.quadrature.measures import Empirical, Gaussian, GaussianMixture, Indices, Uniform
@@ -60,7 +60,7 @@ _MODULES = {
     "models.posterior": ["PyroPosterior"],
     "predictors.classifier": ["ConformalClassifier"],
     "predictors.regressor": ["ConformalRegressor"],
-    "predictors.saving": ["load"],
+    "predictors.assembly": ["load"],
     "quadrature.curve": ["risk_curve"],
     "quadrature.integrate": ["integrate"],
     "quadrature.measures": ["Empirical", "Gaussian", "GaussianMixture", "Indices", "Uniform"],

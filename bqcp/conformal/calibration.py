@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -56,7 +56,8 @@ def calibrate(
     weights: Any = None,
     offsets: Mapping | None = None,
     floor: float | Mapping | None = None,
-    allow_empty: bool = True,
+    warn: bool = True,
+    allow_empty: bool = True,  # TRANSITIONAL
 ) -> Calibration:
     """Thresholds with which the score's sets meet the guarantee.
 
@@ -67,30 +68,37 @@ def calibrate(
         offsets: a threshold for each group or class, all moved by one shared correction, so that the
             guarantee is marginal. A label that is left out takes the median offset.
         floor: a number, or one for each label, that thresholds are raised to.
-        allow_empty: whether the sets that a loss is measured on may be empty.
+        warn: whether to warn of an infinite threshold.
     """
+    if not allow_empty:  # TRANSITIONAL
+        guarantee = replace(guarantee, allow_empty=False)
     if len(y) != len(outputs):
         raise ValueError(f"X has {len(outputs):,} rows but y has {len(y):,}")
     cells = _cells(outputs, y, groups, per_class, offsets)
     floors = _per_label(floor, cells.labels, -math.inf)
     counts = np.bincount(cells.codes, minlength=len(cells.labels)) if cells.by else np.array([len(y)])
-    weighted = None
+    scores, weighted = _scores(score, outputs, y, guarantee.seed, cells), None
     if weights is not None:
-        weighted = _weighted(score, outputs, y, guarantee, cells, weights, floors)
+        weighted = _weighted(
+            score, scores, guarantee, cells, check_weights("weights", weights, len(y)), floors
+        )
         table = weighted.thresholds(np.arange(len(counts)), np.full(len(counts), weighted.weights.mean()))
     else:
         if guarantee.loss is None:
-            deltas = _cover(score, outputs, y, guarantee, cells)
+            deltas = _cover(score, scores, guarantee, cells)
         else:
-            deltas = _control_risk(score, outputs, y, guarantee, cells, allow_empty)
+            deltas = _control_risk(score, outputs, y, scores.max(axis=1), guarantee, cells)
         deltas = np.broadcast_to(deltas, (len(counts), deltas.shape[1]))
         table = np.maximum(add_offsets(deltas, cells.shifts), floors[:, None])
-    if np.isposinf(table).any():
+    if warn and np.isposinf(table).any():
         sizes = counts if cells.separate else np.array([len(y)])
         warnings.warn(
-            _why_infinite(score, guarantee, cells, table, sizes, weighted is not None), stacklevel=3
+            _why_infinite(score, guarantee, cells, table, sizes, weighted is not None), stacklevel=4
         )
-    return Calibration(cells.by, cells.labels, table, counts, weighted)
+    if weighted is not None:  # it holds the scores itself
+        return Calibration(cells.by, cells.labels, table, counts, weighted)
+    codes = cells.codes if cells.separate else None
+    return Calibration(cells.by, cells.labels, table, counts, scores=scores, codes=codes)
 
 
 def _cells(outputs: Outputs, y: np.ndarray, groups: Any, per_class: bool, offsets: Mapping | None) -> _Cells:
@@ -152,9 +160,8 @@ def _scores(score: Score, outputs: Outputs, y: np.ndarray, seed: int, cells: _Ce
     return (scores if cells.offsets is None else scores - cells.offsets[cells.codes])[:, None]
 
 
-def _cover(score: Score, outputs: Outputs, y: np.ndarray, guarantee: Guarantee, cells: _Cells) -> np.ndarray:
+def _cover(score: Score, scores: np.ndarray, guarantee: Guarantee, cells: _Cells) -> np.ndarray:
     """(L, tails) order statistics, or (1, tails) if shared."""
-    scores = _scores(score, outputs, y, guarantee.seed, cells)
     confidences, assurance = _confidences(score, guarantee, cells)
     found = [
         order_statistic(scores[members, tail], confidence, assurance)
@@ -166,20 +173,18 @@ def _cover(score: Score, outputs: Outputs, y: np.ndarray, guarantee: Guarantee, 
 
 def _weighted(
     score: Score,
-    outputs: Outputs,
-    y: np.ndarray,
+    scores: np.ndarray,
     guarantee: Guarantee,
     cells: _Cells,
-    weights: Any,
+    weights: np.ndarray,
     floors: np.ndarray,
 ) -> WeightedScores:
     if guarantee.assurance is not None or guarantee.loss is not None:
         raise ValueError("weights cannot be combined with an assurance or a loss")
-    weights = check_weights("weights", weights, len(y))
     if not weights.any():
         raise ValueError("weights are all zero")
     return WeightedScores(
-        scores=_scores(score, outputs, y, guarantee.seed, cells),
+        scores=scores,
         weights=np.array(weights[cells.rows] if cells.separate else weights),
         confidences=[float(confidence) for confidence in _confidences(score, guarantee, cells)[0]],
         floors=floors,
@@ -189,24 +194,24 @@ def _weighted(
 
 
 def _control_risk(
-    score: Score, outputs: Outputs, y: np.ndarray, guarantee: Guarantee, cells: _Cells, allow_empty: bool
+    score: Score, outputs: Outputs, y: np.ndarray, scores: np.ndarray, guarantee: Guarantee, cells: _Cells
 ) -> np.ndarray:
     """(L, 1) smallest thresholds that control the loss, or (1, 1) if shared."""
     if cells.by == "class" and cells.separate and (callable(guarantee.loss) or outputs.multilabel):
         raise ValueError("a loss cannot be controlled by class, since it depends on the whole set")
-    scores = _scores(score, outputs, y, guarantee.seed, cells).max(axis=1)
     shifts: Any = 0.0
     if cells.offsets is not None:
         shifts = cells.offsets[None] if cells.by == "class" else cells.offsets[cells.codes]
     # With a threshold a class, filling only the empty sets is not nested. Leaving them errs on the safe side.
-    allow_empty = allow_empty or cells.by == "class"
+    if cells.by == "class":
+        guarantee = replace(guarantee, allow_empty=True)
 
     def solve(members: Any) -> float:
         part, targets = outputs[members], y[members]
         if len(targets) < guarantee.rows_needed:
             return math.inf
         return smallest_threshold(
-            lambda t: guarantee.losses(score.sets(part, t + shifts, guarantee.seed, allow_empty), targets),
+            lambda t: guarantee.losses(guarantee.sets(score, part, t + shifts), targets),
             lambda losses: is_controlled(losses, *guarantee.risk_rule),
             scores[members],
             guarantee.max_loss,

@@ -9,9 +9,9 @@ import numpy as np
 from bqcp.checks import name_rows, to_numpy
 from bqcp.conformal.label_scores import LabelScore
 from bqcp.conformal.level_sets import profiles
-from bqcp.conformal.nested import Knobs, Score
+from bqcp.conformal.nested import Knobs, Score, Thresholds
 from bqcp.conformal.outputs import Outputs
-from bqcp.conformal.sets import IntervalSets, fill_empty, join_intervals
+from bqcp.conformal.sets import IntervalSets, join_intervals
 
 # With no density to give knots, look either side of the prediction at distances from 1e-12 to 1e12.
 _DISTANCES = np.exp2(np.arange(-40, 40.5, 0.5))
@@ -79,7 +79,7 @@ class CustomLabelScore(CustomScore, LabelScore):
         return _call(self.function, outputs, np.broadcast_to(np.arange(p.shape[1]), p.shape))
 
     def _best(self, p: np.ndarray, seed: int) -> np.ndarray:
-        return self._table(p, seed).argmin(axis=1) if len(p) else np.empty(0, dtype=np.intp)
+        return self._table(p, seed).argmin(axis=1)
 
 
 class CustomRegressionScore(CustomScore):
@@ -88,18 +88,18 @@ class CustomRegressionScore(CustomScore):
     def scores(self, outputs: Outputs, y: np.ndarray, seed: int = 0) -> np.ndarray:
         return _call(self.function, outputs, y[:, None])[:, 0]
 
-    def sets(
-        self, outputs: Outputs, thresholds: Any, seed: int = 0, allow_empty: bool = True
-    ) -> IntervalSets:
+    def sets(self, outputs: Outputs, thresholds: Thresholds, seed: int = 0) -> IntervalSets:
         surface = _Negated(self.function, outputs)
         levels = -np.broadcast_to(np.asarray(thresholds, dtype=np.float64), len(outputs))
         parts = []
         for rows, profile in profiles(surface):
-            part = profile.intervals(surface[rows], levels[rows])
-            parts.append(part if allow_empty else fill_empty(part, profile.mode))
+            parts.append(profile.intervals(surface[rows], levels[rows]))
         return join_intervals(parts)
 
-    def sizes(self, outputs: Outputs, thresholds: Any, seed: int = 0, allow_empty: bool = True) -> np.ndarray:
+    def best(self, outputs: Outputs, seed: int = 0) -> np.ndarray:
+        return np.concatenate([profile.mode for _, profile in profiles(_Negated(self.function, outputs))])
+
+    def sizes(self, outputs: Outputs, thresholds: np.ndarray, seed: int = 0) -> np.ndarray:
         surface, sizes = _Negated(self.function, outputs), np.empty((len(outputs), len(thresholds)))
         for rows, profile in profiles(surface):
             for column, threshold in enumerate(thresholds):

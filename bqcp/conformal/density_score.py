@@ -7,9 +7,9 @@ import numpy as np
 
 from bqcp.conformal.density import LOG_SQRT_2PI, NormalMixture
 from bqcp.conformal.level_sets import profiles
-from bqcp.conformal.nested import Score, knob
+from bqcp.conformal.nested import Score, Thresholds, knob
 from bqcp.conformal.outputs import Density, Outputs
-from bqcp.conformal.sets import IntervalSets, fill_empty, join_intervals
+from bqcp.conformal.sets import IntervalSets, join_intervals
 
 
 @dataclass(kw_only=True)
@@ -36,9 +36,7 @@ class NegativeLogDensity(Score):
         slope, lowest = self._line(peak)
         return lowest + slope * np.maximum(peak - height, 0)
 
-    def sets(
-        self, outputs: Outputs, thresholds: Any, seed: int = 0, allow_empty: bool = True
-    ) -> IntervalSets:
+    def sets(self, outputs: Outputs, thresholds: Thresholds, seed: int = 0) -> IntervalSets:
         density = self._density(outputs)
         thresholds = np.broadcast_to(np.asarray(thresholds, dtype=np.float64), len(density))
         if normal := _as_normal(density):
@@ -46,16 +44,22 @@ class NegativeLogDensity(Score):
             drop = self._drop(peak, thresholds)
             radius = scale * np.sqrt(2 * np.maximum(drop, 0))
             bounds = np.column_stack([mean - radius, mean + radius])
-            if allow_empty:
-                bounds[drop < 0] = np.nan
+            bounds[drop < 0] = np.nan
             return IntervalSets(bounds)
         parts = []
         for rows, profile in profiles(density):
-            part = profile.intervals(density[rows], profile.peak - self._drop(profile.peak, thresholds[rows]))
-            parts.append(part if allow_empty else fill_empty(part, profile.mode))
+            parts.append(
+                profile.intervals(density[rows], profile.peak - self._drop(profile.peak, thresholds[rows]))
+            )
         return join_intervals(parts)
 
-    def sizes(self, outputs: Outputs, thresholds: Any, seed: int = 0, allow_empty: bool = True) -> np.ndarray:
+    def best(self, outputs: Outputs, seed: int = 0) -> np.ndarray:
+        density = self._density(outputs)
+        if normal := _as_normal(density):
+            return normal[0]
+        return np.concatenate([profile.mode for _, profile in profiles(density)])
+
+    def sizes(self, outputs: Outputs, thresholds: np.ndarray, seed: int = 0) -> np.ndarray:
         density, thresholds = self._density(outputs), np.asarray(thresholds, dtype=np.float64)
         if normal := _as_normal(density):
             _, scale, peak = normal

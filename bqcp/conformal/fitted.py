@@ -46,6 +46,9 @@ class Calibration:
     table: np.ndarray  # (L, tails); with weights, the thresholds of a row of mean weight
     rows: np.ndarray  # (L,) calibration rows
     weighted: WeightedScores | None = None
+    # Without weights, the scores behind the thresholds, less any offsets. None if they were not kept.
+    scores: np.ndarray | None = None  # (n, tails)
+    codes: np.ndarray | None = None  # (n,) each score's label, if each label has its own threshold
 
     @classmethod
     def fixed(cls, threshold: float, count: int) -> Self:
@@ -62,8 +65,10 @@ class Calibration:
         """The number of calibration rows, or the number for each label."""
         return self._by_label(self.rows)
 
-    def thresholds_for(self, outputs: Outputs, groups: Any = None, weights: Any = None) -> Any:
-        """The thresholds of these rows, as `Score.sets` takes them."""
+    def thresholds_for(
+        self, outputs: Outputs, groups: Any = None, weights: Any = None, *, warn: bool = True
+    ) -> Any:
+        """The thresholds of these rows, as `Score.sets` takes them. `warn` is for sets that are full."""
         if (groups is None) == (self.by == "group"):
             raise ValueError(
                 "calibration was by group, so pass by= with each row's group"
@@ -81,12 +86,14 @@ class Calibration:
         if self.by == "class":
             codes = positions([plain(label) for label in outputs.labels], self.labels)
             if weights is None:
-                return self._look_up(codes, None).T
-            return self._look_up(np.tile(codes, n), np.repeat(weights, len(codes))).reshape(n, len(codes))
+                return self._look_up(codes, None, warn).T
+            return self._look_up(np.tile(codes, n), np.repeat(weights, len(codes)), warn).reshape(
+                n, len(codes)
+            )
         if self.by == "group":
-            found = self._look_up(self._group_codes(groups, n), weights)
+            found = self._look_up(self._group_codes(groups, n, warn), weights, warn)
         elif weights is not None:
-            found = self._look_up(np.zeros(n, dtype=np.intp), weights)
+            found = self._look_up(np.zeros(n, dtype=np.intp), weights, warn)
         else:
             return self.thresholds if self.table.shape[1] == 1 else self.table
         return found[:, 0] if found.shape[1] == 1 else found
@@ -101,21 +108,24 @@ class Calibration:
         if table.shape not in ((len(labels), 1), (len(labels), 2)) or np.isnan(table).any():
             raise ValueError("the stored thresholds are damaged")
         weighted = state["weighted"] and WeightedScores(**state["weighted"])
-        return cls(state["by"], labels, table, np.asarray(state["rows"]), weighted)
+        return cls(
+            state["by"], labels, table, np.asarray(state["rows"]), weighted, state["scores"], state["codes"]
+        )
 
     def _by_label(self, values: np.ndarray) -> Any:
         return values[0].item() if self.by is None else dict(zip(self.labels, values.tolist(), strict=True))
 
-    def _group_codes(self, groups: Any, n: int) -> np.ndarray:
+    def _group_codes(self, groups: Any, n: int, warn: bool) -> np.ndarray:
         codes, labels = factorize("by", groups, n)
         known = positions(labels, self.labels)
-        if unseen := [label for label, code in zip(labels, known, strict=True) if code < 0]:
+        unseen = [label for label, code in zip(labels, known, strict=True) if code < 0]
+        if unseen and warn:
             warnings.warn(
-                f"calibration saw no row of group {name_labels(unseen)}, so its sets are full", stacklevel=4
+                f"calibration saw no row of group {name_labels(unseen)}, so its sets are full", stacklevel=5
             )
         return known[codes]
 
-    def _look_up(self, codes: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    def _look_up(self, codes: np.ndarray, weights: np.ndarray | None, warn: bool) -> np.ndarray:
         """(m, tails) thresholds for (m,) codes, infinite for the code -1."""
         found, known = np.full((len(codes), self.table.shape[1]), np.inf), codes >= 0
         if self.weighted is None or weights is None:
@@ -125,7 +135,8 @@ class Calibration:
         surprising = known.copy()
         surprising[known] = (np.isposinf(found[known]) & np.isfinite(self.table[codes[known]])).any(axis=1)
         by_row = surprising.reshape(-1, len(self.labels) if self.by == "class" else 1)
-        warn_if_outweighed(by_row.max(axis=1), stacklevel=5)
+        if warn:
+            warn_if_outweighed(by_row.max(axis=1), stacklevel=6)
         return found
 
 

@@ -7,8 +7,10 @@ from fractions import Fraction
 import numpy as np
 
 from bqcp.checks import check_count, check_option, check_probability, to_numpy
+from bqcp.conformal.nested import Score, Thresholds
+from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.risk import RISK_METHODS, check_losses, check_positive, check_risk, rows_for_risk
-from bqcp.conformal.sets import LabelSets, Sets
+from bqcp.conformal.sets import LabelSets, Sets, fill_empty
 from bqcp.conformal.threshold import rows_needed
 
 
@@ -16,7 +18,8 @@ from bqcp.conformal.threshold import rows_needed
 class Guarantee:
     """`loss` is None for miscoverage, "false_negative_rate", or `loss(sets, y) -> (n,)` on the user's labels.
 
-    With a loss, `max_risk` defaults to 1 - confidence and `assurance` to 0.95.
+    With a loss, `max_risk` defaults to 1 - confidence and `assurance` to 0.95. The promise is about sets
+    that are made with this `seed` and this `allow_empty`, so sets are always made through `sets` or `fill`.
     """
 
     confidence: float = 0.9
@@ -26,9 +29,13 @@ class Guarantee:
     max_loss: float = 1.0
     risk_method: str = "bq"
     seed: int = 0
+    allow_empty: bool = True
 
     def __post_init__(self) -> None:
+        if not isinstance(self.allow_empty, bool | np.bool_):
+            raise TypeError(f"allow_empty must be True or False, got {self.allow_empty!r}")
         checked = {
+            "allow_empty": bool(self.allow_empty),
             "confidence": check_probability("confidence", self.confidence),
             "max_loss": check_positive("max_loss", self.max_loss),
             "seed": check_count("seed", self.seed, 0),
@@ -38,6 +45,8 @@ class Guarantee:
         if self.max_risk is not None:
             checked["max_risk"] = check_positive("max_risk", self.max_risk)
         vars(self).update(checked)
+        if self.allow_empty:  # TRANSITIONAL: tune passes allow_empty beside **vars(guarantee)
+            del vars(self)["allow_empty"]
         check_option("risk_method", self.risk_method, RISK_METHODS)
         if self.loss is None:
             if self.max_risk is not None:
@@ -67,6 +76,22 @@ class Guarantee:
         if self.loss is None:
             return rows_needed(self.confidence, self.assurance)
         return rows_for_risk(*self.risk_rule)
+
+    def sets(self, score: Score, outputs: Outputs, thresholds: Thresholds) -> Sets:
+        """The score's sets at these thresholds, as the predictor gives them."""
+        sets = score.sets(outputs, thresholds, self.seed)
+        return self.fill(sets, lambda rows: score.best(outputs[rows], self.seed))
+
+    def sizes(self, score: Score, outputs: Outputs, thresholds: np.ndarray) -> np.ndarray:
+        """(n, T) sizes of `sets` at each of (T,) thresholds. The point that fills an interval has no size."""
+        sizes = score.sizes(outputs, thresholds, self.seed)
+        return sizes if self.allow_empty or outputs.probabilities is None else np.maximum(sizes, 1)
+
+    def fill(self, sets: Sets, best: Callable[[np.ndarray], np.ndarray]) -> Sets:
+        """Unless empty sets are allowed, give each its row's best target. `best` takes those rows."""
+        if self.allow_empty or not (empty := np.flatnonzero(sets.empty)).size:
+            return sets
+        return fill_empty(sets, empty, best(empty))
 
     def losses(self, sets: Sets, y: np.ndarray) -> np.ndarray:
         """(n,) losses of the sets on encoded targets."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from bqcp.conformal.blocks import row_blocks
-from bqcp.conformal.nested import Knobs, Score, knob, raise_until
+from bqcp.conformal.nested import Knobs, Score, Thresholds, knob, raise_until
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.sets import IntervalSets
 
@@ -28,30 +28,25 @@ class IntervalScore(Score):
             scores[rows] = _distance(self._band(outputs[rows]), y[rows])
         return scores
 
-    def sets(
-        self, outputs: Outputs, thresholds: Any, seed: int = 0, allow_empty: bool = True
-    ) -> IntervalSets:
+    def sets(self, outputs: Outputs, thresholds: Thresholds, seed: int = 0) -> IntervalSets:
         low, high, unit = self._band(outputs)
         below, above = self._margins(np.asarray(thresholds, dtype=np.float64))
         bounds = np.empty((2, len(low))).T
         np.subtract(low, below * unit, out=bounds[:, 0])
         np.add(high, above * unit, out=bounds[:, 1])
-        if not allow_empty:
-            crossed = bounds[:, 0] > bounds[:, 1]
-            bounds[crossed] = self._last_point(low[crossed], high[crossed])[:, None]
         return IntervalSets(bounds)
 
-    def sizes(self, outputs: Outputs, thresholds: Any, seed: int = 0, allow_empty: bool = True) -> np.ndarray:
+    def best(self, outputs: Outputs, seed: int = 0) -> np.ndarray:
+        low, high, _ = self._band(outputs)
+        return (low + high) / 2
+
+    def sizes(self, outputs: Outputs, thresholds: np.ndarray, seed: int = 0) -> np.ndarray:
         low, high, unit = self._band(outputs)
         below, above = self._margins(np.asarray(thresholds, dtype=np.float64))
         return np.maximum((high - low)[:, None] + np.multiply.outer(unit, below + above), 0)
 
     def _margins(self, thresholds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return thresholds, thresholds
-
-    def _last_point(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-        """Where a shrinking set vanishes."""
-        return (low + high) / 2
 
     def _floats(self, outputs: Outputs, name: str) -> np.ndarray:
         return np.asarray(self._output(outputs, name), dtype=np.float64)
@@ -132,6 +127,10 @@ class TwoTailed(IntervalScore):
     def scores(self, outputs: Outputs, y: np.ndarray, seed: int = 0) -> np.ndarray:
         return self.tail_scores(outputs, y).max(axis=1)
 
+    def best(self, outputs: Outputs, seed: int = 0) -> np.ndarray:
+        low, high, _ = self._band(outputs)
+        return high + self._margins((low - high) / 2)[1]
+
     def _check(self, key: str, value: Any, metadata: Any) -> Any:
         share = super()._check(key, value, metadata)
         if share in (0, 1):
@@ -166,9 +165,6 @@ class TwoTailed(IntervalScore):
         below, above = thresholds.T if thresholds.ndim == 2 else (thresholds, thresholds)
         means, margins = self._curve()
         return _follow(below, means, margins[0]), _follow(above, means, margins[1])
-
-    def _last_point(self, low: np.ndarray, high: np.ndarray) -> np.ndarray:
-        return high + self._margins((low - high) / 2)[1]
 
     def _reach(self, tail: int, end: np.ndarray, y: np.ndarray) -> np.ndarray:
         means, margins = self._curve()

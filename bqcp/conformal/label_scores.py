@@ -4,13 +4,13 @@ from abc import abstractmethod
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from scipy.special import expit, logit
 
 from bqcp.conformal.blocks import row_blocks
-from bqcp.conformal.nested import Score, knob
+from bqcp.conformal.nested import Score, Thresholds, knob
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.sets import LabelSets
 
@@ -35,25 +35,25 @@ class LabelScore(Score):
             scores[rows] = score._pick(p, y[rows], seed)
         return scores
 
-    def sets(self, outputs: Outputs, thresholds: Any, seed: int = 0, allow_empty: bool = True) -> LabelSets:
+    def sets(self, outputs: Outputs, thresholds: Thresholds, seed: int = 0) -> LabelSets:
         mask = np.empty(self._output(outputs, "probabilities").shape, dtype=bool)
         limits = np.asarray(thresholds, dtype=np.float64)
         limits = limits if limits.ndim == 2 else limits.reshape(-1, 1)
         limits = np.broadcast_to(limits, (len(mask), limits.shape[1]))
         for score, rows, p in self._blocks(outputs):
             mask[rows] = score._mask(p, limits[rows], seed)
-            if not allow_empty:
-                empty = np.flatnonzero(~mask[rows].any(axis=1))
-                mask[rows.start + empty, score._best(p[empty], seed)] = True
         return LabelSets(mask, outputs.labels, outputs.multilabel)
 
-    def sizes(self, outputs: Outputs, thresholds: Any, seed: int = 0, allow_empty: bool = True) -> np.ndarray:
+    def best(self, outputs: Outputs, seed: int = 0) -> np.ndarray:
+        return np.concatenate([score._best(p, seed) for score, _, p in self._blocks(outputs)])
+
+    def sizes(self, outputs: Outputs, thresholds: np.ndarray, seed: int = 0) -> np.ndarray:
         sizes = np.empty((len(outputs), len(thresholds)))
         for score, rows, p in self._blocks(outputs):
             table = score._unordered(p, seed)
             for column, threshold in enumerate(thresholds):
                 sizes[rows, column] = np.count_nonzero(table <= threshold, axis=1)
-        return sizes if allow_empty else np.maximum(sizes, 1)
+        return sizes
 
     def _blocks(self, outputs: Outputs) -> Iterator[tuple[Self, slice, np.ndarray]]:
         probabilities, score = self._output(outputs, "probabilities"), self._for_classes_of(outputs)
@@ -90,9 +90,9 @@ class LAC(LabelScore):
             return super().scores(outputs, y, seed)
         return 1 - self._output(outputs, "probabilities")[np.arange(len(y)), y].astype(np.float64)
 
-    def sets(self, outputs: Outputs, thresholds: Any, seed: int = 0, allow_empty: bool = True) -> LabelSets:
-        if self.temperature != 1 or not allow_empty or np.ndim(thresholds) or thresholds >= 1:
-            return super().sets(outputs, thresholds, seed, allow_empty)
+    def sets(self, outputs: Outputs, thresholds: Thresholds, seed: int = 0) -> LabelSets:
+        if self.temperature != 1 or np.ndim(thresholds) or thresholds >= 1:
+            return super().sets(outputs, thresholds, seed)
         # One pass over the probabilities, against the least whose rounded score is within the threshold.
         # Floats that are not negative are ordered as their bits are.
         everything = range(np.float64(np.inf).view(np.int64))

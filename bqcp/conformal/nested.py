@@ -13,6 +13,7 @@ import numpy as np
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.sets import Sets
 
+Thresholds = float | np.ndarray
 Knobs = dict[str, tuple[float, float, bool]]
 
 
@@ -32,6 +33,24 @@ class Score(ABC):
     """
 
     name: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:  # TRANSITIONAL: tuning and labelling still pass allow_empty
+        from bqcp.conformal.sets import fill_empty
+
+        def wrap(name: str, method: Any) -> Any:
+            def call(
+                self: Any, outputs: Any, thresholds: Any, seed: int = 0, allow_empty: bool = True
+            ) -> Any:
+                found = method(self, outputs, thresholds, seed)
+                if allow_empty or name == "sizes":
+                    return found if allow_empty or outputs.probabilities is None else np.maximum(found, 1)
+                empty = np.flatnonzero(found.empty)
+                return fill_empty(found, empty, self.best(outputs[empty], seed)) if len(empty) else found
+
+            return call
+
+        for name in {"sets", "sizes"} & set(vars(cls)):
+            setattr(cls, name, wrap(name, vars(cls)[name]))
 
     def __post_init__(self) -> None:
         self._anchor: dict[str, Any] = {}
@@ -71,12 +90,16 @@ class Score(ABC):
         """(n,) scores of the true targets."""
 
     @abstractmethod
-    def sets(self, outputs: Outputs, thresholds: Any, seed: int = 0, allow_empty: bool = True) -> Sets:
+    def sets(self, outputs: Outputs, thresholds: Thresholds, seed: int = 0) -> Sets:
         """The sets at one threshold, at (n,) of them, or at (1, K) or (n, K) for K classes or two tails."""
 
-    def sizes(self, outputs: Outputs, thresholds: Any, seed: int = 0, allow_empty: bool = True) -> np.ndarray:
+    @abstractmethod
+    def best(self, outputs: Outputs, seed: int = 0) -> np.ndarray:
+        """(n,) targets with the lowest score, which are the last to leave a shrinking set."""
+
+    def sizes(self, outputs: Outputs, thresholds: np.ndarray, seed: int = 0) -> np.ndarray:
         """(n, T) sizes of the sets at each of (T,) thresholds."""
-        return np.column_stack([self.sets(outputs, t, seed, allow_empty).size for t in thresholds])
+        return np.column_stack([self.sets(outputs, t, seed).size for t in thresholds])
 
     def to_state(self) -> dict[str, Any]:
         return {"name": self.name, "params": self.get_params(), "anchor": dict(self._anchor)}

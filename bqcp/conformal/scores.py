@@ -65,6 +65,11 @@ def score_from_state(state: dict[str, Any]) -> Score:
     return score
 
 
+def score_identity(score: Score) -> list:
+    """What to fingerprint in order to recognise a score: its parameters, and what they are relative to."""
+    return [score, {} if score.name == "custom" else score.to_state()["anchor"]]
+
+
 def _automatic(outputs: Outputs) -> str:
     if outputs.probabilities is not None:
         return "lac"

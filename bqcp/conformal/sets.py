@@ -152,12 +152,15 @@ def join_intervals(parts: Sequence[IntervalSets]) -> IntervalSets:
     return IntervalSets(bounds, np.concatenate([np.empty(0, np.intp), *rows]), int(starts[-1]))
 
 
-def fill_empty(sets: IntervalSets, points: np.ndarray) -> IntervalSets:
-    """The same sets, with each empty one replaced by its row's one of (n,) points."""
-    empty = np.flatnonzero(sets.empty)
-    places = sets._starts[empty]
-    bounds = np.insert(sets._bounds, places, points[empty, None], axis=0)
-    return IntervalSets(bounds, np.insert(sets._rows, places, empty), len(sets))
+def fill_empty(sets: Sets, rows: np.ndarray, targets: np.ndarray) -> Sets:
+    """The same sets, with one point or the column of one class put into each of these empty rows."""
+    if isinstance(sets, LabelSets):
+        mask = sets.mask.copy()
+        mask[rows, targets] = True
+        return LabelSets(mask, sets.classes, sets._multilabel)
+    places = sets._starts[rows]
+    bounds = np.insert(sets._bounds, places, targets[:, None], axis=0)
+    return IntervalSets(bounds, np.insert(sets._rows, places, rows), len(sets))
 
 
 def _is_one(rows: Any) -> bool:

@@ -65,6 +65,14 @@ def conformal_rank(n: int, confidence: float | Fraction, assurance: float | None
     return 1 + bisect_left(range(1, n + 1), True, key=lambda k: betaincc(k, n + 1 - k, level) >= assurance)
 
 
+def checked_rank(n: int, confidence: float) -> int:
+    """The conformal rank, with a warning if the rows are too few for a finite threshold."""
+    rank = conformal_rank(n, confidence)
+    if rank > n:
+        warnings.warn(too_few_rows(n, confidence, None), stacklevel=4)
+    return rank
+
+
 def rows_needed(confidence: float | Fraction, assurance: float | None = None) -> int:
     """The fewest calibration rows that give a finite threshold."""
     level = Fraction(str(confidence))

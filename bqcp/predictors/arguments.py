@@ -4,27 +4,26 @@ from typing import Any
 
 import numpy as np
 
-from bqcp.checks import count_rows
 from bqcp.conformal.labels import as_labels
 from bqcp.conformal.targets import check_targets
 from bqcp.limits import check_limit
-from bqcp.models.adapt import model_task
+from bqcp.models.adapt import adapt
+from bqcp.storage.fingerprint import fingerprint
+from bqcp.tables.containers import TableLike, count_rows
 
 
-def table_length(X: Any) -> int:
-    """The number of rows in an array, a frame, a sequence or a dict of columns."""
-    if isinstance(X, str) or not (len(X.shape) if hasattr(X, "shape") else hasattr(X, "__len__")):
-        raise TypeError(f"X must be a table or a sequence of rows, got {type(X).__name__}")
-    rows = count_rows(next(iter(X.values()), ()) if isinstance(X, dict) else X)
+def table_length(X: TableLike) -> int:
+    """The number of rows, which must be within the limit."""
+    rows = count_rows(X)
     check_limit("rows", rows)
     return rows
 
 
-def check_labelled(model: Any, X: Any, y: Any, task: str) -> int:
+def check_labelled(model: Any, X: TableLike, y: Any, task: str) -> int:
     """The number of rows, once the model, the rows and their targets fit the task and each other."""
     if isinstance(model, type):
         raise TypeError(f"model must be an estimator, not a class: write {model.__name__}()")
-    found = model_task(model)
+    found = adapt(model).task
     if found is not None and (found == "regression") != (task == "regression"):
         kind = "Regressor" if found == "regression" else "Classifier"
         name = repr(model) if isinstance(model, str) else type(model).__name__
@@ -40,10 +39,15 @@ def check_labelled(model: Any, X: Any, y: Any, task: str) -> int:
     return rows
 
 
-def read_groups(by: Any, rows: int, task: str) -> tuple[np.ndarray | None, bool]:
-    """(n,) groups or None, and whether each class is a group."""
+def check_by(by: Any, rows: int, task: str) -> np.ndarray | str | None:
+    """(n,) groups, "class" if each class is a group, or None."""
     if not isinstance(by, str):
-        return None if by is None else as_labels("by", by, rows), False
+        return None if by is None else as_labels("by", by, rows)
     if by != "class" or task == "regression":
         raise ValueError(f"by must hold one group a row, or be 'class' for a classifier; got {by!r}")
-    return None, True
+    return by
+
+
+def rows_hash(X: TableLike, y: Any, task: str) -> str:
+    """A hash by which the rows that a model was fitted on are recognised."""
+    return fingerprint([X, check_targets(y, task)])

@@ -1,58 +1,53 @@
-"""What both predictors share: a model, a score, and the threshold that calibration gives them."""
+"""What both predictors share: scikit-learn's interface around a model, a score and a calibrator."""
 
-import warnings
-from dataclasses import replace
-from functools import cached_property
+import copy
+from collections.abc import Callable
+from dataclasses import fields, replace
 from os import PathLike
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
-from bqcp.checks import check_option
-from bqcp.conformal.calibration import Calibration, Guarantee, calibrate
+from bqcp.conformal.calibration import Calibration, Guarantee
 from bqcp.conformal.labels import as_labels
 from bqcp.conformal.nested import Score
-from bqcp.conformal.outputs import Outputs
-from bqcp.conformal.scores import resolve_score
 from bqcp.conformal.sets import Sets
-from bqcp.conformal.splits import one_per_cluster
-from bqcp.conformal.targets import check_targets, encode_targets
 from bqcp.conformal.threshold import check_weights
-from bqcp.models.adapt import fit_model, is_frozen, model_outputs, with_classes
-from bqcp.models.builtin import model_name
-from bqcp.predictors import sketch
-from bqcp.predictors.arguments import check_labelled, read_groups, table_length
-from bqcp.predictors.methods import METHODS, CrossPlus, Method
-from bqcp.storage.fingerprint import fingerprint
+from bqcp.models.adapt import adapt
+from bqcp.predictors.arguments import check_by, check_labelled, rows_hash, table_length
+from bqcp.predictors.calibrators import choose_calibrator, split_calibrator
+from bqcp.predictors.fitted_model import FittedModel, FoldModels
+from bqcp.predictors.parts import Batch, Parts, ScoreChoice
+from bqcp.predictors.saving import write_folder
+from bqcp.tables.containers import TableLike
 
-_CALIBRATED = ("score_", "calibration_", "_method", "_sketch", "_had_quantiles", "report", "study")
-_FITTED = ("model_", "classes_", "_task", "_fitted_on", *_CALIBRATED)
+if TYPE_CHECKING:
+    from bqcp.report.report import Report
+    from bqcp.search.study import Study
 
 
 class ConformalPredictor(BaseEstimator):
     """The base of `ConformalRegressor` and `ConformalClassifier`, which document the parameters."""
 
-    report: Any = None
-    study: Any = None
-    _task: str
-    _method: Method | None = None  # None for split calibration
-    _sketch: dict | None = None
-    _fitted_on: str | None = None
-    _had_quantiles: bool | None = None
-    _count = staticmethod(table_length)
+    report: "Report | None" = None
+    study: "Study | None" = None
+    _default_task: ClassVar[str]
+    _fitted: FittedModel | None = None  # set by `fit` or by calibration, and outlives a change of settings
+    _calibrated: Parts | None = None
 
     def __init__(
         self,
         model: Any,
         *,
-        conformity_score: Any = "auto",
+        conformity_score: ScoreChoice = "auto",
         confidence: float = 0.9,
         assurance: float | None = None,
         seed: int = 0,
         allow_empty: bool = True,
-        loss: Any = None,
+        loss: str | Callable | None = None,
         max_risk: float | None = None,
         max_loss: float = 1.0,
         risk_method: str = "bq",
@@ -68,36 +63,54 @@ class ConformalPredictor(BaseEstimator):
         self.max_loss = max_loss
         self.risk_method = risk_method
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Fit a clone of the model, and discard any calibration. Keep other rows for `conformalize`."""
-        task = self._task_of(y)
+    def fit(self, X: TableLike, y: ArrayLike) -> Self:
+        """Fit a clone of the model, and discard any calibration. Keep other rows for `conformalize`.
+
+        Args:
+            X: n rows, in any form that the model takes.
+            y: their targets.
+
+        Returns:
+            This predictor.
+
+        Example:
+            >>> from sklearn.linear_model import LinearRegression
+            >>> from bqcp import ConformalRegressor
+            >>> predictor = ConformalRegressor(LinearRegression()).fit([[0], [1], [2]], [0, 2, 4])
+            >>> predictor.predict([[3]]).round(6).tolist()
+            [6.0]
+        """
+        task, guarantee = self._task_of(y), self._guarantee()
         check_labelled(self.model, X, y, task)
-        model = fit_model(self.model, X, y, task, seed=self._guarantee().seed, confidence=self.confidence)
-        self._forget(_FITTED)
-        self.model_, self._task = model, task
-        if not is_frozen(model):
-            self._fitted_on = fingerprint([X, check_targets(y, task)])
-        if task == "multilabel" and hasattr(y, "columns") and not is_frozen(model):
-            self.classes_ = np.asarray(y.columns)
-        elif task == "classification" and hasattr(model, "classes_"):
-            self.classes_ = np.asarray(model.classes_)
+        model = adapt(self.model)
+        fitted_on = None if model.is_frozen else rows_hash(X, y, task)
+        estimator = model.fit(X, y, task, seed=guarantee.seed, confidence=guarantee.confidence)
+        classes = None
+        if task == "multilabel" and fitted_on is not None:
+            classes = getattr(y, "columns", None)
+        elif task == "classification":
+            classes = adapt(estimator).classes
+        self._become(
+            FittedModel(estimator, task, None if classes is None else np.asarray(classes), fitted_on)
+        )
         return self
 
     def conformalize(
         self,
-        X: Any,
-        y: Any,
+        X: TableLike,
+        y: ArrayLike,
         *,
-        by: Any = None,
-        clusters: Any = None,
+        by: ArrayLike | str | None = None,
+        clusters: ArrayLike | None = None,
         method: str = "split",
-        weights: Any = None,
+        weights: ArrayLike | None = None,
         folds: int = 5,
     ) -> Self:
         """Calibrate on labelled rows, with the model as it is. If this fails, nothing has changed.
 
         Args:
-            X, y: n rows and their targets.
+            X: n rows, in any form that the model takes.
+            y: their targets.
             by: (n,) groups that each get the guarantee, or "class" for each class.
             clusters: (n,) labels of rows that belong together. One row of each cluster is scored.
             method: "split" needs rows that the model has not seen. "cv+" fits `folds` clones on these rows,
@@ -105,221 +118,250 @@ class ConformalPredictor(BaseEstimator):
                 fitted on. "credible" gives the model's own credible sets, which have no guarantee.
             weights: (n,) likelihood ratios of test rows to these rows, for a known covariate shift.
             folds: the number of folds of "cv+".
-        """
-        check_option("method", method, ("split", *METHODS))
-        guarantee, task = self._guarantee(), self._task_of(y)
-        rows = check_labelled(self.model, X, y, task)
-        if clusters is not None:
-            clusters = as_labels("clusters", clusters, rows)
-        if method != "split":
-            options = {"by": by, "weights": weights, "assurance": self.assurance, "loss": self.loss}
-            options |= {"clusters": None if method == "cv+" else clusters}
-            for name in (name for name, value in options.items() if value is not None):
-                raise ValueError(f"method={method!r} has no guarantee with {name}; use method='split'")
-            if task == "multilabel":
-                raise ValueError(f"method={method!r} takes one label a row; use method='split'")
-            parts = METHODS[method].calibrate(self, X, y, clusters, folds)
-            return self._adopt(parts.model, parts.score, None, parts.classes, task, parts.method)
 
-        groups, per_class = read_groups(by, rows, task)
-        weights = None if weights is None else check_weights("weights", weights, rows)
-        model = self._model_as_it_is()
-        outputs = self._ask(model, X, task, self._score_name(model))
-        outputs = self._name_classes(outputs, y)
-        targets = encode_targets(y, outputs)
-        score = resolve_score(self._score_choice(model), outputs)
-        if self._is_fitted_on(X, y, task):
-            warnings.warn(
-                "these are the rows that the model was fitted on, or the score tuned on, so the sets will be "
-                "too small and have no guarantee; conformalize on other rows, or use method='cv+'",
-                stacklevel=2,
-            )
-        if clusters is not None:
-            kept = one_per_cluster(clusters, self.seed)
-            outputs, targets = outputs[kept], targets[kept]
-            groups, weights = (None if values is None else values[kept] for values in (groups, weights))
-        calibration = calibrate(
-            score,
-            outputs,
-            targets,
-            guarantee,
-            groups=groups,
-            per_class=per_class,
-            weights=weights,
-            allow_empty=self.allow_empty,
+        Returns:
+            This predictor.
+
+        Example:
+            >>> from bqcp import ConformalRegressor
+            >>> predictions, targets = [0] * 9, [1, 2, 3, 4, 5, 6, 7, 8, 9]
+            >>> predictor = ConformalRegressor("precomputed", confidence=0.8)
+            >>> predictor.conformalize(predictions, targets).threshold_
+            8.0
+        """
+        parts = self._uncalibrated(self._task_of(y))
+        rows = check_labelled(self.model, X, y, parts.task)
+        batch = replace(
+            _check_batch(X, by, weights, parts.task),
+            y=y,
+            clusters=None if clusters is None else as_labels("clusters", clusters, rows),
+            folds=folds,
         )
-        self._adopt(model, score, calibration, outputs.classes, task)
-        self._had_quantiles = outputs.lower is not None
+        parts = choose_calibrator(method, parts, batch).calibrate(parts, batch)
+        self._become(parts.model, parts)
         return self
 
-    def predict_set(self, X: Any, *, by: Any = None, weights: Any = None) -> Sets:
-        """The prediction set of each row. Give `by` and `weights` only if `conformalize` had them."""
-        self._check_calibrated()
-        rows = table_length(X)
-        if self._method is not None:
-            if by is not None or weights is not None:
-                raise ValueError(f"method={self._method.name!r} takes neither by nor weights")
-            return self._method.sets(self, X)
-        groups, per_class = read_groups(by, rows, self._task)
-        if per_class and self.calibration_.by != "class":
-            raise ValueError("by='class' must be given to conformalize, which sets the thresholds")
-        weights = None if weights is None else check_weights("weights", weights, rows)
-        outputs = self._outputs(X)
-        if self.score_.name == "two_tailed" and self._had_quantiles == (outputs.lower is None):
-            raise ValueError("X must have the columns lower and upper if, and only if, conformalize had them")
-        thresholds = self.calibration_.thresholds_for(outputs, groups=groups, weights=weights)
-        return self.score_.sets(outputs, thresholds, self.seed, allow_empty=self.allow_empty)
+    def predict_set(
+        self, X: TableLike, *, by: ArrayLike | str | None = None, weights: ArrayLike | None = None
+    ) -> Sets:
+        """The prediction set of each row.
+
+        Args:
+            X: m new rows.
+            by: (m,) their groups, if `conformalize` had groups.
+            weights: (m,) their likelihood ratios, if `conformalize` had weights.
+
+        Returns:
+            `IntervalSets` from a regressor, and `LabelSets` from a classifier.
+
+        Example:
+            >>> from bqcp import ConformalClassifier
+            >>> predictor = ConformalClassifier("precomputed").conformalize([[0.6, 0.4]] * 9, [0] * 8 + [1])
+            >>> list(predictor.predict_set([[0.9, 0.1], [0.5, 0.5]]))
+            [[0], [0, 1]]
+        """
+        parts = self._unchanged_parts()
+        batch, calibrator = _check_batch(X, by, weights, parts.task), parts.calibrator
+        assert calibrator is not None
+        if (by is not None or weights is not None) and calibrator.supports.isdisjoint({"by", "weights"}):
+            raise ValueError(f"method={calibrator.name!r} takes neither by nor weights")
+        return calibrator.sets(parts, batch)
 
     def save(self, folder: str | PathLike) -> None:
-        """Write what `bqcp.load` reads. A user's model, score object and loss are not saved."""
-        from bqcp.predictors.saving import save
+        """Write what `bqcp.load` reads. A user's model, score object and loss are not saved.
 
-        save(self, folder)
+        With a model of your own, the folder holds up to 16 calibration rows, by which `load` recognises it.
 
-    @property
-    def threshold_(self) -> Any:
-        """The split threshold on the score: a float, or a dict with one for each group or class."""
-        self._check_calibrated()
-        if self._method is not None:
-            raise AttributeError(f"method={self._method.name!r} has no single threshold")
-        return self.calibration_.thresholds
+        Args:
+            folder: where to write. It is made if need be, and an earlier predictor in it is replaced.
+
+        Example:
+            >>> from bqcp import ConformalRegressor, load
+            >>> ConformalRegressor("precomputed").conformalize([0] * 9, range(1, 10)).save("saved")
+            >>> load("saved").threshold_
+            9.0
+        """
+        write_folder(folder, replace(self._unchanged_parts(), notes=self._notes), self.report, self.study)
 
     def set_params(self, **params: Any) -> Self:
-        """As in scikit-learn. The calibration is discarded, and the fit too if the model changes."""
+        """As in scikit-learn. The calibration is discarded, and the fit too if the model changes.
+
+        Args:
+            params: parameters of the predictor, or of its model as `model__name`.
+
+        Returns:
+            This predictor.
+
+        Example:
+            >>> from bqcp import ConformalRegressor
+            >>> ConformalRegressor("precomputed").set_params(confidence=0.8).confidence
+            0.8
+        """
         super().set_params(**params)
         for name in params:
-            self._forget_after(name.partition("__")[0])
+            self._discard_after(name.partition("__")[0])
         return self
+
+    @property
+    def threshold_(self) -> float | dict:
+        """The split threshold on the score: a float, or a dict with one for each group or class."""
+        parts = self._calibrated_parts()
+        if parts.calibration is None:
+            assert parts.calibrator is not None
+            raise AttributeError(f"method={parts.calibrator.name!r} has no single threshold")
+        return parts.calibration.thresholds
+
+    @property
+    def model_(self) -> Any:
+        """The fitted model; after "cv+", a list with one for each fold."""
+        if self._fitted is None:
+            raise NotFittedError(f"this {type(self).__name__} is not fitted: call fit or conformalize first")
+        return self._fitted.estimator
+
+    @model_.setter
+    def model_(self, estimator: Any) -> None:
+        self._fitted = replace(self._parts().model, estimator=estimator)
+        self._calibrated = self._calibrated and replace(self._calibrated, model=self._fitted)
+
+    @property
+    def score_(self) -> Score:
+        """The score that was calibrated."""
+        return self._calibrated_parts().score
+
+    @property
+    def calibration_(self) -> Calibration | None:
+        """The thresholds and the calibration scores, or None for a method that has no threshold."""
+        return self._calibrated_parts().calibration
 
     def __setattr__(self, name: str, value: Any) -> None:
         # A threshold must not outlive the settings that it was computed for.
         if vars(self).get(name, value) is not value and name in self._get_param_names():
-            self._forget_after(name)
+            self._discard_after(name)
         super().__setattr__(name, value)
 
     def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "model_")
+        return self._fitted is not None
 
-    @cached_property
-    def _notes(self) -> dict:
-        """Plain values that are saved and loaded with the predictor, for the command line."""
-        return {}
+    def _become(self, fitted: FittedModel | None, calibrated: Parts | None = None) -> None:
+        """Replace all that was learned. The report and the study describe what was there before."""
+        self._fitted, self._calibrated = fitted, calibrated
+        self.report = self.study = None
 
-    def _guarantee(self) -> Guarantee:
-        if not isinstance(self.allow_empty, bool | np.bool_):
-            raise TypeError(f"allow_empty must be True or False, got {self.allow_empty!r}")
-        return Guarantee(
-            self.confidence,
-            self.assurance,
-            self.loss,
-            self.max_risk,
-            self.max_loss,
-            self.risk_method,
-            self.seed,
-        )
-
-    def _outputs(self, X: Any) -> Outputs:
-        """What the model says about these rows, with the classes in the order of `classes_`."""
-        if isinstance(self._method, CrossPlus):
-            return self._method.mean_outputs(self, X)
-        model = self._model_as_it_is()
-        want = self.score_.name if hasattr(self, "score_") else self._score_name(model)
-        outputs = self._ask(model, X, self._task, want)
-        if not hasattr(self, "classes_"):
-            return outputs
-        if (isinstance(model, str) or outputs.multilabel) and len(outputs.labels) != len(self.classes_):
-            raise ValueError(f"expected {len(self.classes_)} class columns, got {len(outputs.labels)}")
-        return with_classes(outputs, self.classes_)
-
-    def _resolved_score(self, outputs: Outputs) -> Score:
-        if hasattr(self, "score_"):
-            return self.score_
-        return resolve_score(self._score_choice(self._model_as_it_is()), outputs)
-
-    def _install(
-        self,
-        *,
-        model: Any,
-        score: Score,
-        calibration: Calibration,
-        classes: Any = None,
-        task: str | None = None,
-    ) -> Self:
-        """Become calibrated from parts. The score becomes the parameter, so a clone keeps its knobs."""
-        self.conformity_score = score
-        self._forget(["_fitted_on"])
-        return self._adopt(model, score, calibration, classes, task or self._task)
-
-    def _adopt(
-        self, model: Any, score: Any, calibration: Any, classes: Any, task: str, method: Method | None = None
-    ) -> Self:
-        self._forget(["classes_", *_CALIBRATED] if model is getattr(self, "model_", None) else _FITTED)
-        self.model_, self.score_, self.calibration_ = model, score, calibration
-        self._task, self._method = task, method
-        if classes is not None:
-            self.classes_ = np.asarray(classes)
-        first = model[0] if isinstance(method, CrossPlus) else model
-        if not isinstance(first, str) and model_name(first) is None:
-            self._sketch = sketch.sketch(model)
-        return self
-
-    def _forget(self, names: Any) -> None:
-        for name in names:
-            if name in vars(self):
-                delattr(self, name)
-
-    def _forget_after(self, parameter: str) -> None:
-        self._forget(_FITTED if parameter == "model" or isinstance(self._method, CrossPlus) else _CALIBRATED)
-
-    def _model_as_it_is(self) -> Any:
-        return self.model if isinstance(self._method, CrossPlus) else getattr(self, "model_", self.model)
-
-    def _is_fitted_on(self, X: Any, y: Any, task: str) -> bool | None:
-        """Whether `fit` or `tune` had these very rows; None if the model was fitted elsewhere."""
-        if self._fitted_on is None:
-            return None
-        return self._fitted_on == fingerprint([X, check_targets(y, task)])
-
-    def _ask(self, model: Any, X: Any, task: str, want: str | None) -> Outputs:
-        try:
-            return model_outputs(model, X, task, confidence=self.confidence, want=want)
-        except NotFittedError as error:
-            raise NotFittedError(
-                "the model is not fitted: call fit on other rows first, pass a fitted model (in a "
-                "FrozenEstimator if the predictor is cloned), or conformalize with method='cv+'"
-            ) from error
-
-    def _score_choice(self, model: Any) -> Any:
-        is_auto = isinstance(self.conformity_score, str) and self.conformity_score == "auto"
-        return getattr(model, "default_score", "auto") if is_auto else self.conformity_score
-
-    def _score_name(self, model: Any) -> str | None:
-        choice = self._score_choice(model)
-        name = choice.name if isinstance(choice, Score) else choice
-        return name if isinstance(name, str) and name != "auto" else None
-
-    def _name_classes(self, outputs: Outputs, y: Any) -> Outputs:
-        """Keep the classes of an earlier fit, and name unnamed labels after the columns of a multilabel y."""
-        if outputs.probabilities is None:
-            return outputs
-        earlier = () if isinstance(self._model_as_it_is(), str) else getattr(self, "classes_", ())
-        if len(earlier) and (outputs.multilabel or set(outputs.labels) <= set(earlier)):
-            return with_classes(outputs, earlier)
-        if outputs.multilabel and outputs.labels.tolist() == list(range(len(getattr(y, "columns", ())))):
-            return replace(outputs, classes=np.asarray(y.columns))
-        return replace(outputs, classes=outputs.labels)
+    def _discard_after(self, parameter: str) -> None:
+        self._become(None if parameter == "model" or isinstance(self._fitted, FoldModels) else self._fitted)
 
     def _task_of(self, y: Any) -> str:
-        return type(self)._task
+        return self._default_task
 
-    def _check_calibrated(self) -> None:
-        if not hasattr(self, "calibration_"):
+    def _guarantee(self) -> Guarantee:
+        return Guarantee(**{field.name: getattr(self, field.name) for field in fields(Guarantee)})
+
+    def _parts(self, task: str | None = None) -> Parts:
+        if self._calibrated is not None:
+            return replace(self._calibrated, notes=self._notes)
+        return self._uncalibrated(self._fitted.task if self._fitted else task or self._default_task)
+
+    def _uncalibrated(self, task: str) -> Parts:
+        """The parts that calibration starts from: the fitted model if there is one, or else the given one."""
+        if self._fitted is None or isinstance(self._fitted, FoldModels):
+            model = FittedModel(self.model, task)
+        else:
+            model = replace(self._fitted, task=task)
+        return Parts(self.model, model, self._guarantee(), self.conformity_score, notes=self._notes)
+
+    def _calibrated_parts(self) -> Parts:
+        if self._calibrated is None:
             raise NotFittedError(
                 f"this {type(self).__name__} is not calibrated: call conformalize first, and again after "
                 "fit or a change of parameters"
             )
-        if self._sketch is not None and (change := sketch.difference(self._sketch, self.model_)):
+        return self._calibrated
+
+    def _unchanged_parts(self) -> Parts:
+        parts = self._calibrated_parts()
+        if change := parts.model_change():
             raise ValueError(
                 f"the model has changed since it was calibrated ({change}), so the guarantee no longer "
                 "holds: call conformalize again, on rows that it has not seen"
             )
+        return parts
+
+    # TRANSITIONAL: from here to the end of the class
+    _count = staticmethod(table_length)
+
+    @property
+    def _notes(self) -> dict:
+        return vars(self).setdefault("_stored_notes", {})
+
+    @_notes.setter
+    def _notes(self, notes: dict) -> None:
+        self._stored_notes = notes
+
+    @property
+    def _task(self) -> str:
+        return self._parts(vars(self).get("_forced_task")).task
+
+    @_task.setter
+    def _task(self, task: str) -> None:
+        self._forced_task = task
+
+    @property
+    def _method(self) -> Any:
+        return self._calibrated.calibrator if self._calibrated and self.calibration_ is None else None
+
+    @property
+    def _fitted_on(self) -> Any:
+        return self._fitted and self._fitted.fitted_on
+
+    @_fitted_on.setter
+    def _fitted_on(self, value: str) -> None:
+        self._fitted = replace(self._parts().model, fitted_on=value)
+        self._calibrated = replace(self._parts(), model=self._fitted)
+
+    def _outputs(self, X: TableLike) -> Any:
+        return self._parts(self._task).outputs(X)
+
+    def _resolved_score(self, outputs: Any) -> Score:
+        return self._parts().resolve_score(outputs)
+
+    def _model_as_it_is(self) -> Any:
+        return self._parts().model.estimator
+
+    def _install(
+        self, *, model: Any, score: Score, calibration: Calibration, classes: Any, task: str
+    ) -> Self:
+        self.conformity_score = score
+        fitted, calibrator = FittedModel(model, task, classes), split_calibrator(self.loss)(calibration, None)
+        self._become(fitted, Parts(self.model, fitted, self._guarantee(), score, score, calibrator))
+        return self
+
+
+AnyPredictor = TypeVar("AnyPredictor", bound=ConformalPredictor)
+
+
+def parts_of(predictor: ConformalPredictor, task: str | None = None) -> Parts:
+    """A predictor's parts, calibrated or not. `task` is for one that has not yet seen any targets."""
+    return predictor._parts(task)
+
+
+def with_parts(
+    predictor: AnyPredictor, parts: Parts, report: "Report | None" = None, study: "Study | None" = None
+) -> AnyPredictor:
+    """A copy of a predictor, calibrated with parts that were made for its parameters."""
+    new = with_notes(predictor, **parts.notes)
+    new._become(parts.model, parts)
+    new.report, new.study = report, study
+    return new
+
+
+def with_notes(predictor: AnyPredictor, **notes: Any) -> AnyPredictor:
+    """A copy of a predictor with further plain values, which are saved with it and outlive a calibration."""
+    new = copy.copy(predictor)
+    new._notes = {**predictor._notes, **notes}
+    return new
+
+
+def _check_batch(X: TableLike, by: Any, weights: Any, task: str) -> Batch:
+    rows = table_length(X)
+    weights = None if weights is None else check_weights("weights", weights, rows)
+    return Batch(X, by=check_by(by, rows, task), weights=weights)

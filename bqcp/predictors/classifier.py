@@ -36,7 +36,7 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor):
         report, study: set by `tune`, otherwise None.
     """
 
-    _task = "classification"
+    _default_task = "classification"
 
     def __init__(
         self,
@@ -65,13 +65,20 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor):
             risk_method=risk_method,
         )
 
+    @property
+    def classes_(self) -> np.ndarray:
+        """(K,) the label of each column of `sets.mask`."""
+        if self._fitted is None or self._fitted.classes is None:
+            raise AttributeError("classes_ is not known yet: call fit or conformalize first")
+        return self._fitted.classes
+
     def predict_proba(self, X: Any) -> np.ndarray:
         """(n, K) the model's own probabilities, in the order of `classes_`."""
-        return cast(np.ndarray, self._outputs(X).probabilities)
+        return cast(np.ndarray, self._parts().outputs(X).probabilities)
 
     def predict(self, X: Any) -> np.ndarray:
         """(n,) likeliest classes; if multilabel, (n, K) of 1 where a label is more likely than not."""
-        outputs = self._outputs(X)
+        outputs = self._parts().outputs(X)
         probabilities = cast(np.ndarray, outputs.probabilities)
         if outputs.multilabel:
             return (probabilities > 0.5).astype(int)

@@ -33,11 +33,11 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor):
         report, study: set by `tune`, otherwise None.
     """
 
-    _task = "regression"
+    _default_task = "regression"
 
     def predict(self, X: Any) -> np.ndarray:
         """(n,) point predictions."""
-        prediction = self._outputs(X).prediction
+        prediction = self._parts().outputs(X).prediction
         if prediction is None:
             raise ValueError("the model gives no point prediction; use predict_set")
         return prediction

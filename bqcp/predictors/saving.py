@@ -1,162 +1,240 @@
-"""A calibrated predictor as a folder of plain data, and back. docs/formats.md describes the folder."""
+"""A predictor's parts as a folder of plain data, and back. docs/formats.md describes the folder."""
 
 import hashlib
 import warnings
+from dataclasses import fields, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pandas as pd
 
 import bqcp
-from bqcp.conformal.calibration import Calibration
+from bqcp.conformal.calibration import Guarantee
 from bqcp.conformal.custom_score import CustomScore
 from bqcp.conformal.labels import plain
+from bqcp.conformal.nested import Score
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.scores import resolve_score, score_from_state
-from bqcp.models.builtin import model_from_state, model_to_state
-from bqcp.predictors import sketch
-from bqcp.predictors.base import ConformalPredictor
-from bqcp.predictors.classifier import ConformalClassifier
-from bqcp.predictors.methods import METHODS, CrossPlus
-from bqcp.predictors.regressor import ConformalRegressor
-from bqcp.storage.files import write_together
+from bqcp.models.adapt import adapt
+from bqcp.models.builtin import model_from_state
+from bqcp.predictors.calibrators import CALIBRATORS
+from bqcp.predictors.fitted_model import FittedModel, FoldModels
+from bqcp.predictors.parts import Parts
+from bqcp.predictors.probe import Probe
+from bqcp.predictors.version1 import AttributeSums, migrate
+from bqcp.storage.files import is_free, lock_folder, write_safely
 from bqcp.storage.state import newer_format, pack, unpack
 
-VERSION = 1
+if TYPE_CHECKING:
+    from bqcp.report.report import Report
+    from bqcp.search.study import Study
+
+VERSION = 2
 PREDICTOR, REPORT, STUDY = "predictor.npz", "report.html", "study.sqlite"
 
-_SETTINGS = ("confidence", "assurance", "seed", "allow_empty", "max_risk", "max_loss", "risk_method")
-_OWN = {"model": "a model", "conformity_score": "a score", "loss": "a loss"}
+_USERS_CODE = {"model": "a model", "conformity_score": "a score", "loss": "a loss"}
 
 
-def save(predictor: ConformalPredictor, folder: str | PathLike) -> None:
+def write_folder(
+    folder: str | PathLike, parts: Parts, report: "Report | None", study: "Study | None"
+) -> None:
     """All that `load` needs is one file, which is renamed into place last."""
-    predictor._check_calibrated()
-    folder, state = Path(folder), _to_state(predictor)
+    folder, state = Path(folder), _to_state(parts)
     if folder.is_file():
         raise NotADirectoryError(f"a predictor is saved as a folder, but {folder} is a file")
-    ours, files = _written_earlier(folder), {}
-    if predictor.report is not None:
-        files[REPORT] = predictor.report.html().encode()
-    study, path = predictor.study, (folder / STUDY).resolve()
-    if study is not None and (study._path is None or Path(study._path).resolve() != path):
-        if STUDY in ours or not path.exists():
-            files[STUDY] = study._snapshot()
-        else:
-            warnings.warn(f"{path} holds other work and was kept; this study was not saved", stacklevel=3)
-    state["files"] = ours | {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
-    files[PREDICTOR] = pack(state)
-    folder.mkdir(parents=True, exist_ok=True)
-    write_together({folder / name: data for name, data in files.items()})
-    if REPORT in ours and REPORT not in files:  # it describes the predictor that was just replaced
-        (folder / REPORT).unlink()
+    state["report"] = None if report is None else report._to_state()
+    files = {} if report is None else {REPORT: report.html().encode()}
+    with lock_folder(folder):
+        ours = _written_earlier(folder)
+        if study is not None:
+            files |= _study_file(study, folder / STUDY, may_replace=STUDY in ours)
+        if REPORT in files and REPORT not in ours and not is_free(folder / REPORT):
+            warnings.warn(
+                f"{folder / REPORT} holds other work and was kept; this page was not saved",
+                stacklevel=3,
+            )
+            del files[REPORT]
+        state["files"] = ours | {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
+        files[PREDICTOR] = pack(state)
+        write_safely({folder / name: data for name, data in files.items()}, is_ours=lambda path: True)
+        if REPORT in ours and REPORT not in files:  # it describes the predictor that was just replaced
+            (folder / REPORT).unlink()
 
 
-def load(
-    folder: str | PathLike, *, model: Any = None, conformity_score: Any = None, loss: Any = None
-) -> ConformalRegressor | ConformalClassifier:
-    """The predictor that was saved in a folder. No code from the folder is run.
-
-    Args:
-        folder: what `save` or a command's `--out` wrote.
-        model: the saved predictor's `model_`, if that was your own. One that evidently differs is refused.
-        conformity_score, loss: your own score object and loss function, if the predictor had them.
-    """
+def read_folder(
+    folder: str | PathLike, model: Any, conformity_score: Any, loss: Any
+) -> tuple[Parts, "Report | None"]:
+    """The saved parts, completed with the user's own model, score and loss, and the saved report."""
     path = Path(folder) / PREDICTOR
     state = _read(path)
-    given = {"model": model, "conformity_score": conformity_score, "loss": loss}
-    for name, value in given.items():
-        if name in state["own"] and value is None:
-            raise ValueError(
-                f"this predictor has {_OWN[name]} of your own ({state['own'][name]}), which is code and was "
-                f"not saved; pass it again, as load(folder, {name}=...)"
-            )
-        # Naming "precomputed" again, say, does no harm.
-        if name not in state["own"] and value is not None and not _is_named(state, name, value):
-            raise ValueError(f"{folder} holds all that it needs as its {name}: leave out {name}=")
-    if "model" in state["own"] and state["sketch"] and (change := sketch.difference(state["sketch"], model)):
-        raise ValueError(f"this is not the model that was calibrated ({change}); pass the predictor's model_")
+    _check_users_code(state, folder, {"model": model, "conformity_score": conformity_score, "loss": loss})
     try:
-        return _from_state(state, model, conformity_score, loss)
+        state = migrate(state) if state["version"] == 1 else state
+        parts, report = _from_state(state, model, conformity_score, loss), _report_from_state(state["report"])
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(
             f"{path} cannot be loaded: it is damaged, or newer than this bqcp ({error!r})"
         ) from error
+    if change := parts.model_change():
+        raise ValueError(f"this is not the model that was calibrated ({change}); pass the predictor's model_")
+    is_blind = parts.probe is None or (isinstance(parts.probe, AttributeSums) and not parts.probe.sums)
+    if "model" in state["own"] and is_blind:
+        warnings.warn(
+            f"{folder} holds no rows to check the model on; the guarantee holds only if this is the very "
+            "model that was calibrated",
+            stacklevel=3,
+        )
+    return parts, report
 
 
-def _to_state(predictor: ConformalPredictor) -> dict[str, Any]:
-    method, score, own = predictor._method, predictor.score_, {}
-    models = predictor.model_ if isinstance(method, CrossPlus) else [predictor.model_]
-    model_states = [model_to_state(model) for model in models]
-    if model_states[0] is None:
-        own["model"] = type(predictor.model_).__name__
+def _to_state(parts: Parts) -> dict[str, Any]:
+    assert parts.calibrator is not None
+    score, loss, classes, own = parts.score, parts.guarantee.loss, parts.classes, {}
+    if parts.has_users_model:
+        own["model"] = type(parts.model.estimator).__name__
     if isinstance(score, CustomScore):
         own["conformity_score"] = _name(score.function)
-    if callable(predictor.loss):
-        own["loss"] = _name(predictor.loss)
-    guarantee, classes = predictor._guarantee(), getattr(predictor, "classes_", None)
+    if callable(loss):
+        own["loss"] = _name(loss)
+    settings = [field.name for field in fields(Guarantee) if field.name != "loss"]
+    sums = parts.probe if isinstance(parts.probe, AttributeSums) else None
     return {
         "format": "bqcp predictor",
         "version": VERSION,
         "written_by": bqcp.__version__,
-        "task": predictor._task,
-        "settings": {
-            name: _setting(getattr(predictor, name), getattr(guarantee, name, None)) for name in _SETTINGS
-        },
+        "task": parts.task,
+        "settings": {name: getattr(parts.guarantee, name) for name in settings},
         "own": own,
-        "models": None if "model" in own else model_states,
-        "sketch": predictor._sketch,
-        "classes": [plain(label) for label in classes]
-        if classes is not None and classes.dtype == object
-        else classes,
+        "models": None
+        if "model" in own
+        else [adapt(each.estimator).to_state() for each in parts.model.members],
+        "features": None,
+        "probe": _probe_to_state(parts),
+        "sketch": sums and {"class": sums.kind, "sums": sums.sums},
+        "classes": list(map(plain, classes)) if classes is not None and classes.dtype == object else classes,
         "score": _custom_state(score) if isinstance(score, CustomScore) else score.to_state(),
-        "score_name": predictor.conformity_score if isinstance(predictor.conformity_score, str) else None,
-        "loss": None if "loss" in own else predictor.loss,
-        "method": "split" if method is None else method.name,
-        "calibration": (method or predictor.calibration_).to_state(),
-        "fitted_on": predictor._fitted_on,
-        "had_quantiles": predictor._had_quantiles,
-        "report": None if predictor.report is None else predictor.report._to_state(),
-        "notes": predictor._notes,
+        "score_name": parts.conformity_score if isinstance(parts.conformity_score, str) else None,
+        "loss": None if "loss" in own else loss,
+        "method": parts.calibrator.name,
+        "calibration": parts.calibrator.to_state(),
+        "fitted_on": parts.model.fitted_on,
+        "notes": parts.notes,
     }
 
 
-def _from_state(state: dict[str, Any], model: Any, function: Any, loss: Any) -> Any:
-    task, classes, is_cross = state["task"], state["classes"], state["method"] == CrossPlus.name
+def _from_state(state: dict[str, Any], estimator: Any, function: Any, loss: Any) -> Parts:
+    classes, by_fold = state["classes"], state["method"] == "cv+"
     if isinstance(classes, list):
-        classes = pd.Series([plain(label) for label in classes], dtype=object).to_numpy()
+        classes = np.fromiter(map(plain, classes), dtype=object)
     if "model" in state["own"]:
-        unfitted = model[0] if is_cross else model
+        estimator = [estimator] if by_fold and not isinstance(estimator, list | tuple) else estimator
+        template = estimator[0] if by_fold else estimator
     else:
-        models = [model_from_state(part) for part in state["models"]]
-        model, unfitted = models if is_cross else models[0], state["models"][0]["name"]
-    if "conformity_score" in state["own"]:
-        table = None if classes is None else np.empty((0, len(classes)))
-        layout = Outputs(probabilities=table, classes=classes, multilabel=task == "multilabel")
-        score = resolve_score(function, layout).set_params(**state["score"]["params"])
-    else:
-        score = score_from_state(state["score"])
-    predictor = (ConformalRegressor if task == "regression" else ConformalClassifier)(
-        unfitted,
+        estimators = [model_from_state(each) for each in state["models"]]
+        estimator, template = estimators if by_fold else estimators[0], state["models"][0]["name"]
+    model = (FoldModels if by_fold else FittedModel)(estimator, state["task"], classes, state["fitted_on"])
+    score = _score_from_state(state, model, function)
+    return Parts(
+        template=template,
+        model=model,
+        guarantee=Guarantee(loss=state["loss"] or loss, **state["settings"]),
         conformity_score=state["score_name"] or score,
-        loss=state["loss"] or loss,
-        **state["settings"],
+        resolved_score=score,
+        calibrator=CALIBRATORS[state["method"]].from_state(state["calibration"]),
+        probe=_probe_from_state(state),
+        notes=state["notes"],
     )
-    if state["method"] == "split":
-        predictor._adopt(model, score, Calibration.from_state(state["calibration"]), classes, task)
-    else:
-        predictor._adopt(
-            model, score, None, classes, task, METHODS[state["method"]].from_state(state["calibration"])
-        )
-    predictor._fitted_on, predictor._notes = state["fitted_on"], state["notes"]
-    predictor._sketch, predictor._had_quantiles = state["sketch"], state["had_quantiles"]
-    if state["report"] is not None:
-        from bqcp.report.report import Report
 
-        predictor.report = Report._from_state(state["report"])
-    return predictor
+
+def _probe_to_state(parts: Parts) -> dict[str, Any] | None:
+    """The probe, if the model still recognises its rows once they have been stored and read back."""
+    if not isinstance(parts.probe, Probe):
+        return None
+    from bqcp.predictors.stored_rows import rows_from_state, rows_to_state  # loads Arrow
+
+    try:
+        rows = unpack(pack(rows_to_state(parts.probe.rows)))
+        problem = replace(parts.probe, rows=rows_from_state(rows)).difference(parts.member_outputs)
+    except Exception as error:  # any container and any model may be behind these calls
+        problem = str(error)
+    if problem is None:
+        return vars(parts.probe) | {"rows": rows}
+    warnings.warn(
+        f"rows like those of X cannot be saved ({problem}), so load will not be able to check that it is "
+        "given the same model",
+        stacklevel=5,
+    )
+    return None
+
+
+def _probe_from_state(state: dict[str, Any]) -> Probe | AttributeSums | None:
+    if state["probe"] is None:
+        return state["sketch"] and AttributeSums(state["sketch"]["class"], state["sketch"]["sums"])
+    from bqcp.predictors.stored_rows import rows_from_state  # loads Arrow
+
+    return Probe(**state["probe"] | {"rows": rows_from_state(state["probe"]["rows"])})
+
+
+def _custom_state(score: CustomScore) -> dict[str, Any]:
+    """The plain parameters, which tuning may have changed, to be set on the object that `load` gets."""
+    params = score.get_params().items()
+    return {
+        "params": {key: value for key, value in params if isinstance(value, int | float | str | np.number)}
+    }
+
+
+def _score_from_state(state: dict[str, Any], model: FittedModel, function: Any) -> Score:
+    if "conformity_score" not in state["own"]:
+        return score_from_state(state["score"])
+    table = None if model.classes is None else np.empty((0, len(model.classes)))
+    no_rows = Outputs(probabilities=table, classes=model.classes, multilabel=model.task == "multilabel")
+    return resolve_score(function, no_rows).set_params(**state["score"]["params"])
+
+
+def _report_from_state(state: dict[str, Any] | None) -> "Report | None":
+    if state is None:
+        return None
+    from bqcp.report.report import Report
+
+    return Report._from_state(state)
+
+
+def _study_file(study: "Study", path: Path, may_replace: bool) -> dict[str, bytes]:
+    """The study's file, unless it is in place already, is gone, or would replace other work."""
+    from bqcp.search.study import state_of  # loads torch, as the study has already
+
+    stored = state_of(study)
+    if stored.path is not None and Path(stored.path).resolve() == path.resolve():
+        return {}
+    if path.exists() and not may_replace:
+        warnings.warn(f"{path} holds other work and was kept; this study was not saved", stacklevel=4)
+        return {}
+    try:
+        return {STUDY: stored.snapshot()}
+    except OSError as error:
+        warnings.warn(
+            f"the predictor is saved without its study, which cannot be read: {error}", stacklevel=4
+        )
+        return {}
+
+
+def _check_users_code(state: dict[str, Any], folder: str | PathLike, given: dict[str, Any]) -> None:
+    """`load` must be given all of the user's code that the predictor had, and nothing else."""
+    for name, value in given.items():
+        if name in state["own"] and value is None:
+            raise ValueError(
+                f"this predictor has {_USERS_CODE[name]} of your own ({state['own'][name]}), which is code "
+                f"and was not saved; pass it again, as load(folder, {name}=...)"
+            )
+        # Naming "precomputed" again, say, does no harm.
+        if name not in state["own"] and value is not None and not _is_saved_name(state, name, value):
+            raise ValueError(f"{folder} holds all that it needs as its {name}: leave out {name}=")
+
+
+def _is_saved_name(state: dict[str, Any], name: str, value: Any) -> bool:
+    saved = state["models"][0] if name == "model" else state["score"]
+    return isinstance(value, str) and value == (state["loss"] if name == "loss" else saved["name"])
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -169,7 +247,7 @@ def _read(path: Path) -> dict[str, Any]:
     match state:
         case {"format": "bqcp predictor", "version": int(version)} if version > VERSION:
             raise ValueError(newer_format(str(path), version, VERSION))
-        case {"format": "bqcp predictor", "own": dict(), "files": dict(), "sketch": dict() | None}:
+        case {"format": "bqcp predictor", "version": int(), "own": dict(), "files": dict()}:
             return state
     raise ValueError(f"{path} is damaged, or is not a saved predictor")
 
@@ -183,24 +261,6 @@ def _written_earlier(folder: Path) -> dict[str, str]:
     present = [name for name in (REPORT, STUDY) if name in recorded and (folder / name).is_file()]
     hashes = {name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in present}
     return {name: digest for name, digest in hashes.items() if digest == recorded[name]}
-
-
-def _custom_state(score: CustomScore) -> dict[str, Any]:
-    """The plain parameters, which tuning may have changed, to be set on the object that `load` gets."""
-    params = score.get_params().items()
-    return {
-        "params": {key: value for key, value in params if isinstance(value, int | float | str | np.number)}
-    }
-
-
-def _setting(given: Any, checked: Any) -> Any:
-    """A float32 confidence is stored as the decimal that it was read as."""
-    return given if given is None or checked is None else checked
-
-
-def _is_named(state: dict[str, Any], name: str, value: Any) -> bool:
-    saved = state["models"][0] if name == "model" else state["score"]
-    return isinstance(value, str) and value == (state["loss"] if name == "loss" else saved["name"])
 
 
 def _name(function: Any) -> str:

@@ -14,6 +14,8 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import Lasso, LogisticRegression, Ridge
 
 from bqcp import ConformalClassifier, ConformalRegressor, load, make_score
+from bqcp.predictors.base import parts_of, with_notes
+from bqcp.storage.files import LOCK_FILE
 from bqcp.storage.state import pack, unpack
 
 X, Y = make_regression(120, 3, noise=20, random_state=0)
@@ -26,13 +28,13 @@ def simple(confidence=0.9):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != LOCK_FILE}
 
 
 def with_report_and_study(text):
     predictor = simple()
     predictor.report = SimpleNamespace(html=lambda: text, _to_state=lambda: None)
-    predictor.study = SimpleNamespace(_path=None, _snapshot=text.encode)
+    predictor.study = SimpleNamespace(_state=SimpleNamespace(path=None, snapshot=text.encode))
     return predictor
 
 
@@ -44,12 +46,11 @@ def test_label_sets_survive(tmp_path, names, options):
     table, score = pd.DataFrame(TABLE, columns=names), make_score("raps", randomized=True, penalty=0.1)
     predictor = ConformalClassifier("precomputed", conformity_score=score, confidence=0.5, seed=4)
     predictor.conformalize(table, [names[label] for label in LABELS], **options)
-    predictor._notes["target"] = "kind"
-    predictor.save(tmp_path / "new" / "folder")
+    with_notes(predictor, target="kind").save(tmp_path / "new" / "folder")
     loaded = load(str(tmp_path / "new" / "folder"))
     assert list(loaded.predict_set(table, **options)) == list(predictor.predict_set(table, **options))
     assert loaded.get_params() == predictor.get_params()
-    assert (loaded.classes_.tolist(), loaded._notes) == (names, {"target": "kind"})
+    assert (loaded.classes_.tolist(), parts_of(loaded).notes) == (names, {"target": "kind"})
 
 
 def test_an_infinite_threshold_and_a_float32_confidence_survive(tmp_path):
@@ -72,9 +73,9 @@ def test_a_users_model_is_passed_again_and_another_is_refused(tmp_path):
         )
     for other, message in [
         (None, r"Ridge.*load\(folder, model=...\)"),
-        (Ridge().fit(X, Y), "coef_ differs"),
+        (Ridge().fit(X, Y), "differ by up to"),
         (Ridge(), "is it fitted"),
-        (Lasso().fit(X[:60], Y[:60]), "a Lasso, not a Ridge"),
+        (Lasso().fit(X[:60], Y[:60]), "differ by up to"),
     ]:
         with pytest.raises(ValueError, match=message):
             load(tmp_path, model=other)
@@ -166,7 +167,7 @@ def test_saving_replaces_only_its_own_files(tmp_path):
         (lambda data: pickle.dumps(simple()), "not written by bqcp"),
         (lambda data: pack([1, 2]), "not a saved predictor"),
         (lambda data: pack(unpack(data) | {"calibration": {}}), "damaged"),
-        (lambda data: pack({"format": "bqcp predictor", "version": 2}), "version 2.*upgrade bqcp"),
+        (lambda data: pack({"format": "bqcp predictor", "version": 3}), "version 3.*upgrade bqcp"),
     ],
 )
 def test_a_damaged_or_newer_file_is_named(tmp_path, damage, message):

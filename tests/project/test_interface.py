@@ -30,7 +30,9 @@ RETURNED = [
 ]
 # What the layers call on each other's objects. The manual leaves these out.
 INTERNAL = {
-    "Score": {"anchored", "scores", "sets", "sizes", "to_state"},
+    "ConformalClassifier": {"calibration_"},
+    "ConformalRegressor": {"calibration_"},
+    "Score": {"anchored", "best", "scores", "sets", "sizes", "to_state"},
     "Outputs": {"labels", "to_state", "from_state"},
 }
 

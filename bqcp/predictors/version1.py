@@ -1,10 +1,11 @@
-"""A few sums over what a user's model has learned, to notice when it is no longer the calibrated one.
+"""Reading a predictor that was saved in format version 1. Nothing here is used for a newer one.
 
-This needs no rows and no call to the model. It sees scikit-learn's own estimators, attributes that end in
-an underscore, torch parameters and posterior draws; a change behind a library's own handle goes unnoticed.
+Such a folder holds no probe rows. It recognises a user's model by a few sums over the arrays that the
+model has learned, which misses a change behind a library's own handle.
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -13,34 +14,46 @@ from sklearn.frozen import FrozenEstimator
 
 from bqcp.checks import to_numpy
 
+# The format fixes these: how many arrays are summed, how deep they are looked for, the longest list whose
+# items are all visited, and how many numbers of an array are read.
 _ARRAYS, _DEPTH, _ITEMS, _NUMBERS = 48, 8, 4, 512
 _WEIGHTS = np.cos(np.arange(_NUMBERS))
 _TOLERANCE = 1e-6  # the same fit on another machine differs in the last digits
 
 
-def sketch(model: Any) -> dict[str, Any]:
-    """The model's class, and for some of its learned arrays the size and two sums."""
-    model = _unwrap(model)
-    sums = {path: _sums(values) for path, values in islice(_learned(model, "model", _DEPTH), _ARRAYS)}
-    kind = f"list of {len(model)}" if isinstance(model, list | tuple) else type(model).__name__
-    return {"class": kind, "sums": sums}
+def migrate(state: dict[str, Any]) -> dict[str, Any]:
+    """The state of version 1 in the layout of version 2."""
+    state = state | {"probe": None, "features": None, "score": state["score"] | {"resolves_tail": False}}
+    if state["method"] == "split":
+        state["calibration"] |= {"scores": None, "codes": None, "had_quantiles": state["had_quantiles"]}
+        if state["loss"] is not None or "loss" in state["own"]:
+            state["method"] = "risk"
+    return state
 
 
-def difference(calibrated: dict[str, Any], model: Any) -> str | None:
-    """How `model` evidently differs from the one that was sketched, if it does."""
-    now = sketch(model)
-    if now["class"] != calibrated["class"]:
-        return f"it is a {now['class']}, not a {calibrated['class']}"
-    # Another version of a library may keep other attributes, so only those on both sides are compared.
-    shared = [path for path in calibrated["sums"] if path in now["sums"]]
-    if calibrated["sums"] and not shared and hasattr(model, "fit"):
-        return "it has not learned what that one had; is it fitted?"
-    for path in shared:
-        size, total, mixed = calibrated["sums"][path]
-        new_size, new_total, new_mixed = now["sums"][path]
-        if size != new_size or abs(total - new_total) + abs(mixed - new_mixed) > _TOLERANCE * total:
-            return f"{path} differs"
-    return None
+@dataclass(frozen=True)
+class AttributeSums:
+    """A model's class, and for some of its learned arrays the size and two sums."""
+
+    kind: str
+    sums: dict[str, list[float]]
+
+    def difference(self, model: Any) -> str | None:
+        """How `model` evidently differs from the one that was summed, if it does."""
+        model = _unwrap(model)
+        kind = f"list of {len(model)}" if isinstance(model, list | tuple) else type(model).__name__
+        if kind != self.kind:
+            return f"it is a {kind}, not a {self.kind}"
+        # Another version of a library may keep other attributes, so only those on both sides are compared.
+        learned = islice(_learned(model, "model", _DEPTH), _ARRAYS)
+        shared = {path: _sums(values) for path, values in learned if path in self.sums}
+        if self.sums and not shared and hasattr(model, "fit"):
+            return "it has not learned what that one had; is it fitted?"
+        for path, (new_size, new_total, new_mixed) in shared.items():
+            size, total, mixed = self.sums[path]
+            if size != new_size or abs(total - new_total) + abs(mixed - new_mixed) > _TOLERANCE * total:
+                return f"{path} differs"
+        return None
 
 
 def _unwrap(model: Any) -> Any:
@@ -75,7 +88,7 @@ def _parts(obj: Any) -> list[tuple[str, Any]]:
         chosen = range(count) if count <= _ITEMS else (0, -1)
         return [(f"[{index}]", obj[index]) for index in reversed(chosen)]
     if library == "bqcp" and type(obj).__name__ == "PyroPosterior":
-        return [(f"[{site!r}]", draws[0]) for site, draws in sorted(obj._draws.items())]
+        return [(f"[{site!r}]", draws[0]) for site, draws in sorted(vars(obj).get("_draws", {}).items())]
     if library == "sklearn" and type(obj).__name__ == "Tree":
         return [(".value", obj.value)]
     return [

@@ -1,0 +1,107 @@
+"""Sets from a posterior predictive with no held-out rows: full conformal Bayes, and credible sets."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from bqcp.conformal.credible import credible_sets
+from bqcp.conformal.full_bayes import FittedRows, full_intervals, full_mask, warn_if_degenerate
+from bqcp.conformal.nested import Score
+from bqcp.conformal.outputs import Outputs
+from bqcp.conformal.scores import resolve_score
+from bqcp.conformal.sets import LabelSets, Sets
+from bqcp.conformal.targets import encode_targets
+from bqcp.conformal.threshold import checked_rank
+from bqcp.models.adapt import adapt
+from bqcp.predictors.arguments import rows_hash
+from bqcp.predictors.fitted_model import FittedModel
+from bqcp.predictors.parts import Batch, Parts
+
+
+@dataclass(frozen=True, eq=False)
+class FullBayesCalibrator:
+    """Full conformal prediction on the rows that the posterior was fitted on, by reweighting its draws."""
+
+    name: ClassVar[str] = "full"
+    supports: ClassVar[frozenset[str]] = frozenset()
+    calibration: ClassVar[None] = None
+
+    fitted: FittedRows
+
+    @classmethod
+    def calibrate(cls, parts: Parts, batch: Batch) -> Parts:
+        model, outputs, score = _posterior_predictive(cls.name, parts, batch)
+        posterior = adapt(model.estimator).with_likelihoods
+        if posterior is None:
+            kind = type(model.estimator).__name__
+            raise TypeError(f"method='full' needs posterior draws, as a PyroPosterior has; got {kind}")
+        if model.fitted_on is not None and model.fitted_on != rows_hash(batch.X, batch.y, parts.task):
+            raise ValueError("method='full' needs the very rows that the model was fitted on")
+        targets, likelihoods = encode_targets(batch.y, outputs), posterior.likelihoods(batch.X)
+        if not likelihoods.exact:
+            warnings.warn(
+                "method='full' has its guarantee only for draws from the true posterior, such as MCMC's, and "
+                "these come from an approximation; method='split' keeps its guarantee for any model",
+                stacklevel=3,
+            )
+        fitted = FittedRows.of(likelihoods, targets, checked_rank(len(targets), parts.guarantee.confidence))
+        return parts.calibrated(model, score, cls(fitted), batch.X, outputs)
+
+    def sets(self, parts: Parts, batch: Batch) -> Sets:
+        outputs: Any = parts.outputs(batch.X)
+        likelihoods = parts.model.estimator.likelihoods(batch.X)
+        sets: Any
+        if outputs.density is not None:
+            sets, sizes = full_intervals(self.fitted, likelihoods, outputs.density)
+            sets = parts.guarantee.fill(sets, lambda rows: outputs.prediction[rows])
+        else:
+            mask, sizes = full_mask(self.fitted, likelihoods, len(outputs.labels))
+            sets = LabelSets(mask, outputs.labels)
+            sets = parts.guarantee.fill(sets, lambda rows: outputs.probabilities[rows].argmax(axis=1))
+        warn_if_degenerate(sizes, self.fitted.relative.shape[1])
+        sets.effective_sample_size = sizes
+        return sets
+
+    def to_state(self) -> dict[str, Any]:
+        return dict(vars(self.fitted))
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        return cls(FittedRows(**state))
+
+
+@dataclass(frozen=True)
+class CredibleCalibrator:
+    """The model's own credible sets. They learn nothing from the rows, and carry no guarantee."""
+
+    name: ClassVar[str] = "credible"
+    supports: ClassVar[frozenset[str]] = frozenset()
+    calibration: ClassVar[None] = None
+
+    @classmethod
+    def calibrate(cls, parts: Parts, batch: Batch) -> Parts:
+        model, outputs, score = _posterior_predictive(cls.name, parts, batch)
+        return parts.calibrated(model, score, cls(), batch.X, outputs)
+
+    def sets(self, parts: Parts, batch: Batch) -> Sets:
+        return credible_sets(parts.outputs(batch.X), parts.guarantee.confidence)
+
+    def to_state(self) -> dict[str, Any]:
+        return {}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        return cls()
+
+
+def _posterior_predictive(method: str, parts: Parts, batch: Batch) -> tuple[FittedModel, Outputs, Score]:
+    """The model, its outputs, and the score that ranks targets by their predictive density."""
+    name = "density" if parts.task == "regression" else "lac"
+    if parts.conformity_score not in ("auto", name):
+        raise ValueError(
+            f"method={method!r} ranks targets by the posterior predictive: leave out conformity_score"
+        )
+    model, outputs = parts.model.meet(batch.X, batch.y, parts.guarantee.confidence, name)
+    if outputs.density is None and outputs.probabilities is None:
+        raise TypeError(f"method={method!r} needs a model with a predictive density, such as a PyroPosterior")
+    return model, outputs, resolve_score(name, outputs)

@@ -1,0 +1,75 @@
+"""A model as a predictor holds it: with its task, its classes, and what it was fitted on."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+from sklearn.exceptions import NotFittedError
+
+from bqcp.conformal.outputs import Outputs
+from bqcp.models.adapt import adapt
+from bqcp.models.conversions import with_classes
+from bqcp.tables.containers import TableLike
+
+
+@dataclass(frozen=True, eq=False)
+class FittedModel:
+    """One model, whose outputs always have the classes in the same order."""
+
+    estimator: Any  # the user's object, a built-in model, "precomputed" or "logits"
+    task: str
+    classes: np.ndarray | None = None
+    fitted_on: str | None = None  # the hash of the rows that `fit` or `tune` had
+
+    @property
+    def members(self) -> list["FittedModel"]:
+        return [self]
+
+    def outputs(self, X: TableLike, confidence: float, want: str | None) -> Outputs:
+        """What the model says about the rows. `want` names the score that will read it."""
+        outputs = self._ask(X, confidence, want)
+        if self.classes is None:
+            return outputs
+        is_positional = isinstance(self.estimator, str) or outputs.multilabel
+        if is_positional and len(outputs.labels) != len(self.classes):
+            raise ValueError(f"expected {len(self.classes)} class columns, got {len(outputs.labels)}")
+        return with_classes(outputs, self.classes)
+
+    def meet(self, X: TableLike, y: Any, confidence: float, want: str | None) -> tuple[Self, Outputs]:
+        """This model with its classes settled by calibration rows, and its outputs for those rows."""
+        outputs = self._ask(X, confidence, want)
+        if outputs.probabilities is not None:
+            outputs = self._name_classes(outputs, y)
+        return replace(self, classes=outputs.classes), outputs
+
+    def _ask(self, X: TableLike, confidence: float, want: str | None) -> Outputs:
+        try:
+            return adapt(self.estimator).outputs(X, self.task, confidence=confidence, score=want)
+        except NotFittedError as error:
+            raise NotFittedError(
+                "the model is not fitted: call fit on other rows first, pass a fitted model (in a "
+                "FrozenEstimator if the predictor is cloned), or conformalize with method='cv+'"
+            ) from error
+
+    def _name_classes(self, outputs: Outputs, y: Any) -> Outputs:
+        """Keep the classes of an earlier fit, and name unnamed labels after the columns of a multilabel y."""
+        earlier = () if self.classes is None or isinstance(self.estimator, str) else self.classes
+        if len(earlier) and (outputs.multilabel or set(outputs.labels) <= set(earlier)):
+            return with_classes(outputs, earlier)
+        if outputs.multilabel and outputs.labels.tolist() == list(range(len(getattr(y, "columns", ())))):
+            return replace(outputs, classes=np.asarray(y.columns))
+        return replace(outputs, classes=outputs.labels)
+
+
+@dataclass(frozen=True, eq=False)
+class FoldModels(FittedModel):
+    """The models of CV+, whose `estimator` is a list with one for each fold. Together they give the mean."""
+
+    @property
+    def members(self) -> list[FittedModel]:
+        return [FittedModel(estimator, self.task, self.classes) for estimator in self.estimator]
+
+    def outputs(self, X: TableLike, confidence: float, want: str | None) -> Outputs:
+        field = "prediction" if self.task == "regression" else "probabilities"
+        total: Any = sum(getattr(member.outputs(X, confidence, want), field) for member in self.members)
+        return replace(Outputs(classes=self.classes), **{field: total / len(self.estimator)})

@@ -1,0 +1,155 @@
+"""What a predictor is made of: a model, a score and a calibrator.
+
+The workflows read a predictor through its `Parts`, and make new predictors from parts. Parts never change.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Protocol, Self
+
+import numpy as np
+
+from bqcp.conformal.calibration import Calibration, Guarantee
+from bqcp.conformal.nested import Score
+from bqcp.conformal.outputs import Outputs, concatenate
+from bqcp.conformal.scores import resolve_score
+from bqcp.conformal.sets import Sets
+from bqcp.models.adapt import adapt
+from bqcp.predictors.fitted_model import FittedModel
+from bqcp.predictors.probe import Probe
+from bqcp.predictors.version1 import AttributeSums
+from bqcp.tables.containers import TableLike
+
+ScoreChoice = str | Score | Callable
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Rows to calibrate on or to predict, with the checked arguments that came with them."""
+
+    X: TableLike
+    y: Any = None
+    by: np.ndarray | str | None = None  # (n,) groups, or "class"
+    weights: np.ndarray | None = None
+    clusters: np.ndarray | None = None
+    folds: Any = None  # a number, or a scikit-learn splitter
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        return None if isinstance(self.by, str) else self.by
+
+    @property
+    def per_class(self) -> bool:
+        return isinstance(self.by, str)
+
+
+class Calibrator(Protocol):
+    """A way to turn a model and a score into sets, together with what it learned from labelled rows."""
+
+    name: ClassVar[str]  # as `conformalize` takes it, and as it is saved
+    supports: ClassVar[frozenset[str]]  # which of by, weights, clusters, assurance, loss and multilabel
+
+    @property
+    def calibration(self) -> Calibration | None:
+        """The thresholds on the score, if the sets are made from thresholds."""
+
+    @classmethod
+    def calibrate(cls, parts: "Parts", batch: Batch) -> "Parts":
+        """Calibrate on labelled rows, and return the result of `parts.calibrated`."""
+
+    def sets(self, parts: "Parts", batch: Batch) -> Sets:
+        """The sets of new rows."""
+
+    def to_state(self) -> dict[str, Any]:
+        """Plain values and arrays, for a saved folder."""
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Parts:
+    """A predictor's parts. Before calibration it has no `calibrator`, and its score is not yet resolved."""
+
+    template: Any  # the predictor's parameter `model`, which `fit` clones
+    model: FittedModel
+    guarantee: Guarantee
+    conformity_score: ScoreChoice  # as the user chose it
+    resolved_score: Score | None = None
+    calibrator: Calibrator | None = None
+    probe: Probe | AttributeSums | None = None  # recognises a user's model
+    notes: Mapping[str, Any] = field(default_factory=dict)  # plain values, saved for the command line
+
+    @property
+    def task(self) -> str:
+        return self.model.task
+
+    @property
+    def classes(self) -> np.ndarray | None:
+        return self.model.classes
+
+    @property
+    def is_precomputed(self) -> bool:
+        return isinstance(self.model.estimator, str)
+
+    @property
+    def has_users_model(self) -> bool:
+        return not self.is_precomputed and not adapt(self.model.members[0].estimator).is_builtin
+
+    @property
+    def calibration(self) -> Calibration | None:
+        return None if self.calibrator is None else self.calibrator.calibration
+
+    @property
+    def score(self) -> Score:
+        assert self.resolved_score is not None, "the score is resolved by calibration"
+        return self.resolved_score
+
+    @property
+    def score_name(self) -> str | None:
+        """The name of the score, if it is known before the model has been asked."""
+        choice = self._score_choice()
+        name = choice.name if isinstance(choice, Score) else choice
+        return name if isinstance(name, str) and name != "auto" else None
+
+    def resolve_score(self, outputs: Outputs) -> Score:
+        """The calibrated score, or else the one that the user's choice stands for, given these outputs."""
+        return self.resolved_score or resolve_score(self._score_choice(), outputs)
+
+    def outputs(self, X: TableLike) -> Outputs:
+        return self.model.outputs(X, self.guarantee.confidence, self.score_name)
+
+    def member_outputs(self, X: TableLike) -> Outputs:
+        """The outputs of each fold's model in turn, stacked; or of the one model."""
+        each = [
+            member.outputs(X, self.guarantee.confidence, self.score_name) for member in self.model.members
+        ]
+        return each[0] if len(each) == 1 else concatenate(each)
+
+    def calibrated(
+        self,
+        model: FittedModel,
+        score: Score,
+        calibrator: Calibrator,
+        X: TableLike,
+        outputs: Outputs | None = None,
+    ) -> Self:
+        """These parts after calibration on X. The model's `outputs` for X, if given, save a call."""
+        parts = replace(self, model=model, resolved_score=score, calibrator=calibrator, probe=None)
+        if not parts.has_users_model:
+            return parts
+        scores = None if calibrator.calibration is None else calibrator.calibration.scores
+        return replace(parts, probe=Probe.take(parts.member_outputs, X, outputs, scores))
+
+    def model_change(self) -> str | None:
+        """How the model differs from the one that was calibrated, if it does."""
+        if isinstance(self.probe, AttributeSums):
+            return self.probe.difference(self.model.estimator)
+        return self.probe and self.probe.difference(self.member_outputs)
+
+    def _score_choice(self) -> ScoreChoice:
+        if self.resolved_score is not None:
+            return self.resolved_score
+        if isinstance(self.conformity_score, str) and self.conformity_score == "auto":
+            return adapt(self.model.estimator).default_score or "auto"
+        return self.conformity_score
