@@ -8,7 +8,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import has_fit_parameter
 
-from bqcp.checks import check_option, take_rows
+from bqcp.checks import check_option
 from bqcp.conformal.outputs import Outputs
 from bqcp.models import conversions
 from bqcp.models.adapter import Adapter, FitSettings
@@ -18,7 +18,8 @@ from bqcp.models.estimators import classifier_outputs, estimator_task, predicts_
 from bqcp.models.label_encoding import LabelEncodedClassifier, needs_label_encoding
 from bqcp.models.parameters import default_arguments
 from bqcp.models.precomputed import precomputed_task, read_logits, read_predictions, read_probabilities
-from bqcp.models.protocols import Params, Predictive, Rows, UserModel, implements
+from bqcp.models.protocols import Params, Predictive, UserModel, implements
+from bqcp.tables.containers import TableLike, take_rows
 
 PRECOMPUTED = ("precomputed", "logits")
 
@@ -55,13 +56,13 @@ class PrecomputedAdapter(Adapter):
     def task(self) -> str | None:
         return "classification" if self.model == "logits" else None
 
-    def infer_task(self, X: Rows) -> str | None:
+    def infer_task(self, X: TableLike) -> str | None:
         return self.task or precomputed_task(X)
 
     def to_state(self) -> dict[str, Any] | None:
         return model_to_state(self.model)
 
-    def _outputs(self, X: Rows, task: str | None, score: str | None) -> Outputs:
+    def _outputs(self, X: TableLike, task: str | None, score: str | None) -> Outputs:
         if task != "regression":
             read = read_logits if self.model == "logits" else read_probabilities
             return read(X, multilabel=task == "multilabel")
@@ -80,10 +81,10 @@ class BuiltinNameAdapter(Adapter):
     def name(self) -> str:
         return self.model
 
-    def _outputs(self, X: Rows, task: str | None, score: str | None) -> Outputs:
+    def _outputs(self, X: TableLike, task: str | None, score: str | None) -> Outputs:
         raise NotFittedError(f"the built-in model {self.model!r} is not fitted: call fit first, or use tune")
 
-    def _fit(self, X: Rows, y: Rows, settings: FitSettings) -> UserModel:
+    def _fit(self, X: TableLike, y: TableLike, settings: FitSettings) -> UserModel:
         model = make_model(self.model, settings.task, settings.seed)
         if "confidence" in model.get_params():
             model.set_params(confidence=settings.confidence)
@@ -110,7 +111,7 @@ class PredictiveAdapter(Adapter):
     def is_frozen(self) -> bool:
         return isinstance(self.model, FrozenEstimator) or super().is_frozen
 
-    def infer_task(self, X: Rows) -> str | None:
+    def infer_task(self, X: TableLike) -> str | None:
         if self.task is not None or not self.is_frozen:
             return self.task
         outputs = self.model.predict_outputs(take_rows(X, slice(2)))
@@ -119,10 +120,10 @@ class PredictiveAdapter(Adapter):
     def to_state(self) -> dict[str, Any] | None:
         return model_to_state(self.model)
 
-    def _outputs(self, X: Rows, task: str | None, score: str | None) -> Outputs:
+    def _outputs(self, X: TableLike, task: str | None, score: str | None) -> Outputs:
         return self.model.predict_outputs(X)
 
-    def _fit(self, X: Rows, y: Rows, settings: FitSettings) -> UserModel:
+    def _fit(self, X: TableLike, y: TableLike, settings: FitSettings) -> UserModel:
         if not self.uses_clusters:
             return super()._fit(X, y, settings)
         model = self._seeded_clone(settings.seed)
@@ -146,14 +147,14 @@ class EstimatorAdapter(Adapter):
             return "normalized"
         return super().expected_score(task)
 
-    def _outputs(self, X: Rows, task: str | None, score: str | None) -> Outputs:
+    def _outputs(self, X: TableLike, task: str | None, score: str | None) -> Outputs:
         if (task or self.task) != "regression":
             return classifier_outputs(self.model, X, task == "multilabel")
         if self.task == "classification":
             raise TypeError(f"{self.name} is a classifier, but the task is regression")
         return regressor_outputs(self.model, X, score)
 
-    def _fit(self, X: Rows, y: Rows, settings: FitSettings) -> UserModel:
+    def _fit(self, X: TableLike, y: TableLike, settings: FitSettings) -> UserModel:
         if not hasattr(self.model, "fit"):
             raise _not_a_model(self.model)
         if settings.task == "classification" and needs_label_encoding(self.model, y):
@@ -183,11 +184,11 @@ class QuantilePairAdapter(Adapter):
     def expected_score(self, task: str) -> str:
         return "quantile"
 
-    def _outputs(self, X: Rows, task: str | None, score: str | None) -> Outputs:
+    def _outputs(self, X: TableLike, task: str | None, score: str | None) -> Outputs:
         lower, upper = (regressor_outputs(member, X, "absolute").prediction for member in self.model)
         return Outputs(lower=lower, upper=upper)
 
-    def _fit(self, X: Rows, y: Rows, settings: FitSettings) -> UserModel:
+    def _fit(self, X: TableLike, y: TableLike, settings: FitSettings) -> UserModel:
         return tuple(member.fit(X, y, settings.task, seed=settings.seed) for member in self._members)
 
 
@@ -197,7 +198,7 @@ class FactoryAdapter(Adapter):
     is_factory = True
     is_frozen = False
 
-    def infer_task(self, X: Rows) -> str | None:
+    def infer_task(self, X: TableLike) -> str | None:
         return adapt(self.with_params({})).task
 
     def expected_score(self, task: str) -> str:
@@ -221,10 +222,10 @@ class FactoryAdapter(Adapter):
             ) from None
         return self.model(**params)
 
-    def _outputs(self, X: Rows, task: str | None, score: str | None) -> Outputs:
+    def _outputs(self, X: TableLike, task: str | None, score: str | None) -> Outputs:
         raise _not_a_model(self.model)
 
-    def _fit(self, X: Rows, y: Rows, settings: FitSettings) -> UserModel:
+    def _fit(self, X: TableLike, y: TableLike, settings: FitSettings) -> UserModel:
         raise _not_a_model(self.model)
 
 

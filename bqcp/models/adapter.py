@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from bqcp.checks import count_rows
 from bqcp.conformal.outputs import Outputs
 from bqcp.models.conversions import complete_outputs
 from bqcp.models.parameters import check_param_names, clone_model, get_params, seed_model
@@ -18,11 +17,11 @@ from bqcp.models.protocols import (
     HasHeldOutOutputs,
     HasLikelihoods,
     Params,
-    Rows,
     Trainable,
     UserModel,
     implements,
 )
+from bqcp.tables.containers import TableLike, count_rows
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ class Adapter(ABC):
         """The task that the model declares, if any."""
         return None
 
-    def infer_task(self, X: Rows) -> str | None:
+    def infer_task(self, X: TableLike) -> str | None:
         """The task that the model declares, or else that its outputs show without a fit."""
         return self.task
 
@@ -123,8 +122,8 @@ class Adapter(ABC):
 
     def fit(
         self,
-        X: Rows,
-        y: Rows,
+        X: TableLike,
+        y: TableLike,
         task: str,
         *,
         seed: int,
@@ -138,21 +137,21 @@ class Adapter(ABC):
         return self._fit(X, y, FitSettings(task, seed, confidence, clusters, executor))
 
     def outputs(
-        self, X: Rows, task: str | None, *, confidence: float = 0.9, score: str | None = None
+        self, X: TableLike, task: str | None, *, confidence: float = 0.9, score: str | None = None
     ) -> Outputs:
         """What the fitted model says about the rows, in one pass, with all that the named score reads."""
         outputs = self._outputs(X, task, score)
         if task is not None and (outputs.probabilities is None) != (task == "regression"):
             raise TypeError(f"the model's outputs are not those of a {task} model")
-        if not isinstance(X, dict) and len(outputs) != count_rows(X):
+        if not (self.is_precomputed or isinstance(X, dict)) and len(outputs) != count_rows(X):
             raise ValueError(f"the model gave {len(outputs)} outputs for {count_rows(X)} rows")
         return complete_outputs(outputs, confidence=confidence, score=score)
 
     @abstractmethod
-    def _outputs(self, X: Rows, task: str | None, score: str | None) -> Outputs:
+    def _outputs(self, X: TableLike, task: str | None, score: str | None) -> Outputs:
         """The model's own outputs, which `outputs` then checks and completes."""
 
-    def _fit(self, X: Rows, y: Rows, settings: FitSettings) -> UserModel:
+    def _fit(self, X: TableLike, y: TableLike, settings: FitSettings) -> UserModel:
         model = self._seeded_clone(settings.seed)
         model.fit(X, y)
         return model

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from bqcp.conformal.blocks import row_blocks
 from bqcp.models.families import Family
-from bqcp.models.pyro_state import seeded
+from bqcp.models.torch_state import seeded
 
 _TAIL = np.array([3.0, 4.0, 5.0, 7.0])
-_SCORES = np.concatenate([-_TAIL[::-1], np.arange(-2.5, 3, 0.5), _TAIL])  # of a component's knots
+# A component's knots lie at the quantiles that these z-scores have under a standard normal.
+_KNOT_Z_SCORES = np.concatenate([-_TAIL[::-1], np.arange(-2.5, 3, 0.5), _TAIL])
+_LARGEST = 1e150  # Quantiles and spacings are kept where their squares neither overflow nor vanish.
 
 
 class DrawMixture:
@@ -48,12 +50,12 @@ class DrawMixture:
         return result
 
     def centre_and_scale(self) -> tuple[np.ndarray, np.ndarray]:
-        """(n,) each. As a mean and a standard deviation for normal components, and finite for any."""
+        """Each row's mean and standard deviation, estimated from quantiles to stay finite in heavy tails."""
         centre, scale = np.empty(len(self)), np.empty(len(self))
         for rows in row_blocks(len(self), 3 * self.weights.shape[1]):
-            middles, widths = self[rows]._middles_and_widths()
-            centre[rows] = (self.weights[rows] * middles).sum(axis=1)
-            squares = widths**2 + (middles - centre[rows, None]) ** 2
+            medians, scales = self[rows]._medians_and_scales()
+            centre[rows] = (self.weights[rows] * medians).sum(axis=1)
+            squares = scales**2 + (medians - centre[rows, None]) ** 2
             scale[rows] = np.sqrt((self.weights[rows] * squares).sum(axis=1))
         return centre, scale
 
@@ -76,29 +78,31 @@ class DrawMixture:
 
     def _knots(self) -> np.ndarray:
         """Points are rounded to lattices with power-of-two spacings, so that similar draws share them."""
-        middles, widths = self._middles_and_widths()
-        spacing = _power_of_two(np.maximum(widths / 2, 1e-13 * np.abs(middles)))
-        unlike = _distinct((np.round(middles / spacing) + 0.25) * spacing)
-        parameters = [np.take_along_axis(table, unlike, axis=1) for table in self.parameters]
-        points = np.sort(self._points(parameters, _SCORES), axis=2)
+        medians, scales = self._medians_and_scales()
+        spacing = _power_of_two(np.maximum(scales / 2, 1e-13 * np.abs(medians)))
+        distinct = _distinct((np.round(medians / spacing) + 0.25) * spacing)
+        parameters = [np.take_along_axis(table, distinct, axis=1) for table in self.parameters]
+        points = np.sort(self._quantiles(parameters, _KNOT_Z_SCORES), axis=2)
         gaps = np.pad(np.diff(points, axis=2), ((0, 0), (0, 0), (1, 1)), "edge")
         # Quantiles crowd at a bound. Only at zero, where skewed densities peak, are they kept that close.
-        least = np.minimum(np.take_along_axis(spacing, unlike, axis=1)[:, :, None], np.abs(points) / 4)
-        steps = _power_of_two(np.maximum(np.minimum(gaps[:, :, :-1], gaps[:, :, 1:]), least))
+        min_step = np.minimum(np.take_along_axis(spacing, distinct, axis=1)[:, :, None], np.abs(points) / 4)
+        steps = _power_of_two(np.maximum(np.minimum(gaps[:, :, :-1], gaps[:, :, 1:]), min_step))
         points = (np.round(points / steps) * steps).reshape(len(self), -1)
-        # A knot just past a bound of the support: a search from a heavy tail's span would overshoot it.
+        # Add a knot just past a bound of the support, which a search over a heavy tail would overshoot.
         ends = np.column_stack([points.min(axis=1), points.max(axis=1)])
         beyond = ends + 4 * spacing.max(axis=1, keepdims=True) * [-1, 1]
         points = np.hstack([points, np.where(self.log_prob(beyond) == -np.inf, beyond, ends)])
         return np.take_along_axis(points, _distinct(points), axis=1)
 
-    def _middles_and_widths(self) -> tuple[np.ndarray, np.ndarray]:
-        points = self._points(self.parameters, np.array([-1.0, 0.0, 1.0]))
+    def _medians_and_scales(self) -> tuple[np.ndarray, np.ndarray]:
+        points = self._quantiles(self.parameters, np.array([-1.0, 0.0, 1.0]))
         return points[:, :, 1], np.abs(points[:, :, 2] - points[:, :, 0]) / 2
 
-    def _points(self, parameters: Sequence[np.ndarray], scores: np.ndarray) -> np.ndarray:
-        points = self.family.points([_tensor(table[:, :, None]) for table in parameters], _tensor(scores))
-        return points.clamp(-1e150, 1e150).numpy()
+    def _quantiles(self, parameters: Sequence[np.ndarray], z_scores: np.ndarray) -> np.ndarray:
+        points = self.family.quantiles(
+            [_tensor(table[:, :, None]) for table in parameters], _tensor(z_scores)
+        )
+        return points.clamp(-_LARGEST, _LARGEST).numpy()
 
 
 def _tensor(values: np.ndarray) -> Tensor:
@@ -106,7 +110,7 @@ def _tensor(values: np.ndarray) -> Tensor:
 
 
 def _power_of_two(values: np.ndarray) -> np.ndarray:
-    return np.exp2(np.floor(np.log2(np.maximum(values, 1e-150))))
+    return np.exp2(np.floor(np.log2(np.maximum(values, 1 / _LARGEST))))
 
 
 def _distinct(table: np.ndarray) -> np.ndarray:

@@ -10,7 +10,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from bqcp.conformal.outputs import Outputs
 from bqcp.models.precomputed import finite_vector, read_logits, read_probabilities
-from bqcp.models.protocols import Rows, UserModel
+from bqcp.models.protocols import UserModel
+from bqcp.tables.containers import TableLike
 
 _USE_PRECOMPUTED = "or pass its outputs as X, with model='precomputed'"
 _SCORES_WITH_A_SCALE = ("normalized", "density", "quantile")
@@ -30,7 +31,7 @@ def predicts_std(model: UserModel) -> bool:
     return _takes_return_std(model)
 
 
-def regressor_outputs(model: UserModel, X: Rows, score: str | None) -> Outputs:
+def regressor_outputs(model: UserModel, X: TableLike, score: str | None) -> Outputs:
     """A prediction, and a scale where the estimator has one and the named score may use it."""
     if not hasattr(model, "predict"):
         name = type(model).__name__
@@ -50,7 +51,7 @@ def regressor_outputs(model: UserModel, X: Rows, score: str | None) -> Outputs:
     )
 
 
-def classifier_outputs(model: UserModel, X: Rows, multilabel: bool) -> Outputs:
+def classifier_outputs(model: UserModel, X: TableLike, multilabel: bool) -> Outputs:
     """Probabilities. A classifier without them, such as an SVM, gives the softmax of its margins."""
     if hasattr(model, "predict_proba"):
         table, read = model.predict_proba(X), read_probabilities
@@ -73,7 +74,7 @@ def classifier_outputs(model: UserModel, X: Rows, multilabel: bool) -> Outputs:
     return read(table, classes=getattr(model, "classes_", None))
 
 
-def _margins(model: UserModel, X: Rows, multilabel: bool) -> Rows:
+def _margins(model: UserModel, X: TableLike, multilabel: bool) -> TableLike:
     """`decision_function` with one column for each class. Margins that mean anything else are refused."""
     margins, source = model.decision_function(X), _source_of_margins(model)
     if _estimator_type(source) == "outlier_detector":
@@ -98,7 +99,9 @@ def _source_of_margins(model: UserModel) -> UserModel:
         return _source_of_margins(model.estimator)
     if isinstance(model, Pipeline):
         return _source_of_margins(model[-1])
-    for name in ("best_estimator_", "final_estimator_", "estimator_"):
+    # In an ensemble, `estimator_` is only the template of the members.
+    inner = "final_estimator_" if hasattr(model, "estimators_") else "estimator_"
+    for name in ("best_estimator_", inner):
         if hasattr(model, name):
             return _source_of_margins(getattr(model, name))
     return model
@@ -115,7 +118,7 @@ def _estimator_type(model: UserModel) -> str:
         return ""
 
 
-def _last_step(model: UserModel, X: Rows) -> tuple[UserModel, Rows]:
+def _last_step(model: UserModel, X: TableLike) -> tuple[UserModel, TableLike]:
     """The estimator inside any frozen wrappers, pipelines and searches, with the rows as it gets them."""
     if isinstance(model, FrozenEstimator):
         return _last_step(model.estimator, X)
@@ -136,7 +139,7 @@ def _is_bagged(model: UserModel) -> bool:
     return isinstance(model, BaggingRegressor | ExtraTreesRegressor | RandomForestRegressor)
 
 
-def _mean_and_std_of_members(model: UserModel, X: Rows) -> tuple[np.ndarray, np.ndarray]:
+def _mean_and_std_of_members(model: UserModel, X: TableLike) -> tuple[np.ndarray, np.ndarray]:
     """Welford's algorithm over an ensemble's members, so that memory does not grow with their number."""
     check_is_fitted(model)
     columns = getattr(model, "estimators_features_", None)

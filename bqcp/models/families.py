@@ -1,21 +1,33 @@
-"""Take a torch distribution apart into a recipe and plain tensors, so that it can outlive a model's pass."""
+"""Take a torch distribution apart into a family and plain tensors, which can outlive a model's pass."""
 
+import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
 
 import pyro.distributions as dist
 import torch
 from pyro.distributions.torch_distribution import ExpandedDistribution
 from torch import Tensor
 from torch import distributions as td
-from torch.distributions.transforms import _InverseTransform
 
-_ARGUMENTS = {td.AffineTransform: ("loc", "scale"), td.PowerTransform: ("exponent",)}
-_PLAIN = (td.ExpTransform, td.SigmoidTransform, td.SoftplusTransform, td.TanhTransform)
+_TRANSFORM_ARGUMENTS = {td.AffineTransform: ("loc", "scale"), td.PowerTransform: ("exponent",)}
+_PLAIN_TRANSFORMS = (td.ExpTransform, td.SigmoidTransform, td.SoftplusTransform, td.TanhTransform)
+_INVERSE = type(td.ExpTransform().inv)  # The class that torch wraps around any inverted transform.
+
+# A rebuilt likelihood is compared with the original near these quantiles. The slack allows for float32,
+# and lower log probabilities are not compared because torch clips them.
+_COMPARED_Z_SCORES = (-1.5, -0.4, 0.3, 1.5)
+_LOG_DENSITY_SLACK, _LOWEST_COMPARED = 0.01, -15.0
+_REBUILDING = (
+    "its class must take validate_args, keep each other argument of its constructor in an attribute of the "
+    "same name, and have icdf, or loc and scale, or a mean and a variance"
+)
+
+Option = str | bool | int | float  # A constructor argument that is the same for every row and draw.
 
 
-class Refusal(ValueError):
+class UnsupportedModel(ValueError):
     """A fault in the model or the draws, whose message needs no further context."""
 
 
@@ -23,9 +35,10 @@ class Refusal(ValueError):
 class Family:
     """A base distribution pushed through transforms. Its parameters are the base's, then each transform's."""
 
-    base: Any  # a class
-    names: tuple[str, ...]
-    steps: tuple[tuple[type, bool], ...] = ()  # each transform's class, and whether it is inverted
+    base: type[td.Distribution]
+    names: tuple[str, ...]  # The base's tensor parameters.
+    steps: tuple[tuple[type, bool], ...] = ()  # Each transform's class, and whether it is inverted.
+    options: tuple[tuple[str, Option], ...] = ()  # The base's other arguments, such as Stable's coords.
 
     @property
     def is_normal(self) -> bool:
@@ -36,20 +49,21 @@ class Family:
     def log_prob(self, parameters: Sequence[Tensor], y: Tensor) -> Tensor:
         """Log densities in the broadcast shape; -inf outside the support."""
         base, transforms = self._build(parameters)
-        inside, stretch = torch.tensor(True), 0.0
+        inside, log_jacobian = torch.tensor(True), 0.0
         for transform in reversed(transforms):
             inside = inside & transform.codomain.check(y)
             x = transform.inv(y)
-            y, stretch = x, stretch + transform.log_abs_det_jacobian(x, y)
-        logs = base.log_prob(y) - stretch
+            y, log_jacobian = x, log_jacobian + transform.log_abs_det_jacobian(x, y)
+        logs = base.log_prob(y) - log_jacobian
         return logs.masked_fill_(~(inside & base.support.check(y)) | logs.isnan(), -torch.inf)
 
     def sample(self, parameters: Sequence[Tensor]) -> Tensor:
+        """One value for each set of parameters, from torch's global generator."""
         base, transforms = self._build(parameters)
         return td.ComposeTransform(transforms)(base.sample())
 
-    def points(self, parameters: Sequence[Tensor], z: Tensor) -> Tensor:
-        """About where the distribution has the mass that a standard normal has at z; monotone in z."""
+    def quantiles(self, parameters: Sequence[Tensor], z: Tensor) -> Tensor:
+        """Quantiles at the levels of standard normal z-scores. They are approximate without an `icdf`."""
         base, transforms = self._build(parameters)
         try:
             points = base.icdf(torch.special.ndtr(z))
@@ -57,43 +71,108 @@ class Family:
             points = _rough_quantiles(base, z)
         return td.ComposeTransform(transforms)(points)
 
-    def _build(self, parameters: Sequence[Tensor]) -> tuple[Any, list[Any]]:
+    def _build(self, parameters: Sequence[Tensor]) -> tuple[td.Distribution, list[td.Transform]]:
         values = iter(parameters)
-        base = self.base(**{name: next(values) for name in self.names}, validate_args=False)
-        transforms = [kind(*(next(values) for _ in _ARGUMENTS.get(kind, ()))) for kind, _ in self.steps]
+        arguments = {name: next(values) for name in self.names} | dict(self.options)
+        base = self.base(**arguments, validate_args=False)
+        transforms = [
+            kind(*(next(values) for _ in _TRANSFORM_ARGUMENTS.get(kind, ()))) for kind, _ in self.steps
+        ]
         return base, [
             t.inv if inverted else t for t, (_, inverted) in zip(transforms, self.steps, strict=True)
         ]
 
 
-def unwrap(distribution: Any) -> Any:
+def unwrap(distribution: td.Distribution) -> td.Distribution:
     """The distribution beneath `to_event`, `mask` and `expand`."""
     while isinstance(distribution, td.Independent | dist.MaskedDistribution | ExpandedDistribution):
         distribution = distribution.base_dist
     return distribution
 
 
-def take_apart(distribution: Any, rows: int) -> tuple[Family | None, list[Tensor]]:
-    """For classes, None and one (rows, K) table of logits. Otherwise (rows, C) weights, then parameters."""
+def decompose(distribution: td.Distribution, rows: int) -> tuple[Family | None, list[Tensor]]:
+    """The family and tables of a likelihood over some rows.
+
+    Classes give None and one (rows, K) table of logits. A continuous likelihood with C mixture components
+    gives its family, then (rows, C) tables of the components' weights and of each parameter.
+    """
     shape = distribution.batch_shape + distribution.event_shape
     if [size for size in shape if size != 1] not in ([], [rows]):
-        raise Refusal(
+        raise UnsupportedModel(
             f"the observed site has shape {tuple(shape)} for {rows} rows, but needs one number a row; a mean "
             "of shape (rows, 1) inside a plate over rows needs .squeeze(-1) or .to_event(1)"
         )
     inner = unwrap(distribution)
-    if isinstance(inner, td.Bernoulli):
-        logits = inner.logits.reshape(-1, 1)
-        return None, [torch.cat([torch.zeros_like(logits), logits], dim=1).expand(rows, 2)]
-    if isinstance(inner, td.Categorical):
-        return None, [inner.logits.reshape(-1, inner.logits.shape[-1]).expand(rows, -1)]
+    if isinstance(inner, td.Bernoulli | td.Categorical):
+        logits = _class_logits(inner)
+        return None, [logits.reshape(-1, logits.shape[-1]).expand(rows, -1)]
     if inner.support.is_discrete:
-        raise Refusal(
+        raise UnsupportedModel(
             f"the observed site is a {type(inner).__name__}, but must be continuous, Bernoulli or "
             "Categorical; for counts up to K, observe Categorical(logits=counts.log_prob(k)) over k = 0 … K"
         )
+    family, tables = _decompose_continuous(inner)
+    return family, [table.expand(rows, tables[0].shape[1]) for table in tables]
 
-    weights, steps, extras = torch.ones(1, 1), [], []  # type: Tensor, list[tuple[type, bool]], list[Tensor]
+
+def check_same_density(
+    distribution: td.Distribution, family: Family | None, tables: list[Tensor], dtype: torch.dtype
+) -> None:
+    """Refuse a likelihood unless what `decompose` gave has its density, at a few targets for each row."""
+    original = unwrap(distribution)
+    name = type(original).__name__
+    try:
+        pairs = list(_rebuilt_log_probs(family, tables, dtype))
+    except (TypeError, NotImplementedError) as error:
+        raise UnsupportedModel(f"a {name} likelihood is not supported: {_REBUILDING} ({error!r})") from error
+    shape = original.batch_shape
+    for y, rebuilt in pairs:
+        try:
+            expected = original.log_prob(y[: shape.numel()].reshape(shape)).reshape(-1)
+        except ValueError:  # Rounding put a target on the very edge of the support.
+            continue
+        rebuilt = rebuilt[: len(expected)]
+        comparable = rebuilt.isfinite() & (expected > _LOWEST_COMPARED)
+        if (comparable & ((rebuilt - expected).abs() > _LOG_DENSITY_SLACK)).any():
+            raise UnsupportedModel(
+                f"a {name} likelihood is not supported, as its density changes when it is rebuilt: "
+                + _REBUILDING
+            )
+
+
+def _rebuilt_log_probs(
+    family: Family | None, tables: list[Tensor], dtype: torch.dtype
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """A few (rows,) targets, each with its (rows,) log densities."""
+    if family is None:
+        logs = tables[0].log_softmax(dim=1)
+        for label in (0, logs.shape[1] - 1):
+            yield logs.new_full((len(logs),), label), logs[:, label]
+        return
+    weights, *parameters = tables
+    for z in _COMPARED_Z_SCORES:
+        y = family.quantiles(parameters, weights.new_tensor(z))[:, :1].to(dtype)
+        yield y[:, 0], (family.log_prob(parameters, y) + weights.log()).logsumexp(dim=1)
+
+
+def _class_logits(distribution: td.Bernoulli | td.Categorical) -> Tensor:
+    """Logits along the last dimension. torch's own would raise every probability to the machine epsilon."""
+    is_binary = isinstance(distribution, td.Bernoulli)
+    if "logits" in vars(distribution):
+        logits = distribution.logits
+        return torch.stack([torch.zeros_like(logits), logits], dim=-1) if is_binary else logits
+    probs = distribution.probs
+    if is_binary:
+        # A probability that was rounded to 1 says only that the other is below the epsilon.
+        probs = torch.stack([(1 - probs).clamp(min=torch.finfo(probs.dtype).eps), probs], dim=-1)
+    return probs.clamp(min=torch.finfo(probs.dtype).tiny).log()
+
+
+def _decompose_continuous(inner: td.Distribution) -> tuple[Family, list[Tensor]]:
+    """Peel off transforms and at most one mixture, from the outside in, down to a base distribution."""
+    weights = torch.ones(1, 1)
+    steps: list[tuple[type, bool]] = []
+    transform_tables: list[Tensor] = []
     while True:
         if isinstance(inner, td.MixtureSameFamily) and weights.shape[1] == 1:
             probabilities = inner.mixture_distribution.probs
@@ -102,42 +181,69 @@ def take_apart(distribution: Any, rows: int) -> tuple[Family | None, list[Tensor
         elif type(inner).log_prob is td.TransformedDistribution.log_prob:
             for transform, inverted in reversed(list(_flatten(inner.transforms))):
                 steps.insert(0, (type(transform), inverted))
-                names = _ARGUMENTS.get(type(transform), ())
-                extras[:0] = [_table(getattr(transform, name), inner, weights) for name in names]
+                arguments = _TRANSFORM_ARGUMENTS.get(type(transform), ())
+                transform_tables[:0] = [_table(getattr(transform, key), inner, weights) for key in arguments]
             inner = unwrap(inner.base_dist)
         else:
             break
-    names = tuple(name for name in inner.arg_constraints if name != "probs")
-    if not names or inner.event_shape:
-        raise Refusal(
-            f"a {type(inner).__name__} likelihood is not supported: it must treat each row on its own, "
-            "and be built from the parameters in its arg_constraints"
+    names, options = _constructor_arguments(inner)
+    tables = [_table(getattr(inner, name), inner, weights) for name in names]
+    return Family(type(inner), names, tuple(steps), options), [weights, *tables, *transform_tables]
+
+
+def _constructor_arguments(base: td.Distribution) -> tuple[tuple[str, ...], tuple[tuple[str, Option], ...]]:
+    """The names of a distribution's tensor parameters, and the plain options that it was built with."""
+    name = type(base).__name__
+    if isinstance(base, dist.ZeroInflatedDistribution | dist.Delta):
+        raise UnsupportedModel(
+            f"a {name} likelihood puts mass on a single value, so it has no density; write the spike as a "
+            "narrow component of a MixtureSameFamily"
         )
-    tables = [weights, *(_table(getattr(inner, name), inner, weights) for name in names), *extras]
-    return Family(type(inner), names, tuple(steps)), [t.expand(rows, weights.shape[1]) for t in tables]
+    names = list(base.arg_constraints)
+    if "probs" in names and "logits" in names:
+        names.remove("probs")
+    if not names or base.event_shape:
+        raise UnsupportedModel(
+            f"a {name} likelihood is not supported: it must treat each row on its own, and {_REBUILDING}"
+        )
+    options = []
+    for key in _argument_names(type(base)):
+        if key in base.arg_constraints or key == "validate_args":
+            continue
+        value = getattr(base, key, None)
+        if isinstance(value, Tensor):
+            names.append(key)
+        elif isinstance(value, Option):
+            options.append((key, value))
+    return tuple(names), tuple(options)
 
 
-def _table(value: Tensor | float, owner: Any, weights: Tensor) -> Tensor:
+@cache
+def _argument_names(kind: type[td.Distribution]) -> tuple[str, ...]:
+    return tuple(inspect.signature(kind.__init__).parameters)[1:]
+
+
+def _table(value: Tensor | float, owner: td.Distribution, weights: Tensor) -> Tensor:
     tensor = value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64)
     return tensor.expand(owner.batch_shape + owner.event_shape).reshape(-1, weights.shape[1])
 
 
-def _flatten(transforms: Sequence[Any]) -> Iterator[tuple[Any, bool]]:
+def _flatten(transforms: Sequence[td.Transform]) -> Iterator[tuple[td.Transform, bool]]:
     for transform in transforms:
         if isinstance(transform, td.ComposeTransform):
             yield from _flatten(transform.parts)
             continue
-        inverted = isinstance(transform, _InverseTransform)
+        inverted = type(transform) is _INVERSE
         forward = transform.inv if inverted else transform
         if type(forward) is dist.transforms.SoftplusTransform:
             forward = td.SoftplusTransform()
-        if type(forward) not in (*_ARGUMENTS, *_PLAIN):
-            known = ", ".join(kind.__name__ for kind in (*_ARGUMENTS, *_PLAIN))
-            raise Refusal(f"the likelihood uses a {type(forward).__name__}; supported are {known}")
+        if type(forward) not in (*_TRANSFORM_ARGUMENTS, *_PLAIN_TRANSFORMS):
+            known = ", ".join(kind.__name__ for kind in (*_TRANSFORM_ARGUMENTS, *_PLAIN_TRANSFORMS))
+            raise UnsupportedModel(f"the likelihood uses a {type(forward).__name__}; supported are {known}")
         yield forward, inverted
 
 
-def _rough_quantiles(base: Any, z: Tensor) -> Tensor:
+def _rough_quantiles(base: td.Distribution, z: Tensor) -> Tensor:
     """From the location and scale, or else from the moments carried to an unbounded coordinate."""
     if base.support is td.constraints.real and {"loc", "scale"} <= set(base.arg_constraints):
         return base.loc + base.scale * z

@@ -9,7 +9,8 @@ from sklearn.feature_selection import RFE
 from sklearn.pipeline import Pipeline
 
 from bqcp.checks import to_numpy
-from bqcp.models.protocols import Rows, UserModel
+from bqcp.models.protocols import UserModel
+from bqcp.tables.containers import TableLike
 
 
 class LabelEncodedClassifier(ClassifierMixin, BaseEstimator):
@@ -18,21 +19,21 @@ class LabelEncodedClassifier(ClassifierMixin, BaseEstimator):
     def __init__(self, estimator: UserModel) -> None:
         self.estimator = estimator
 
-    def fit(self, X: Rows, y: Rows) -> Self:
+    def fit(self, X: TableLike, y: TableLike) -> Self:
         self.classes_, codes = np.unique(to_numpy(y).ravel(), return_inverse=True)
         self.estimator.fit(X, codes)
         return self
 
-    def predict_proba(self, X: Rows) -> np.ndarray:
+    def predict_proba(self, X: TableLike) -> np.ndarray:
         probabilities = self.estimator.predict_proba(X)
         # XGBoost gives two columns even if it saw one class.
         return np.ones((len(probabilities), 1)) if len(self.classes_) == 1 else probabilities
 
-    def predict(self, X: Rows) -> np.ndarray:
+    def predict(self, X: TableLike) -> np.ndarray:
         return self.classes_[self.predict_proba(X).argmax(axis=1)]
 
 
-def needs_label_encoding(model: UserModel, y: Rows) -> bool:
+def needs_label_encoding(model: UserModel, y: TableLike) -> bool:
     """Whether these labels would reach an XGBoost classifier that refuses them."""
     if isinstance(model, Pipeline):
         return needs_label_encoding(model[-1], y)

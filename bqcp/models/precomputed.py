@@ -1,21 +1,24 @@
 """Check outputs that a user computed elsewhere: predictions, probabilities or logits."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy import special
 
 from bqcp.checks import name_rows, to_numpy
 from bqcp.conformal.outputs import Outputs
 from bqcp.limits import check_limit
+from bqcp.tables.containers import TableLike, as_frame, column_names
 
 _FIELDS = ("prediction", "scale", "lower", "upper")
 _LAYOUTS = "a vector of predictions, or a frame with columns named prediction, scale or lower, upper"
-_BLOCK = 2**16  # cells checked at a time, so that the second look at them finds them in the cache
+_BLOCK = 2**16  # Cells checked at a time, so that the second pass over them finds them in the CPU's cache.
+# A row of probabilities may miss 1 by what rounding explains: two decimals over a few classes, or four
+# decimals over many.
+_SUM_SLACK, _SUM_SLACK_PER_CLASS, _MAX_SUM_SLACK = 0.011, 5e-5, 0.1
 
 
-def as_floats(values: Any, what: str) -> np.ndarray:
+def as_floats(values: TableLike, what: str) -> np.ndarray:
     """An array of float32 or float64, not copied if it is one already."""
     if str(getattr(values, "dtype", "")) == "torch.bfloat16":
         values = values.float()
@@ -35,8 +38,8 @@ def as_floats(values: Any, what: str) -> np.ndarray:
     return numbers.reshape(array.shape)
 
 
-def finite_vector(values: Any, what: str) -> np.ndarray:
-    """(n,) or (n, 1) -> (n,) float64."""
+def finite_vector(values: TableLike, what: str) -> np.ndarray:
+    """An (n,) or (n, 1) array of finite numbers as a vector of float64."""
     array = as_floats(values, what)
     if array.ndim == 0 or array.shape[1:] not in ((), (1,)):
         raise ValueError(f"{what} must be one number a row, got shape {array.shape}")
@@ -47,8 +50,10 @@ def finite_vector(values: Any, what: str) -> np.ndarray:
     return vector
 
 
-def read_predictions(X: Any) -> Outputs:
+def read_predictions(X: TableLike) -> Outputs:
     """Regression outputs from a vector or from named columns. Other columns are ignored."""
+    if not isinstance(X, dict) and column_names(X) is not None:
+        X = as_frame(X)
     names = [name for name in _FIELDS if name in X] if isinstance(X, pd.DataFrame | dict) else []
     if not names:
         if np.shape(X)[1:] not in ((), (1,)) or isinstance(X, dict):
@@ -57,16 +62,16 @@ def read_predictions(X: Any) -> Outputs:
         return Outputs(prediction=finite_vector(X, "the prediction"))
     if ("lower" in names) != ("upper" in names) or names == ["scale"]:
         raise ValueError(f"precomputed regression outputs must be {_LAYOUTS}; got only {names}")
-    fields: dict[str, Any] = {name: finite_vector(X[name], f"column {name!r}") for name in names}
+    fields: dict = {name: finite_vector(X[name], f"column {name!r}") for name in names}
     if len({len(values) for values in fields.values()}) > 1:
         raise ValueError(f"the columns {names} differ in length")
     return Outputs(**fields)
 
 
-def precomputed_task(X: Any) -> str | None:
+def precomputed_task(X: TableLike) -> str | None:
     """The task that the layout of precomputed outputs implies, if any."""
-    names = X if isinstance(X, dict) else getattr(X, "columns", ())
-    if {"prediction", "lower"} & set(names) or (not isinstance(X, dict) and np.shape(X)[1:] in ((), (1,))):
+    names = column_names(X) or []
+    if {"prediction", "lower"} & set(names) or (len(names) < 2 and np.shape(X)[1:] in ((), (1,))):
         return "regression"
     try:
         read_probabilities(X)
@@ -75,9 +80,9 @@ def precomputed_task(X: Any) -> str | None:
     return "classification"
 
 
-def _class_table(X: Any, what: str, classes: Any) -> tuple[np.ndarray, np.ndarray]:
-    if isinstance(X, dict):
-        X = pd.DataFrame(X)
+def _class_table(X: TableLike, what: str, classes: ArrayLike | None) -> tuple[np.ndarray, np.ndarray]:
+    if column_names(X) is not None:
+        X = as_frame(X)
     table = as_floats(X, what)
     if table.ndim != 2 or table.shape[1] == 0:
         hint = "; for two classes pass both columns" * (table.ndim == 1)
@@ -94,7 +99,9 @@ def _class_table(X: Any, what: str, classes: Any) -> tuple[np.ndarray, np.ndarra
     return table, classes
 
 
-def read_probabilities(X: Any, *, multilabel: bool = False, classes: Any = None) -> Outputs:
+def read_probabilities(
+    X: TableLike, *, multilabel: bool = False, classes: ArrayLike | None = None
+) -> Outputs:
     """Class outputs from an (n, K) table, checked in one pass and neither copied nor rescaled."""
     table, classes = _class_table(X, "probabilities", classes)
     hint = "; if these are logits, use model='logits'"
@@ -105,8 +112,7 @@ def read_probabilities(X: Any, *, multilabel: bool = False, classes: Any = None)
     lowest, sums = _lowest_and_sums(table)
     if not lowest >= 0 or not np.isfinite(sums).all():
         _refuse_range(table, hint)
-    # Room for two decimals over a few classes, and for four over many.
-    wrong = np.abs(sums - 1) > min(0.011 + 5e-5 * table.shape[1], 0.1)
+    wrong = np.abs(sums - 1) > min(_SUM_SLACK + _SUM_SLACK_PER_CLASS * table.shape[1], _MAX_SUM_SLACK)
     if wrong.any():
         raise ValueError(
             f"probabilities must sum to 1, but sum to {sums[wrong][0]:.4g} in {name_rows(wrong)}{hint}"
@@ -123,7 +129,7 @@ def _lowest_and_sums(table: np.ndarray) -> tuple[float, np.ndarray]:
         for top in range(0, n, height):
             for left in range(0, width, step):
                 block = table[top : top + height, left : left + step]
-                lowest = min(lowest, block.min())  # first, since it streams from memory faster
+                lowest = min(lowest, block.min())  # This goes first, as it streams from memory faster.
                 sums[top : top + height] += block @ ones[: block.shape[1]]
     return lowest, sums
 
@@ -135,7 +141,7 @@ def _refuse_range(table: np.ndarray, hint: str) -> None:
     raise ValueError(f"probabilities must lie between 0 and 1, but do not in {name_rows(outside)}{hint}")
 
 
-def read_logits(X: Any, *, multilabel: bool = False, classes: Any = None) -> Outputs:
+def read_logits(X: TableLike, *, multilabel: bool = False, classes: ArrayLike | None = None) -> Outputs:
     """Class outputs from (n, K) logits, in float64. A logit of -inf is a probability of 0."""
     table, classes = _class_table(X, "logits", classes)
     top = table.max(axis=1)

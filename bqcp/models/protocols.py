@@ -9,12 +9,12 @@ import numpy as np
 
 from bqcp.conformal.outputs import Outputs
 from bqcp.models.likelihoods import Likelihoods
+from bqcp.tables.containers import TableLike
 
 if TYPE_CHECKING:
     from bqcp.quadrature.measures import Measure
 
-# Rows reach a user's model in the container that they came in, which may be anything that the model reads.
-Rows: TypeAlias = Any
+Rows = TableLike  # TRANSITIONAL
 # A user's object, before `adapt` has found out which kind of model it is.
 UserModel: TypeAlias = Any
 Params: TypeAlias = dict[str, Any]
@@ -23,14 +23,14 @@ Params: TypeAlias = dict[str, Any]
 class Predictive(Protocol):
     """A model that gives its own `Outputs`. It may also declare `task` and `default_score` attributes."""
 
-    def predict_outputs(self, X: Rows) -> Outputs:
+    def predict_outputs(self, X: TableLike) -> Outputs:
         """The outputs for each row, which must not depend on the other rows of X."""
 
 
 class Trainable(Protocol):
     """A model that `fit` and `tune` clone and train. A model without this protocol is used as it is."""
 
-    def fit(self, X: Rows, y: Rows) -> object:
+    def fit(self, X: TableLike, y: TableLike) -> object:
         """Train the model in place."""
 
 
@@ -40,14 +40,14 @@ class Bayesian(Protocol):
     def theta_measure(self) -> "Measure":
         """The posterior over θ."""
 
-    def outputs_at(self, theta: np.ndarray, X: Rows) -> Outputs:
+    def outputs_at(self, theta: np.ndarray, X: TableLike) -> Outputs:
         """The distribution p(y | x, θ) of each row, at one θ of that measure."""
 
 
 class HasLikelihoods(Protocol):
     """A model with posterior draws, which full conformal Bayes (`method="full"`) reweights."""
 
-    def likelihoods(self, X: Rows) -> Likelihoods:
+    def likelihoods(self, X: TableLike) -> Likelihoods:
         """The likelihood of each row under every draw."""
 
 

@@ -144,3 +144,76 @@ def test_a_likelihood_that_ties_rows_together_is_refused():
 
     with pytest.raises(ValueError, match=r"^a MultivariateNormal .* each row on its own"):
         bqcp.PyroPosterior(model, {"a": A}).predict_outputs(X)
+
+
+class Tempered(dist.Laplace):
+    """It has a tensor argument and a plain one, and lists neither in arg_constraints."""
+
+    def __init__(self, loc, scale, shift=0.0, wide=False, validate_args=None):
+        super().__init__(loc, scale, validate_args)
+        self.shift, self.wide = shift, wide
+
+    def log_prob(self, value):
+        return dist.Laplace(self.loc + self.shift, self.scale * (1 + self.wide)).log_prob(value)
+
+
+class Secretive(Tempered):
+    def __init__(self, loc, scale, offset=0.0, validate_args=None):
+        super().__init__(loc, scale, offset, validate_args=validate_args)
+
+
+class NoisyLabels(dist.Bernoulli):
+    def log_prob(self, value):
+        return (0.8 * super().log_prob(value).exp() + 0.1).log()
+
+
+def unplated(likelihood):
+    def model(X, y=None):
+        pyro.sample("obs", likelihood(pyro.sample("a", dist.LogNormal(0.0, 1.0)) * X[:, 0]), obs=y)
+
+    return bqcp.PyroPosterior(model, {"a": A[:1]})
+
+
+@pytest.mark.parametrize(
+    "likelihood",
+    [
+        lambda m: dist.Stable(1.5 + 0 * m, 0.8, 1.0, m, coords="S"),
+        lambda m: dist.Stable(1.5 + 0 * m, 0.8, 1.0, m),
+        lambda m: Tempered(m, 1.0, shift=m / 2, wide=True),
+        lambda m: dist.AsymmetricLaplace(m, 1.0, 0.5),
+        lambda m: dist.SoftLaplace(m, 1.0),
+        lambda m: dist.SkewLogistic(m, 1.0, 2.0),
+        lambda m: dist.InverseGamma(m + 2, 1.0),
+        lambda m: dist.Chi2(m + 2),
+        lambda m: dist.Kumaraswamy(m + 1, 2.0),
+        lambda m: dist.Uniform(-m, m + 1),
+    ],
+)
+def test_a_rebuilt_likelihood_has_the_density_that_pyro_gives_it(likelihood):
+    y = np.array([[0.1, 0.45, 0.9]])
+    expected = likelihood(torch.tensor(A[0] * X)).log_prob(torch.tensor(y))
+    np.testing.assert_allclose(unplated(likelihood).predict_outputs(X).density.log_prob(y), expected, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "message"),
+    [
+        (lambda m: dist.ZeroInflatedDistribution(dist.LogNormal(m, 1.0), gate=m / 9), "single value"),
+        (lambda m: dist.ZeroInflatedPoisson(m, gate=m / 9), "counts"),
+        (dist.Delta, "single value"),
+        (lambda m: dist.RelaxedBernoulli(m, logits=m), "icdf"),
+        (lambda m: Secretive(m, 1.0, offset=2.0), "density changes"),
+        (lambda m: NoisyLabels(logits=m), "density changes"),
+    ],
+)
+def test_a_likelihood_that_cannot_be_rebuilt_is_refused(likelihood, message):
+    with pytest.raises(ValueError, match=message):
+        unplated(likelihood).predict_outputs(X)
+
+
+@pytest.mark.parametrize(
+    "likelihood", [dist.Bernoulli, lambda p: dist.Categorical(torch.stack([1 - p, p], dim=-1))]
+)
+def test_tiny_class_probabilities_are_not_clipped(likelihood):
+    outputs = bqcp.PyroPosterior(Model(lambda m: likelihood(m * 1e-30)), {"a": A}).predict_outputs(X)
+    np.testing.assert_allclose(outputs.probabilities[:, 1], A.mean() * X[:, 0] * 1e-30)

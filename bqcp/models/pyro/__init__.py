@@ -1,0 +1,1 @@
+"""A user's Pyro model and its posterior, run on new rows."""

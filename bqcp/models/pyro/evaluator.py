@@ -1,0 +1,127 @@
+"""Run a user's Pyro model under many posterior draws, a block of rows at a time."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from pyro.poutine.runtime import Message
+from torch import Tensor
+
+from bqcp.checks import name_rows
+from bqcp.models.families import UnsupportedModel, decompose
+from bqcp.models.pyro.handlers import NeedsRowCount, PredictionHandler, prior_quantile
+from bqcp.models.pyro.probe import PROBE_ROWS, Draws, probe_model, run_on_rows
+from bqcp.models.pyro.snapshot import Snapshot
+
+_MAPPED_CELLS = 2**17  # Draws times rows in one mapped pass. A hidden layer multiplies this by its width.
+_LOOPED_ROWS = 8_192  # Rows in one pass of a model that runs once for each draw.
+_ROWS_TRIED_ALONE = 3  # Rows that the check of independence also runs without the others.
+_ROUNDING = 1e-3  # The relative change in a row's likelihood parameters that float32 arithmetic may explain.
+_INDEX = ""  # A key beside the latents that numbers the draws, since a model may have no latents at all.
+
+
+class ModelEvaluator:
+    """Finds the parameters of a model's likelihood for each row and draw.
+
+    Attributes:
+        structure: what a trial pass on the first X showed of the model.
+    """
+
+    def __init__(
+        self, model: Callable, site: str, snapshot: Snapshot, draws: Draws, X: Tensor, seed: int
+    ) -> None:
+        self._model, self._site, self._snapshot, self._seed = model, site, snapshot, seed
+        self._fixed_rows: int | None = None  # The block size that a subsampling plate insists on.
+        self._is_mappable = True
+        self._rows_checked = 0
+        with snapshot.restored(seed):
+            self.structure = probe_model(model, site, draws, X)
+
+    def blocks(self, draws: Draws, count: int, X: Tensor) -> Iterator[list[np.ndarray]]:
+        """For each block of rows, the finite tables that `decompose` gives, each (rows, draws, C)."""
+        inputs = draws | self._quantile_levels(count, X) | {_INDEX: torch.arange(count)}
+        if self._rows_checked < min(len(X), PROBE_ROWS):
+            first = {name: values[0] for name, values in inputs.items()}
+            run_on_rows(lambda rows: self._check_independence(first, rows), X, PROBE_ROWS, "model")
+            self._rows_checked = len(X)
+        start = 0
+        while start < len(X):
+            size = self._fixed_rows or (max(_MAPPED_CELLS // count, 1) if self._is_mappable else _LOOPED_ROWS)
+            block = X[start : start + size]
+            padded = torch.cat([block, block[[-1] * (size - len(block))]]) if self._fixed_rows else block
+            try:
+                with self._snapshot.restored(self._seed):
+                    tables = self._all_draws(inputs, padded)
+            except NeedsRowCount as needed:
+                if self._fixed_rows:
+                    raise UnsupportedModel(
+                        "the model subsamples a plate other than that of its rows"
+                    ) from None
+                self._fixed_rows = needed.count
+                continue
+            arrays = [table[:, : len(block)].transpose(0, 1).cpu().numpy() for table in tables]
+            self._check_finite(arrays, start)
+            yield arrays
+            start += len(block)
+
+    def _all_draws(self, inputs: Draws, X: Tensor) -> list[Tensor]:
+        if self._is_mappable:
+            try:
+                return torch.vmap(lambda draw: self._one_draw(draw, X))(inputs)
+            except NeedsRowCount:
+                raise
+            except Exception:  # If the fault is the model's own, the loop below raises it again.
+                pass
+        draws = ({name: values[index] for name, values in inputs.items()} for index in inputs[_INDEX])
+        by_draw = [self._one_draw(draw, X) for draw in draws]
+        self._is_mappable = False
+        return [torch.stack(parts) for parts in zip(*by_draw, strict=True)]
+
+    def _one_draw(self, draw: Draws, X: Tensor) -> list[Tensor]:
+        def choose(msg: Message) -> Tensor:
+            name = msg["name"]
+            if name not in draw:
+                raise UnsupportedModel(f"the model must sample {name!r} under every draw or under none")
+            return prior_quantile(msg, draw[name]) if name in self.structure.per_row else draw[name]
+
+        handler = PredictionHandler(self._site, choose, self.structure.plate_sizes)
+        family, tables = decompose(handler.run_model(self._model, X)["fn"], len(X))
+        if family != self.structure.family:
+            raise UnsupportedModel(
+                "the observed site must have the same kind of distribution under every draw"
+            )
+        return tables
+
+    def _quantile_levels(self, count: int, like: Tensor) -> Draws:
+        """Stratified quantile levels for the per-row latents: one set for each draw, shared by all rows."""
+        rng, strata = np.random.default_rng(self._seed), (np.arange(count) + 0.5) / count
+        levels = {}
+        for name, shape in self.structure.per_row.items():
+            table = rng.permuted(np.tile(strata[:, None], shape.numel()), axis=0)
+            levels[name] = torch.from_numpy(table).reshape(count, *shape).to(like)
+        return levels
+
+    def _check_independence(self, draw: Draws, rows: Tensor) -> None:
+        """Refuse a model under which a row's likelihood changes when the other rows are taken away."""
+
+        def run(X: Tensor) -> list[Tensor]:
+            with self._snapshot.restored(self._seed):
+                return self._one_draw(draw, X)
+
+        together = run(rows)
+        for row in np.linspace(0, len(rows) - 1, _ROWS_TRIED_ALONE).astype(int).tolist():
+            for table, alone in zip(together, run(rows[[row] * len(rows)]), strict=True):
+                slack = _ROUNDING * table.nan_to_num(0.0, 0.0, 0.0).abs().max().item()
+                if not torch.allclose(table[row], alone[row], rtol=0, atol=slack, equal_nan=True):
+                    raise UnsupportedModel(
+                        "the model's likelihood for a row depends on the other rows of X, so calibration "
+                        "would not carry over to new rows; standardise columns and number groups "
+                        "before X reaches the model"
+                    )
+
+    def _check_finite(self, tables: list[np.ndarray], start: int) -> None:
+        is_logit = self.structure.family is None  # A logit is -inf for a class that cannot occur.
+        good = [(table < np.inf if is_logit else np.isfinite(table)).all(axis=(1, 2)) for table in tables]
+        bad = ~np.all(good, axis=0)
+        if bad.any():
+            raise ValueError(f"the model's likelihood is not finite in {name_rows(np.pad(bad, (start, 0)))}")

@@ -1,0 +1,347 @@
+"""A user's own Pyro model and its posterior, as a model that predictors and `tune` can use."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import reduce
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from pyro.infer import MCMC
+from pyro.infer.autoguide import AutoGuide
+from scipy.special import log_softmax, softmax
+from torch import Tensor
+
+from bqcp.checks import check_count, name_rows, to_numpy
+from bqcp.conformal.blocks import row_blocks
+from bqcp.conformal.density import NormalMixture
+from bqcp.conformal.outputs import Outputs
+from bqcp.limits import check_limit
+from bqcp.models.draw_mixture import DrawMixture
+from bqcp.models.likelihoods import Likelihoods, LogProb, check_theta, class_log_prob
+from bqcp.models.pyro.evaluator import ModelEvaluator
+from bqcp.models.pyro.probe import Draws, sample_guide, stack_draws
+from bqcp.models.pyro.snapshot import Snapshot, copy_for_evaluation
+from bqcp.models.torch_state import LOCK
+from bqcp.quadrature.measures import Empirical, Indices, Measure
+from bqcp.tables.containers import TableLike, as_frame, column_names
+
+_GUIDE_DRAWS = 512  # The fewest draws that stand for a guide.
+
+
+class PyroPosterior:
+    """The posterior predictive of a Pyro model that is called as `model(X, y=None)`.
+
+    The draws and the model's parameters are copied now, so later training or `pyro.clear_param_store()`
+    changes nothing. X reaches the model as one tensor in the draws' dtype. A Bernoulli or Categorical
+    observed site makes this a classifier over 0 … K−1, and a continuous one makes it a regressor.
+
+    Args:
+        model: a Pyro model that treats each row on its own.
+        posterior: `mcmc.get_samples()`, or a fitted guide. A dict of draws is taken to come from the exact
+            posterior, so pass a guide itself rather than its draws.
+        site: the name of the observed site.
+        max_draws: the predictive averages at most this many evenly spaced draws. Full conformal Bayes and
+            the measure over θ use all of them.
+        seed: for the draws of a guide, and of latents that have a value for each row.
+
+    Example:
+        >>> import bqcp, pyro
+        >>> import pyro.distributions as dist
+        >>> def model(X, y=None):
+        ...     slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+        ...     pyro.sample("obs", dist.Normal(slope * X[:, 0], 1.0).to_event(1), obs=y)
+        >>> posterior = bqcp.PyroPosterior(model, {"slope": [1.5, 2.5]})
+        >>> X, y = [[x] for x in range(20)], [2 * x + (-1) ** x for x in range(20)]
+        >>> predictor = bqcp.ConformalRegressor(posterior).conformalize(X, y)
+        >>> predictor.predict_set([[1.0]]).contains([2.0]).tolist()
+        [True]
+    """
+
+    def __init__(
+        self,
+        model: Callable,
+        posterior: Mapping[str, ArrayLike] | MCMC | Callable,
+        *,
+        site: str = "obs",
+        max_draws: int = 256,
+        seed: int = 0,
+    ) -> None:
+        if not callable(model):
+            raise TypeError(
+                f"model must be a Pyro model, called as model(X, y=None); got {type(model).__name__}"
+            )
+        if not isinstance(site, str):
+            raise TypeError(f"site must be the name of the observed site, got {site!r}")
+        self._site = site
+        self._max_draws = check_count("max_draws", max_draws)
+        self._seed = check_count("seed", seed, minimum=0)
+        self._model = copy_for_evaluation(model)
+        self._snapshot = Snapshot(self._model)
+        self._evaluator: ModelEvaluator | None = None
+        self._unsampled_guide: tuple[Callable, Snapshot] | None = None
+        self._draws: Draws = {}
+        self._columns: list[Hashable] = []
+        self._count = max(_GUIDE_DRAWS, self._max_draws)
+        if hasattr(posterior, "get_samples"):
+            posterior = posterior.get_samples()
+        self._is_exact = isinstance(posterior, Mapping)
+        if isinstance(posterior, Mapping):
+            self._keep_draws(posterior)
+        elif callable(posterior):
+            self._keep_guide(posterior)
+        else:
+            raise TypeError(
+                f"posterior must be mcmc.get_samples() or a guide, got {type(posterior).__name__}"
+            )
+
+    def __repr__(self) -> str:
+        # A stored tuning run knows its model by this text, so it must not change.
+        name = getattr(self._model, "__name__", type(self._model).__name__)
+        return f"PyroPosterior({name}, {'MCMC draws' if self._is_exact else 'a guide'}, site={self._site!r})"
+
+    def predict_outputs(self, X: TableLike) -> Outputs:
+        """The posterior predictive distribution of each row.
+
+        Args:
+            X: n rows of finite numbers, whose columns the model takes by position.
+
+        Returns:
+            Outputs with a `density` and (n,) `prediction` and `scale`, or with (n, K) `probabilities`.
+
+        Example:
+            >>> import bqcp, pyro
+            >>> import pyro.distributions as dist
+            >>> def model(X, y=None):
+            ...     slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+            ...     pyro.sample("obs", dist.Normal(slope * X[:, 0], 1.0).to_event(1), obs=y)
+            >>> posterior = bqcp.PyroPosterior(model, {"slope": [1.5, 2.5]})
+            >>> posterior.predict_outputs([[1.0], [3.0]]).prediction.tolist()
+            [2.0, 6.0]
+        """
+        evaluator, rows = self._prepare(X)
+        # A per-row latent needs many quantile levels even where the draws are few.
+        count = self._max_draws if evaluator.structure.per_row else min(self._count, self._max_draws)
+        chosen = (2 * np.arange(count) + 1) * self._count // (2 * count)
+        return _mixture(
+            evaluator, {name: values[chosen] for name, values in self._draws.items()}, count, rows
+        )
+
+    def theta_measure(self) -> Measure:
+        """The posterior over θ, which is the latents flattened in the order in which the model samples.
+
+        That order is found by running the model, so call `predict_outputs` once beforehand.
+
+        Returns:
+            An `Empirical` measure over all the draws, or `Indices(1)` for a point estimate.
+
+        Example:
+            >>> import bqcp, pyro
+            >>> import pyro.distributions as dist
+            >>> def model(X, y=None):
+            ...     slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+            ...     pyro.sample("obs", dist.Normal(slope * X[:, 0], 1.0).to_event(1), obs=y)
+            >>> posterior = bqcp.PyroPosterior(model, {"slope": [1.5, 2.5]})
+            >>> outputs = posterior.predict_outputs([[1.0]])
+            >>> isinstance(posterior.theta_measure(), bqcp.Empirical)
+            True
+        """
+        if self._evaluator is None:
+            raise ValueError("θ's layout is found by running the model: call predict_outputs(X) first")
+        if self._count == 1:
+            return Indices(1)
+        flat = [values.reshape(self._count, -1).double() for values in self._draws.values()]
+        return Empirical(to_numpy(torch.cat(flat, dim=1)))
+
+    def outputs_at(self, theta: ArrayLike, X: TableLike) -> Outputs:
+        """The distribution p(y | x, θ) of each row at one θ.
+
+        Args:
+            theta: a vector of all the latents, laid out as in `theta_measure()`.
+            X: n rows, as for `predict_outputs`.
+
+        Returns:
+            Outputs with the same fields as those of `predict_outputs`.
+
+        Example:
+            >>> import bqcp, pyro
+            >>> import pyro.distributions as dist
+            >>> def model(X, y=None):
+            ...     slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+            ...     pyro.sample("obs", dist.Normal(slope * X[:, 0], 1.0).to_event(1), obs=y)
+            >>> posterior = bqcp.PyroPosterior(model, {"slope": [1.5, 2.5]})
+            >>> posterior.outputs_at([1.5], [[2.0]]).prediction.tolist()
+            [3.0]
+        """
+        evaluator, rows = self._prepare(X)
+        draw = self._draws if self._count == 1 else self._as_draw(theta)
+        count = self._max_draws if evaluator.structure.per_row else 1
+        repeated = {name: value.expand(count, *value.shape[1:]) for name, value in draw.items()}
+        return _mixture(evaluator, repeated, count, rows)
+
+    def likelihoods(self, X: TableLike) -> Likelihoods:
+        """The likelihood of each row under every draw, which full conformal Bayes reweights.
+
+        Args:
+            X: n rows, as for `predict_outputs`.
+
+        Returns:
+            An object whose `log_prob` takes (n, m) targets to (draws, n, m) log likelihoods.
+
+        Example:
+            >>> import bqcp, pyro
+            >>> import pyro.distributions as dist
+            >>> def model(X, y=None):
+            ...     slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+            ...     pyro.sample("obs", dist.Normal(slope * X[:, 0], 1.0).to_event(1), obs=y)
+            >>> posterior = bqcp.PyroPosterior(model, {"slope": [1.5, 2.5]})
+            >>> posterior.likelihoods([[1.0]]).log_prob([[1.5]]).round(2).ravel().tolist()
+            [-0.92, -1.42]
+        """
+        evaluator, rows = self._prepare(X)
+        family, per_row, count = evaluator.structure.family, evaluator.structure.per_row, self._count
+        if per_row:
+            raise ValueError(
+                f"a draw's likelihood needs {next(iter(per_row))!r}, which has a value for each row, "
+                "integrated out of the model; or use method='split'"
+            )
+
+        def evaluate(positions: np.ndarray) -> LogProb:
+            tables = _join(evaluator.blocks(self._draws, count, rows[torch.from_numpy(positions.copy())]))
+            if family is None:
+                logits = tables[0].reshape(len(positions), count, -1)
+                return class_log_prob(log_softmax(logits, axis=2).transpose(1, 0, 2))
+            mixture = DrawMixture(family, tables[0], tables[1:])
+            return lambda y: mixture.group_log_prob(y, count)
+
+        return Likelihoods(np.arange(len(rows)), evaluate, exact=self._is_exact)
+
+    def _keep_guide(self, guide: Callable) -> None:
+        if isinstance(guide, AutoGuide) and guide.prototype_trace is None:
+            raise ValueError("this guide has not been fitted: run SVI before building the PyroPosterior")
+        if isinstance(guide, AutoGuide) and guide.create_plates is None:
+            with Snapshot(guide).restored(self._seed):
+                self._keep_draws(stack_draws([guide() for _ in range(self._count)]))
+        else:  # This guide needs rows, so it is sampled when the first ones arrive.
+            guide = copy_for_evaluation(guide)
+            self._unsampled_guide = guide, Snapshot(guide)
+
+    def _keep_draws(self, draws: Mapping[str, ArrayLike]) -> None:
+        self._draws = {name: _check_draws(name, draws[name]) for name in draws if name != self._site}
+        counts = {name: len(values) for name, values in self._draws.items()}
+        if len(set(counts.values())) > 1 or (self._is_exact and not counts):
+            raise ValueError(f"the posterior needs the same number of draws of every latent, got {counts}")
+        self._count = next(iter(counts.values()), 1)
+
+    def _as_draw(self, theta: ArrayLike) -> Draws:
+        """A flat θ as one draw of each latent."""
+        first = {name: values[:1] for name, values in self._draws.items()}
+        sizes = [value.numel() for value in first.values()]
+        parts = torch.tensor(check_theta(theta, sum(sizes))).split(sizes)
+        pairs = zip(first.items(), parts, strict=True)
+        return {name: part.reshape(value.shape).to(value) for (name, value), part in pairs}
+
+    def _prepare(self, X: TableLike) -> tuple[ModelEvaluator, Tensor]:
+        """The rows as a checked tensor. The first rows to arrive also set up the evaluator."""
+        table, columns = _as_tensor(X), column_names(X) or []
+        if columns != self._columns and set(columns) == set(self._columns):
+            raise ValueError(f"the model takes X's columns by position, and they came as {self._columns}")
+        with LOCK:
+            if self._evaluator is None:
+                self._evaluator, self._row_shape = self._set_up(table), table.shape[1:]
+        if table.shape[1:] != self._row_shape:
+            raise ValueError(
+                f"X has rows of shape {tuple(table.shape[1:])}, but had {tuple(self._row_shape)}"
+            )
+        self._columns = self._columns or columns
+        return self._evaluator, _cast(table, self._like)
+
+    def _set_up(self, table: Tensor) -> ModelEvaluator:
+        """Sample a guide that needed rows, probe the model, and give the draws the shapes that it needs."""
+        if self._unsampled_guide is not None:
+            guide, snapshot = self._unsampled_guide
+            rows = _cast(table, _like(snapshot.example_parameters()))
+            with snapshot.restored(self._seed):
+                self._keep_draws(sample_guide(guide, self._site, rows, self._count))
+            self._unsampled_guide = None
+        self._like = _like(list(self._draws.values()) or self._snapshot.example_parameters())
+        rows = _cast(table, self._like)
+        evaluator = ModelEvaluator(self._model, self._site, self._snapshot, self._draws, rows, self._seed)
+        shapes = evaluator.structure.shared
+        self._draws = {name: self._draws[name].reshape(self._count, *shapes[name]) for name in shapes}
+        if all((values == values[0]).all() for values in self._draws.values()):  # This is a point estimate.
+            self._draws, self._count = {name: values[:1] for name, values in self._draws.items()}, 1
+        return evaluator
+
+
+def _mixture(evaluator: ModelEvaluator, draws: Draws, count: int, rows: Tensor) -> Outputs:
+    """The mean of the rows' likelihoods over these draws."""
+    blocks, family = evaluator.blocks(draws, count, rows), evaluator.structure.family
+    if family is None:
+        means = [softmax(logits.astype(float), axis=2).mean(axis=1) for (logits,) in blocks]
+        probabilities = np.concatenate(means)
+        return Outputs(probabilities=probabilities, classes=np.arange(probabilities.shape[1]))
+    weights, *parameters = _join(
+        [first / first.sum((1, 2), float, keepdims=True), *others] for first, *others in blocks
+    )
+    if not family.is_normal:
+        mixture = DrawMixture(family, weights, parameters)
+        return Outputs(*mixture.centre_and_scale(), density=mixture)
+    named = dict(zip(family.names, parameters, strict=True))
+    density = NormalMixture.restore(weights, named["loc"], named["scale"])
+    parts = [(density[block].mean(), density[block].std()) for block in row_blocks(*weights.shape)]
+    prediction, scale = np.concatenate(parts, axis=1)
+    return Outputs(prediction, scale, density=density)
+
+
+def _join(blocks: Iterable[list[np.ndarray]]) -> list[np.ndarray]:
+    """Blocks of (rows, S, C) tables as (n, S·C) in float64. A table that all rows share is held once."""
+    kept = []
+    for tables in blocks:
+        flat = [table.reshape(len(table), -1) for table in tables]
+        kept.append([np.broadcast_to(t[:1].copy(), t.shape) if (t == t[0]).all() else t for t in flat])
+    joined = []
+    for parts in zip(*kept, strict=True):
+        first = parts[0][0]
+        if all((part == first).all() for part in parts):
+            joined.append(np.broadcast_to(first.astype(float), (sum(map(len, parts)), len(first))))
+        else:
+            joined.append(np.concatenate(parts, dtype=float))
+    return joined
+
+
+def _check_draws(name: str, values: ArrayLike) -> Tensor:
+    table = values.detach().clone() if isinstance(values, Tensor) else torch.tensor(np.asarray(values))
+    if table.ndim == 0 or len(table) == 0:
+        raise ValueError(f"the draws of {name!r} must have shape (draws, ...), got {tuple(table.shape)}")
+    if not table.isfinite().all():
+        raise ValueError(f"the draws of {name!r} are not all finite; the fit may have diverged")
+    return table
+
+
+def _like(tensors: list[Tensor]) -> Tensor:
+    """An empty tensor with the device and the widest floating dtype of these."""
+    dtypes = [tensor.dtype for tensor in tensors if tensor.is_floating_point()] or [torch.get_default_dtype()]
+    device = tensors[0].device if tensors else None
+    return torch.empty(0, dtype=reduce(torch.promote_types, dtypes), device=device)
+
+
+def _cast(table: Tensor, like: Tensor) -> Tensor:
+    rows = table.to(like)
+    bad = to_numpy(~rows.isfinite().reshape(len(rows), -1).all(dim=1))
+    if bad.any():
+        raise ValueError(f"X is missing or too large for {rows.dtype} in {name_rows(bad)}")
+    return rows
+
+
+def _as_tensor(X: TableLike) -> Tensor:
+    X = X if column_names(X) is None else as_frame(X)
+    shape = np.shape(X)
+    if not shape or not shape[0]:
+        raise ValueError(f"X must have at least one row, got shape {tuple(shape)}")
+    check_limit("rows", shape[0])
+    try:
+        return torch.from_numpy(np.array(to_numpy(X), dtype=np.float64, order="C"))
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"X reaches a Pyro model as one tensor, so must hold only numbers: {error}"
+        ) from None
