@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from bqcp.conformal.scores import make_score
     from bqcp.conformal.threshold import conformal_threshold
     from bqcp.labelling.loop import ActiveCalibrator
-    from bqcp.models.posterior import PyroPosterior
+    from bqcp.models.pyro.posterior import PyroPosterior
     from bqcp.predictors.assembly import load
     from bqcp.predictors.classifier import ConformalClassifier
     from bqcp.predictors.regressor import ConformalRegressor
@@ -57,7 +57,7 @@ _MODULES = {
     "conformal.scores": ["make_score"],
     "conformal.threshold": ["conformal_threshold"],
     "labelling.loop": ["ActiveCalibrator"],
-    "models.posterior": ["PyroPosterior"],
+    "models.pyro.posterior": ["PyroPosterior"],
     "predictors.classifier": ["ConformalClassifier"],
     "predictors.regressor": ["ConformalRegressor"],
     "predictors.assembly": ["load"],

@@ -1,1 +1,0 @@
-from bqcp.models.pyro.posterior import PyroPosterior  # noqa: F401  # TRANSITIONAL
