@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 LogProb = Callable[[np.ndarray], np.ndarray]
 
 
-class Likelihoods:
+class DrawLikelihoods:
     """The likelihoods of n rows under S draws, computed lazily so that a block costs only its own memory.
 
     Attributes:
@@ -46,3 +46,6 @@ def check_theta(theta: ArrayLike, size: int) -> np.ndarray:
     if vector.shape != (size,):
         raise ValueError(f"theta must have shape ({size},), as in theta_measure(), got {vector.shape}")
     return vector
+
+
+Likelihoods = DrawLikelihoods  # TRANSITIONAL

@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias
 import numpy as np
 
 from bqcp.conformal.outputs import Outputs
-from bqcp.models.likelihoods import Likelihoods
+from bqcp.models.likelihoods import DrawLikelihoods
 from bqcp.tables.containers import TableLike
 
 if TYPE_CHECKING:
     from bqcp.quadrature.measures import Measure
 
-Rows = TableLike  # TRANSITIONAL
 # A user's object, before `adapt` has found out which kind of model it is.
 UserModel: TypeAlias = Any
 Params: TypeAlias = dict[str, Any]
@@ -47,7 +46,7 @@ class Bayesian(Protocol):
 class HasLikelihoods(Protocol):
     """A model with posterior draws, which full conformal Bayes (`method="full"`) reweights."""
 
-    def likelihoods(self, X: TableLike) -> Likelihoods:
+    def likelihoods(self, X: TableLike) -> DrawLikelihoods:
         """The likelihood of each row under every draw."""
 
 

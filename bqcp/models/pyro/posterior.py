@@ -17,7 +17,7 @@ from bqcp.conformal.density import NormalMixture
 from bqcp.conformal.outputs import Outputs
 from bqcp.limits import check_limit
 from bqcp.models.draw_mixture import DrawMixture
-from bqcp.models.likelihoods import Likelihoods, LogProb, check_theta, class_log_prob
+from bqcp.models.likelihoods import DrawLikelihoods, LogProb, check_theta, class_log_prob
 from bqcp.models.pyro.evaluator import ModelEvaluator
 from bqcp.models.pyro.probe import Draws, sample_guide, stack_draws
 from bqcp.models.pyro.snapshot import Snapshot, copy_for_evaluation
@@ -178,7 +178,7 @@ class PyroPosterior:
         repeated = {name: value.expand(count, *value.shape[1:]) for name, value in draw.items()}
         return _mixture(evaluator, repeated, count, rows)
 
-    def likelihoods(self, X: TableLike) -> Likelihoods:
+    def likelihoods(self, X: TableLike) -> DrawLikelihoods:
         """The likelihood of each row under every draw, which full conformal Bayes reweights.
 
         Args:
@@ -213,7 +213,7 @@ class PyroPosterior:
             mixture = DrawMixture(family, tables[0], tables[1:])
             return lambda y: mixture.group_log_prob(y, count)
 
-        return Likelihoods(np.arange(len(rows)), evaluate, exact=self._is_exact)
+        return DrawLikelihoods(np.arange(len(rows)), evaluate, exact=self._is_exact)
 
     def _keep_guide(self, guide: Callable) -> None:
         if isinstance(guide, AutoGuide) and guide.prototype_trace is None:
