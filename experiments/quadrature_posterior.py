@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from bqcp import risk_curve
-from bqcp.quadrature.measures import Measure
+from bqcp.quadrature.measures import MeasureLike, as_measure
 from experiments.common import options, publish
 from experiments.conformal_bayes import splits
 from experiments.quadrature_peers import NODES, compare, monte_carlo, ours, summarise
@@ -16,7 +16,7 @@ from experiments.sparse_posterior import posteriors
 HALF_WIDTH = 1.2  # in standard deviations of the target; the risk is near 0.1
 
 
-def diabetes(draws: int = 8_000) -> tuple[Measure, np.ndarray, Callable]:
+def diabetes(draws: int = 8_000) -> tuple[MeasureLike, np.ndarray, Callable]:
     """The posterior, its distinct draws, and how often prediction ± λ misses y ~ p(y|x,θ) on held-out x.
 
     θ is the prior's scale, ten coefficients, the intercept and the noise.
@@ -30,7 +30,7 @@ def diabetes(draws: int = 8_000) -> tuple[Measure, np.ndarray, Callable]:
         bias, noise = thetas[..., 1:11] @ new[0].T + thetas[..., 11:12] - prediction, thetas[..., 12:]
         return (ndtr((bias - threshold) / noise) + ndtr((-bias - threshold) / noise)).mean(-1)
 
-    return measure, measure._points.numpy(), risk
+    return measure, as_measure(measure).draws.numpy(), risk
 
 
 def gaussian_problem(points: np.ndarray, weights: np.ndarray, risk: Callable) -> Problem:
@@ -44,11 +44,11 @@ def gaussian_problem(points: np.ndarray, weights: np.ndarray, risk: Callable) ->
 def main(argv=None):
     args = options(__doc__, repeats=40).parse_args(argv)
     measure, points, risk = diabetes()
-    weights, seeds = measure._weights.numpy(), range(args.repeats)
+    weights, seeds = as_measure(measure).weights.numpy(), range(args.repeats)
     truth, gaussian = weights @ risk(points), gaussian_problem(points, weights, risk)
 
     def on_draws(seed: int) -> dict:
-        stratified = measure._thetas(measure._nodes(NODES, seed)).numpy()
+        stratified = as_measure(measure).thetas(as_measure(measure).nodes(NODES, seed)).numpy()
         return {
             "Monte Carlo": monte_carlo(
                 risk(np.random.default_rng(seed).choice(points, NODES, p=weights)), truth

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 from scipy.stats import qmc
 
-from bqcp.quadrature.measures import Gaussian, Measure, Uniform
+from bqcp.quadrature.measures import Gaussian, MeasureLike, Uniform
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Problem:
     noisy: bool = False
 
     @property
-    def measure(self) -> Measure:
+    def measure(self) -> MeasureLike:
         zeros = np.zeros(self.dimension)
         return Gaussian(zeros, 1.0) if self.gaussian else Uniform(zeros, 1.0)
 

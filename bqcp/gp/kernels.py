@@ -63,12 +63,32 @@ class StationaryKernel(Kernel):
         by_axis = correlation(self.smoothness, a.mT[..., None], b.mT[..., None], diag)
         return by_axis.prod(-2 if diag else -3)
 
+    def row_log_derivatives(self, x: Tensor, weights: Tensor) -> Tensor:
+        """Σⱼ weights[i, j]·∂log k(xᵢ, xⱼ)/∂hyperparameter, for x (n, d): (..., n, n) -> (..., n, P)."""
+        raise NotImplementedError
+
+
+def _log_slope(smoothness: float, x: Tensor) -> Tensor:
+    """(..., n, d) -> (..., n, n), the derivative of the log of `correlation` by the squared distance."""
+    if smoothness == RBF:
+        return x.new_tensor(-0.5)
+    r = math.sqrt(2 * smoothness) * torch.cdist(x, x, compute_mode="donot_use_mm_for_euclid_dist")
+    if smoothness == 0.5:
+        return torch.where(r > 1e-9, -0.5 / r, 0)
+    return -1.5 / (1 + r) if smoothness == 1.5 else -2.5 * (1 + r) / (3 + r * (3 + r))
+
+
+def _pair_sums(weights: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Σⱼ weights[i,j]·(a[i]−a[j])·(b[i]−b[j]) for each column: (..., n, n), (n, P), (n, P) -> (..., n, P)."""
+    both = a * b
+    return both * weights.sum(-1, keepdim=True) - a * (weights @ b) - b * (weights @ a) + weights @ both
+
 
 class ARDKernel(StationaryKernel):
     """A stationary kernel with learned lengthscales (automatic relevance determination).
 
-    `prior` is on the P log lengthscales. `groups` (d,) holds the index of each column's lengthscale, or -1
-    for a column that the kernel ignores. By default each column has its own.
+    `prior` is on the P log lengthscales. `groups` (d,) holds the index of each column's lengthscale. By
+    default each column has its own.
     """
 
     def __init__(
@@ -80,7 +100,18 @@ class ARDKernel(StationaryKernel):
 
     @property
     def scaling(self) -> Tensor:
-        return torch.exp(-self.log_lengthscale)[self.groups] * (self.groups >= 0)
+        return torch.exp(-self.log_lengthscale)[self.groups]
+
+    def row_log_derivatives(self, x: Tensor, weights: Tensor) -> Tensor:
+        x = self.scale(x)
+        if self.product:
+            axes = x.T[..., None]
+            slopes = (axes - axes.mT).square() * _log_slope(self.smoothness, axes)
+            by_column = torch.einsum("wij,dij->wid", weights, slopes)
+        else:
+            by_column = _pair_sums(weights * _log_slope(self.smoothness, x), x, x)
+        by_group = x.new_zeros(*by_column.shape[:-1], len(self.log_lengthscale))
+        return by_group.index_add_(-1, self.groups, by_column, alpha=-2)
 
 
 class ProjectionKernel(StationaryKernel):
@@ -97,6 +128,11 @@ class ProjectionKernel(StationaryKernel):
     @property
     def scaling(self) -> Tensor:
         return self.projection.view(-1, self.rank)
+
+    def row_log_derivatives(self, x: Tensor, weights: Tensor) -> Tensor:
+        projected = self.scale(x)
+        weights = weights * _log_slope(self.smoothness, projected)
+        return 2 * _pair_sums(weights, x.repeat_interleave(self.rank, 1), projected.repeat(1, x.shape[1]))
 
 
 class NoisyKernel(Kernel):

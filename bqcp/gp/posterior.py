@@ -112,6 +112,12 @@ class DiffusePosterior(ExactPosterior):
         weights = self.solve(cross)
         return weights + (1 - weights.sum()) * self._constant_weights
 
+    def quadratic_form(self, columns: Tensor) -> Tensor:
+        """(n, P) -> (P, P), columnsᵀ·precision·columns, which stays accurate when `precision` is not."""
+        white = self.whiten(columns.T)
+        white = white.addr(white @ self._white_ones, self._white_ones, alpha=-1 / self._constant_precision)
+        return white @ white.T
+
     def _constant_error(self, white: Tensor) -> Tensor:
         """(..., n) -> (...), how far one standard deviation of the constant moves a prediction."""
         return (1 - white @ self._white_ones) / math.sqrt(self._constant_precision)

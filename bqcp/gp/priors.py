@@ -36,6 +36,14 @@ def _get(name: str, module: Module) -> Tensor:
     return getattr(module, name)
 
 
+class Hyperparameter(Module):
+    """A vector with a prior. A kernel's own parameters come before those of its parts; this one is a part."""
+
+    def __init__(self, prior: GaussianPrior) -> None:
+        super().__init__()
+        add_hyperparameter(self, "value", prior)
+
+
 class Hyperparameters:
     """All the hyperparameters of a kernel as one vector (P,), in the order of `kernel.parameters()`."""
 

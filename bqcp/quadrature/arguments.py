@@ -1,15 +1,18 @@
 """Checks that turn the arrays given to a measure into float64 tensors on their own device."""
 
-from typing import Any
-
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from bqcp.checks import name_rows, to_numpy
+from bqcp.limits import check_limit
+
+Array = ArrayLike | Tensor
+_WIDEST = 1e150  # The square of a wider spread is near the largest float64.
 
 
-def device_of(*arrays: Any) -> torch.device | None:
+def device_of(*arrays: Array | None) -> torch.device | None:
     """Where the tensors among some arguments lie, or None if there are none."""
     devices = {array.device for array in arrays if isinstance(array, Tensor)}
     if len(devices) > 1:
@@ -17,7 +20,7 @@ def device_of(*arrays: Any) -> torch.device | None:
     return devices.pop() if devices else None
 
 
-def as_tensor(name: str, values: Any, device: torch.device | None, *, finite: bool = True) -> Tensor:
+def as_tensor(name: str, values: Array | None, device: torch.device | None, *, finite: bool = True) -> Tensor:
     """A float64 copy, so that later changes to the argument have no effect."""
     if isinstance(values, Tensor) and not values.is_complex():
         tensor = values.detach().to(device or "cpu", torch.float64, copy=True)
@@ -36,7 +39,30 @@ def as_tensor(name: str, values: Any, device: torch.device | None, *, finite: bo
     return tensor
 
 
-def check_weights(weights: Any, count: int, device: torch.device | None) -> Tensor:
+def as_vector(name: str, values: Array, device: torch.device | None) -> Tensor:
+    vector = torch.atleast_1d(as_tensor(name, values, device))
+    if vector.ndim != 1 or not len(vector):
+        raise ValueError(f"{name} must be a number or have shape (d,), got {tuple(vector.shape)}")
+    check_limit("columns", len(vector))
+    return vector
+
+
+def as_table(name: str, values: Array, device: torch.device | None) -> Tensor:
+    """(n, d) points, whose squares are finite. A table past the limits is refused before it is copied."""
+    for what, count in zip(("rows", "columns"), getattr(values, "shape", ()), strict=False):
+        check_limit(what, count)
+    table = as_tensor(name, values, device)
+    if table.ndim not in (1, 2) or not table.numel():
+        raise ValueError(f"{name} must have shape (n, d) or (n,) and not be empty, got {tuple(table.shape)}")
+    table = table.reshape(len(table), -1)
+    check_limit("rows", table.shape[0])
+    check_limit("columns", table.shape[1])
+    if (spread := float((table.amax(0) - table.amin(0)).max())) > _WIDEST:
+        raise ValueError(f"{name} spread over {spread:.3g}, so that their variance overflows; rescale them")
+    return table
+
+
+def check_weights(weights: Array | None, count: int, device: torch.device | None) -> Tensor:
     """(count,) probabilities, equal if `weights` is None."""
     if weights is None:
         return torch.full((count,), 1 / count, dtype=torch.float64, device=device or "cpu")

@@ -1,10 +1,9 @@
-"""The risk curve: R(λ) averaged over θ, with a credible band, from one θ an evaluation."""
+"""The risk curve: R(λ) averaged over θ, with a credible band, from one θ for each evaluation."""
 
-import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -12,54 +11,120 @@ from scipy.special import stdtrit
 from torch import Tensor
 
 from bqcp.checks import check_count, check_probability, to_numpy
+from bqcp.gp.fitting import gp_mode
+from bqcp.gp.priors import Hyperparameters
 from bqcp.limits import check_limit
-from bqcp.quadrature.arguments import as_tensor
-from bqcp.quadrature.joint import JointKernel, Surrogate, surrogate_mode
-from bqcp.quadrature.kernels import theta_kernel
-from bqcp.quadrature.measures import Measure, check_measure, sobol
+from bqcp.quadrature.arguments import Array, as_tensor
+from bqcp.quadrature.averaging import effective_freedom
+from bqcp.quadrature.base import Measure, Theta, sobol
+from bqcp.quadrature.evaluations import attach_on_error, standardize
+from bqcp.quadrature.integrated import IntegratedGP, JointKernel
+from bqcp.quadrature.kernels import default_theta_kernel, informative_columns
+from bqcp.quadrature.measures import MeasureLike, as_measure
+from bqcp.quadrature.off import OFF
 from bqcp.quadrature.plots import plot_curve
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _FEWEST = 8
-_FITTING_ROWS = 256
-_NEIGHBOURHOOD = 0.12  # of the range of λ, over which leave-one-out errors are pooled
+_FITTING_ROWS = 256  # Hyperparameters are fitted on at most this many evaluations.
+_NEIGHBOURHOOD = 0.12  # Leave-one-out errors are pooled over this share of the range of λ.
+
+
+@runtime_checkable
+class HasMeasure(Protocol):
+    """A fitted Bayesian model."""
+
+    def theta_measure(self) -> MeasureLike: ...
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class RiskCurve:
-    """What `risk_curve` returns."""
+    """What `risk_curve` returns.
 
-    thresholds: np.ndarray  # (T,)
-    mean: np.ndarray  # (T,)
-    std: np.ndarray  # (T,)
-    evaluated: np.ndarray  # (n,) the λ of each evaluation
-    values: np.ndarray  # (n,) the risk that it gave
-    _freedom: np.ndarray = field(kw_only=True)  # (T,) of each Student t
+    Attributes:
+        thresholds: (T,), as they were given.
+        mean, std: (T,), the posterior mean and standard deviation of the risk at each threshold.
+        evaluated, values: (n,), the threshold of each evaluation and the risk that it gave.
+    """
+
+    thresholds: np.ndarray
+    mean: np.ndarray
+    std: np.ndarray
+    evaluated: np.ndarray
+    values: np.ndarray
+    _freedom: np.ndarray = field(kw_only=True)  # (T,), of each Student t
 
     def interval(self, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
-        """The ends (T,) of a band that holds at each threshold, not at all of them at once."""
+        """A credible band. It holds at each threshold, not at all of them at once.
+
+        Args:
+            level: its posterior probability at each threshold.
+
+        Returns:
+            The lower and the upper ends, each (T,).
+
+        Example:
+            >>> from bqcp import Indices
+            >>> low, high = risk_curve(lambda fold, t: fold / 10 + 1 / t, Indices(3), [1, 2]).interval(0.9)
+            >>> high.round(1)
+            array([1.1, 0.6])
+        """
         quantile = stdtrit(self._freedom, (1 + check_probability("level", level)) / 2)
         reach = quantile * self.std * np.sqrt(1 - 2 / self._freedom)
         return self.mean - reach, self.mean + reach
 
-    def plot(self, ax: Any = None) -> "Figure":
-        """The curve, its band and the evaluations."""
-        return plot_curve(self, ax)
+    def plot(self, ax: "Axes | None" = None) -> "Figure":
+        """Draw the curve, its 95% band and the evaluations.
+
+        Args:
+            ax: the Matplotlib axes to draw on. By default a new figure is made.
+
+        Returns:
+            The figure.
+
+        Example:
+            >>> from bqcp import Indices
+            >>> figure = risk_curve(lambda fold, t: fold / 10 + 1 / t, Indices(3), [1, 1.5, 2]).plot()
+        """
+        return plot_curve(self.thresholds, self.mean, self.interval(0.95), (self.evaluated, self.values), ax)
 
     def __repr__(self) -> str:
         return f"RiskCurve({len(self.thresholds)} thresholds, from {len(self.values)} evaluations)"
 
 
 def risk_curve(
-    risk: Callable[[Any, float], Any], measure: Any, thresholds: Any, *, budget: int = 64, seed: int = 0
+    risk: Callable[..., Array],
+    measure: MeasureLike | HasMeasure,
+    thresholds: Array,
+    *,
+    budget: int = 64,
+    seed: int = 0,
 ) -> RiskCurve:
-    """∫risk(θ, λ)p(θ)dθ at each λ of `thresholds` (T,), from `budget` calls in all.
+    """Estimate the mean over θ of risk(θ, λ) at every threshold λ, from one budget of calls.
 
     Args:
-        risk: one θ, as a `Study` would give it, and one λ within the thresholds' range -> a number.
+        risk: maps one θ, which is a NumPy vector or an index, and one λ to a number. The λ may lie anywhere
+            in the range of `thresholds`.
         measure: a measure, or a fitted model that has `theta_measure()`.
+        thresholds: (T,), the values of λ at which the curve is reported.
+        budget: the number of calls of `risk`.
+        seed: fixes the evaluations, so that a run can be repeated.
+
+    Returns:
+        A `RiskCurve`, with `.mean`, `.std`, `.interval(level)` and `.plot()`.
+
+    Raises:
+        ValueError: if `risk` returns NaN or an infinite value. This error, like any that `risk` raises, has
+            the θ, λ and results of the calls that succeeded as `.nodes`, `.evaluated` and `.values`.
+
+    Example:
+        >>> from bqcp import Gaussian
+        >>> curve = risk_curve(lambda theta, t: 1 / t + 0.1 * theta[0], Gaussian(0, 1), [1, 2])
+        >>> curve.mean.round(2)
+        array([1. , 0.5])
     """
     if not callable(risk):
         raise TypeError(f"risk must be a function of θ and λ, got {type(risk).__name__}")
@@ -71,33 +136,32 @@ def risk_curve(
             "thresholds must have shape (T,) and hold two different values; for one, use integrate"
         )
     check_limit("rows", len(grid))
-    measure = check_measure(measure.theta_measure() if hasattr(measure, "theta_measure") else measure)
+    over = as_measure(measure.theta_measure() if isinstance(measure, HasMeasure) else measure)
 
     logarithmic = bool(grid.min() > 0) and _widest_gap(grid.log()) < _widest_gap(grid) / 2
     axis = grid.log() if logarithmic else grid
     low, high = float(axis.min()), float(axis.max())
-    with surrogate_mode():
-        nodes, x = measure._nodes(budget, seed), _positions(budget, seed)
+    with gp_mode():
+        nodes, x = over.nodes(budget, seed), _positions(budget, seed)
     evaluated = low + (high - low) * to_numpy(x[:, 0])
     evaluated = np.clip(np.exp(evaluated) if logarithmic else evaluated, float(grid.min()), float(grid.max()))
-    values = np.array(
-        [_evaluate(risk, measure, *pair) for pair in zip(nodes, evaluated.tolist(), strict=True)]
-    )
+    values: list[float] = []
 
-    centre, unit = float(np.median(values)), float(values.std()) if np.ptp(values) else 0.0
-    if not unit:
-        parts = np.zeros(len(grid)), np.zeros(len(grid)), np.full(len(grid), budget - 1.0)
-    else:
-        with surrogate_mode():
-            surrogates = _fit(measure, nodes, x, torch.from_numpy((values - centre) / unit))
-            blocks = [_summarise(surrogates, block) for block in ((axis - low) / (high - low)).split(1_024)]
-        parts = tuple(to_numpy(torch.cat(part)) for part in zip(*blocks, strict=True))  # type: ignore[assignment]
-    mean, std, freedom = parts
-    return RiskCurve(to_numpy(grid), centre + unit * mean, unit * std, evaluated, values, _freedom=freedom)
+    def completed() -> dict[str, np.ndarray | Tensor]:
+        thetas = to_numpy(over.thetas(nodes))[: len(values)]
+        return {"nodes": thetas, "evaluated": evaluated[: len(values)], "values": np.array(values)}
+
+    with attach_on_error(completed):
+        for node, threshold in zip(nodes, evaluated.tolist(), strict=True):
+            values.append(_evaluate(risk, over.theta(node), threshold))
+        with gp_mode():
+            y = torch.tensor(values, dtype=torch.float64)
+            mean, std, freedom = _estimate(over, nodes, x, y, (axis - low) / (high - low))
+    return RiskCurve(to_numpy(grid), mean, std, evaluated, np.array(values), _freedom=freedom)
 
 
 def _widest_gap(axis: Tensor) -> float:
-    """Between neighbours among (T,), as a share of their range."""
+    """The widest gap between neighbours among (T,), as a share of their range."""
     return float(axis.sort().values.diff().max() / (axis.max() - axis.min()))
 
 
@@ -106,13 +170,12 @@ def _positions(count: int, seed: int) -> Tensor:
 
     Golden-ratio steps share no period with a Sobol sequence or with a few categories taken in turn.
     """
-    steps = torch.arange(count, dtype=torch.float64, device="cpu")[:, None]
+    steps = torch.arange(count, dtype=torch.float64)[:, None]
     unit = (sobol(1, 1, seed + 1) + steps * (5**0.5 - 1) / 2) % 1
     return (1.06 * unit - 0.03).clamp(0, 1)  # The ends have neighbours on one side only, so they get more.
 
 
-def _evaluate(risk: Callable, measure: Measure, node: Tensor, threshold: float) -> float:
-    theta = measure._theta(node)
+def _evaluate(risk: Callable[..., Array], theta: Theta, threshold: float) -> float:
     value = as_tensor("the result of risk", risk(theta, threshold), None, finite=False)
     if value.numel() != 1:
         raise ValueError(f"risk must return one number, got shape {tuple(value.shape)}")
@@ -121,37 +184,48 @@ def _evaluate(risk: Callable, measure: Measure, node: Tensor, threshold: float) 
     return float(value)
 
 
-def _fit(measure: Measure, nodes: Tensor, x: Tensor, y: Tensor) -> list[Surrogate]:
+def _estimate(
+    measure: Measure, nodes: Tensor, x: Tensor, values: Tensor, grid: Tensor
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The mean, standard deviation and degrees of freedom at places `grid` (T,) in [0, 1]."""
+    y, centre, unit = standardize(values)
+    if not unit:
+        return np.full(len(grid), centre), np.zeros(len(grid)), np.full(len(grid), len(y) - 1.0)
+    spread = float(y.std(correction=0))
+    gps = _fit(measure, nodes, x, y / spread)
+    blocks = [_summarize(*gps, block) for block in grid.split(1_024)]
+    mean, std, freedom = (to_numpy(torch.cat(part)) for part in zip(*blocks, strict=True))
+    return centre + unit * (spread * mean), unit * (spread * std), freedom
+
+
+def _fit(measure: Measure, nodes: Tensor, x: Tensor, y: Tensor) -> tuple[IntegratedGP, IntegratedGP]:
     """The GP at its fitted hyperparameters, and with half the lengthscale in λ, which is poorly determined.
 
     What a cubic in λ leaves unexplained shows which coordinates of θ matter.
     """
     powers = torch.cat([(x - 0.5) ** degree for degree in range(4)], 1)
     residuals = y - powers @ torch.linalg.lstsq(powers, y[:, None]).solution[:, 0]
-    kernel = JointKernel(theta_kernel(measure, nodes, residuals), np.zeros(1, dtype=int), reach=0.5)
-    kernel.fit(nodes[:_FITTING_ROWS], x[:_FITTING_ROWS], y[:_FITTING_ROWS], iterations=60)
-    rougher = copy.deepcopy(kernel)
-    rougher.log_lengthscale.data -= math.log(2)
-    return [Surrogate(each, nodes, x, y) for each in (kernel, rougher)]
+    theta = default_theta_kernel(measure, informative_columns(nodes, residuals))
+    fitted, rougher = (JointKernel(theta, np.zeros(1, dtype=int), reach=0.5) for _ in range(2))
+    fitted.fit(nodes[:_FITTING_ROWS], x[:_FITTING_ROWS], y[:_FITTING_ROWS], iterations=60)
+    Hyperparameters(rougher).set(Hyperparameters(fitted).get())
+    rougher.knob_kernel.log_lengthscale.sub_(math.log(2) if "rougher" not in OFF else 0)
+    return IntegratedGP(fitted, nodes, x, y), IntegratedGP(rougher, nodes, x, y)
 
 
-def _summarise(surrogates: list[Surrogate], grid: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The mean, standard deviation and degrees of freedom at places (T,) in [0, 1].
+def _summarize(fitted: IntegratedGP, rougher: IntegratedGP, grid: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """As `_estimate`, in standard units.
 
     A risk varies more with θ where it is large, which a stationary kernel cannot know. So the variance at
-    each λ is scaled by the standardised leave-one-out errors near it, and their jackknife is added, as is
-    the disagreement between the surrogates. The tails are heavier where a few evaluations hold the error.
+    each λ is scaled by the standardized leave-one-out errors near it, and their jackknife is added, as is
+    the disagreement between the two GPs. The tails are heavier where a few evaluations hold the error.
     """
-    fitted, rougher = surrogates
     mean, variance = (part.flatten() for part in fitted.integrated(grid[:, None, None]))
     other = rougher.integrated(grid[:, None, None])[0].flatten()
-    precision, kernel = torch.cholesky_inverse(fitted.factor), fitted.kernel
-    errors = fitted.weights / precision.diagonal()
-    influence = kernel.combine(kernel.knobs(grid[:, None], fitted.x), fitted.kernel_mean) @ precision
+    errors, variances = fitted.posterior.leave_one_out()
     near = (-0.5 * ((grid[:, None] - fitted.x[:, 0]) / _NEIGHBOURHOOD).square()).softmax(1)
-    scale = (near @ (errors * fitted.weights)).clamp_min(1)
-    moves = (influence * errors).square()
-    variance = variance.clamp_min(0) * scale + moves.sum(1) + (mean - other).square()
-    shares = moves / moves.sum(1, keepdim=True).clamp_min(1e-300)
-    freedom = torch.minimum(0.5 / near.square().sum(1), 1.5 / shares.square().sum(1)).clamp_min(3)
+    scale = (near @ (errors.square() / variances)).clamp_min(1) if "local" not in OFF else 1
+    moves = (fitted.integral_cross(grid[:, None]) @ fitted.posterior.precision * errors).square()
+    variance = variance.clamp_min(0) * scale + moves.sum(1) * ("cjack" not in OFF) + (mean - other).square()
+    freedom = effective_freedom(moves).minimum(0.5 / near.square().sum(1)).clamp_min(3)
     return (mean + other) / 2, (variance * freedom / (freedom - 2)).sqrt(), freedom

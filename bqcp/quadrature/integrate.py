@@ -4,197 +4,201 @@ import math
 import warnings
 from collections.abc import Callable
 from numbers import Real
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from bqcp.checks import check_count, check_option, name_rows, to_numpy
+from bqcp.checks import check_count, check_option
+from bqcp.gp.fitting import gp_mode
 from bqcp.limits import check_limit
-from bqcp.quadrature.arguments import as_tensor
-from bqcp.quadrature.belief import FEWEST, Belief, Design
-from bqcp.quadrature.families import SMOOTHNESS
+from bqcp.quadrature.arguments import Array
+from bqcp.quadrature.averaging import FEWEST_SAMPLED, IntegrandModel
+from bqcp.quadrature.base import Measure
+from bqcp.quadrature.candidates import SMOOTHNESS
+from bqcp.quadrature.continuous import GaussianMeasure
+from bqcp.quadrature.evaluations import Evaluations, attach_on_error
 from bqcp.quadrature.kernels import equal
-from bqcp.quadrature.measures import Indices, Measure, check_measure
+from bqcp.quadrature.measures import MeasureLike, as_measure
+from bqcp.quadrature.off import OFF
 from bqcp.quadrature.result import Integral
-from bqcp.quadrature.selection import choose, trusted
+from bqcp.quadrature.selection import select_nodes
 
-_ENOUGH = 16  # No tolerance is believed on fewer usable values than this.
+_FEWEST_TO_STOP = 16  # No tolerance is believed on fewer usable values than this.
+# Chosen nodes are no fair sample, and bias the result of a GP that is wrong. So nodes are chosen only when
+# the leave-one-out error is below this share of the values' spread.
+_TRUSTED = 0.1
+_SPARE_CANDIDATES = 192  # A batch is chosen among this many nodes, and two more for each of its own.
+_MOST_OUTPUTS = 8  # This many of the worst predicted outputs choose the nodes for all.
 
 
 def integrate(
-    f: Callable[[Any], Any] | None,
-    measure: Measure,
+    f: Callable[..., Array] | None,
+    measure: MeasureLike,
     *,
     budget: int = 64,
     seed: int = 0,
     tolerance: float | None = None,
     batch_size: int | None = None,
-    nodes: Any = None,
-    values: Any = None,
+    nodes: Array | None = None,
+    values: Array | None = None,
     noisy: bool = False,
     kernel: str = "auto",
 ) -> Integral:
-    """E[f(θ)] under `measure`, from at most `budget` evaluations.
+    """Estimate the mean of f(θ) under a measure from few evaluations, by Bayesian quadrature.
 
     Args:
-        f: (n, d) -> (n,) or (n, m). It is given float64 NumPy arrays, or tensors on the measure's device if
-            that was built from tensors; under `Indices`, (n,) integers. None uses `nodes` and `values` alone.
-        tolerance: stop once the 95% interval of every output is within this of its mean.
-        batch_size: the most rows that `f` is given at a time.
-        nodes, values: evaluations already made, (n, d) and (n,) or (n, m). They count towards the budget.
-            Nodes without values are evaluated first.
-        noisy: two calls at one θ may differ, and the mean of their expectation is wanted.
-        kernel: "auto" averages over all of "rbf", "matern52", "matern32" and "matern12".
+        f: maps (n, d) points to (n,) values, or to (n, m) for m outputs. It is given float64 NumPy arrays,
+            or tensors if the measure was built from tensors. Under `Indices` it is given (n,) integers.
+            With None, only `nodes` and `values` are used.
+        measure: a `Gaussian`, `GaussianMixture`, `Uniform`, `Empirical` or `Indices`.
+        budget: the most evaluations, those in `nodes` included.
+        seed: fixes the nodes, so that a run can be repeated.
+        tolerance: stop once the 95% interval of every output is within this distance of its mean.
+        batch_size: the most rows that `f` is given in one call.
+        nodes, values: evaluations already made, (n, d) and (n,) or (n, m). Nodes without values are
+            evaluated first.
+        noisy: whether two calls at one θ may differ. The mean of their expectation is then estimated.
+        kernel: "auto" averages over "rbf", "matern52", "matern32" and "matern12". Naming one is quicker.
+
+    Returns:
+        An `Integral`, with `.mean`, `.std`, `.interval(level)`, `.nodes`, `.values` and `.plot()`.
+
+    Raises:
+        ValueError: if `f` returns NaN or an infinite value. This error, like any that `f` raises, has the
+            evaluations that succeeded as `.nodes` and `.values`. Pass those back to continue.
+
+    Example:
+        >>> from bqcp import Uniform
+        >>> result = integrate(lambda x: x[:, 0] ** 2, Uniform(0, 1), budget=16)
+        >>> round(result.mean, 4)
+        0.3333
     """
-    check_measure(measure)
     budget, seed = check_count("budget", budget), check_count("seed", seed, minimum=0)
+    batch_size = None if batch_size is None else check_count("batch_size", batch_size)
+    _check_options(budget, tolerance, noisy, kernel)
+    if not callable(f) and (f is not None or values is None):
+        raise TypeError(
+            f"f must be a function, or None if nodes and values are given; got {type(f).__name__}"
+        )
+    if nodes is None and values is not None:
+        raise ValueError("values were given without the nodes that they belong to")
+    run = Quadrature(as_measure(measure), noisy, kernel, seed)
+    seen = run.evaluations
+
+    def evaluate(function: Callable[..., Array], batch: Tensor, thetas: Tensor) -> None:
+        rows = batch_size or len(batch)
+        for some_nodes, some_thetas in zip(batch.split(rows), thetas.split(rows), strict=True):
+            seen.add("the result of f", some_nodes, some_thetas, function(seen.export(some_thetas)))
+
+    with attach_on_error(seen.arrays):
+        if nodes is not None and len((given := seen.locate(nodes))[0]):
+            run.is_sample = False
+            if values is not None:
+                seen.add("values", *given, values)
+            elif f is not None:
+                evaluate(f, *given)
+        if f is None and not len(seen):
+            raise ValueError("nodes is empty, and there is no f to evaluate")
+        while f is not None and len(batch := run.propose(budget, tolerance)):
+            evaluate(f, batch, run.measure.thetas(batch))
+        if tolerance is not None and (reach := run.half_width()) > tolerance:
+            message = f"was not met in {len(seen)} nodes: the 95% interval is ±{reach:.3g}"
+            warnings.warn(f"tolerance {tolerance:g} {message}", stacklevel=2)
+        return run.result()
+
+
+def _check_options(budget: int, tolerance: object, noisy: object, kernel: str) -> None:
     check_limit("nodes", budget)
     check_option("kernel", kernel, ["auto", *SMOOTHNESS])
     if not isinstance(noisy, bool):
         raise TypeError(f"noisy must be True or False, got {noisy!r}")
     if tolerance is not None and (isinstance(tolerance, bool) or not isinstance(tolerance, Real)):
         raise TypeError(f"tolerance must be a number, got {tolerance!r}")
-    if tolerance is not None and not tolerance > 0:
+    if tolerance is not None and not float(tolerance) > 0:
         raise ValueError(f"tolerance must be positive, got {tolerance}")
-    if not callable(f) and (f is not None or values is None):
-        raise TypeError(
-            f"f must be a function, or None if nodes and values are given; got {type(f).__name__}"
-        )
-    seen = _Evaluations(f, measure, None if batch_size is None else check_count("batch_size", batch_size))
-    seen.start(nodes, values)
 
-    def believe() -> list[Belief]:
-        design, table = seen.design(noisy)
-        name = None if isinstance(measure, Indices) else kernel
-        return [Belief(design, column, name, seed) for column in table.T]
 
-    # The sequence is long enough to leave candidates when every node in hand came from it.
-    queue = measure._nodes(3 * budget + 384 + len(seen), seed).to(seen.nodes)
-    if not noisy:
-        queue = queue[: measure._count]
-    if len(seen) and not (noisy and measure._count):
-        queue = queue[~equal(queue, seen.nodes).any(1)]
-    if f is not None and len(seen) < (first := _first_round(budget, tolerance)) and len(queue):
-        batch, queue = queue[: first - len(seen)], queue[first - len(seen) :]
-        seen.evaluate(batch)
+class Quadrature:
+    """The state of one integral. `propose` asks for nodes, and `evaluations.add` tells their values."""
 
-    beliefs = believe()
-    while f is not None and len(seen) < budget and len(queue) and not _within(beliefs, tolerance):
-        count = min(budget - len(seen), len(queue), math.ceil(len(seen) / 2))
-        if tolerance is not None and len(seen) < _ENOUGH:
-            count = min(count, _ENOUGH - len(seen))
-        if trusted(beliefs) and not (noisy and measure._count):
-            batch, seen.fair = choose(beliefs, queue[: 2 * count + 192], count), False
-            queue = queue[~equal(queue, batch).any(1)]
-        else:
-            batch, queue = queue[:count], queue[count:]
-        seen.evaluate(batch)
-        beliefs = believe()
+    def __init__(self, measure: Measure, noisy: bool, kernel: str, seed: int) -> None:
+        self.measure, self.noisy, self.seed = measure, noisy, seed
+        self.kernel = kernel if measure.is_ordered else None
+        self.evaluations = Evaluations(measure)
+        self.is_sample = True  # It stays so while every node comes from the measure's sequence, in order.
+        self._device = self.evaluations.nodes.device
+        self._revisits = noisy and measure.count is not None
+        self._models: list[IntegrandModel] = []
+        self._modelled = 0
 
-    if tolerance is not None and (reach := _half_width(beliefs)) > tolerance:
-        message = (
-            f"tolerance {tolerance:g} was not met in {len(seen)} nodes: the 95% interval is ±{reach:.3g}"
-        )
-        warnings.warn(message, stacklevel=2)
-    table = seen.values if seen.shape else seen.values[:, 0]
-    return Integral(seen.shown(seen.thetas), seen.shown(table), _posteriors=[b.integral for b in beliefs])
+    def models(self) -> list[IntegrandModel]:
+        """One for each output, given all evaluations so far."""
+        if self._modelled != len(self.evaluations):
+            with gp_mode(self._device):
+                design, values = self.evaluations.design(self.noisy, self.is_sample)
+                self._models = [IntegrandModel(design, column, self.kernel, self.seed) for column in values.T]
+            self._modelled = len(self.evaluations)
+        return self._models
+
+    def result(self) -> Integral:
+        with gp_mode(self._device):
+            posteriors = [model.integral for model in self.models()]
+        return Integral(**self.evaluations.arrays(), _posteriors=posteriors)
+
+    def half_width(self) -> float:
+        """The furthest that any output's 95% interval reaches from its mean."""
+        with gp_mode(self._device):
+            integrals = [model.integral for model in self.models()]
+        return max(abs(end - each.mean) for each in integrals for end in each.interval(0.95))
+
+    def propose(self, budget: int, tolerance: float | None) -> Tensor:
+        """The next round's nodes (n, d). There are none once the run is over."""
+        done = len(self.evaluations)
+        if done >= budget:
+            return self.evaluations.nodes[:0]
+        queue = self._untried(2 * budget + _SPARE_CANDIDATES)
+        if done < (first := _first_round(budget, tolerance)):
+            return queue[: first - done]
+        if not len(queue) or self._has_converged(tolerance):
+            return queue[:0]
+        count = min(budget - done, len(queue), math.ceil(done / 2))
+        if tolerance is not None and done < _FEWEST_TO_STOP:
+            count = min(count, _FEWEST_TO_STOP - done)
+        if self._revisits:
+            return queue[:count]
+
+        with gp_mode(self._device):
+            varying = sorted((m for m in self.models() if m.unit), key=lambda model: -model.unexplained)
+            if not varying or varying[0].unexplained >= (_TRUSTED if "trusted" not in OFF else 0.99):
+                return queue[:count]
+            candidates = queue[: 2 * count + _SPARE_CANDIDATES]
+            if "far" not in OFF and isinstance(self.measure, GaussianMeasure):
+                # The best nodes reach further into the tails than a sample does.
+                stretch = 1 + 0.5 / math.sqrt(self.measure.dimension)
+                candidates = torch.cat([candidates, stretch * candidates[: _SPARE_CANDIDATES // 2]])
+            self.is_sample = False
+            return select_nodes(
+                [m.gp for m in varying[:_MOST_OUTPUTS]], candidates[:1, :0], candidates, count
+            )
+
+    def _untried(self, count: int) -> Tensor:
+        """The next `count` nodes of the measure's sequence, or all that are left."""
+        seen = self.evaluations.nodes
+        sequence = self.measure.nodes(count + len(seen), self.seed).to(seen)
+        if self._revisits:
+            return sequence[len(seen) :]
+        sequence = sequence[: self.measure.count]
+        return sequence[~equal(sequence, seen).any(1)]
+
+    def _has_converged(self, tolerance: float | None) -> bool:
+        """Values that are all equal may only have missed a rare event, so they never end a run early."""
+        if tolerance is None or len(self.models()[0].design.nodes) < _FEWEST_TO_STOP:
+            return False
+        return any(model.unit for model in self.models()) and self.half_width() <= tolerance
 
 
 def _first_round(budget: int, tolerance: float | None) -> int:
-    """Even a small budget keeps a quarter back: chosen nodes check the tails, where a sample has none."""
-    soonest = budget if tolerance is None else min(budget, _ENOUGH)
-    return min(budget, max(FEWEST, min(_ENOUGH, math.ceil(0.75 * soonest)), math.ceil(soonest / 2)))
-
-
-def _half_width(beliefs: list[Belief]) -> float:
-    ends = [(b.integral.mean, *b.integral.interval(0.95)) for b in beliefs]
-    return max(max(mean - low, high - mean) for mean, low, high in ends)
-
-
-def _within(beliefs: list[Belief], tolerance: float | None) -> bool:
-    """Values that are all equal may only have missed a rare event, so they never end a run early."""
-    if tolerance is None or len(beliefs[0].design.nodes) < _ENOUGH:
-        return False
-    return any(b.unit for b in beliefs) and _half_width(beliefs) <= tolerance
-
-
-class _Evaluations:
-    """The nodes so far (n, d), as θ (n, D), and their checked values (n, m)."""
-
-    def __init__(self, f: Any, measure: Measure, batch_size: int | None) -> None:
-        self.f, self.measure, self.batch_size = f, measure, batch_size
-        self.nodes = measure._whitening.centre.new_empty(0, measure._law.dimension)
-        self.thetas, self.values = measure._thetas(self.nodes), self.nodes.new_empty(0)
-        self.shape: tuple[int, ...] | None = None  # of one value
-        self.fair = True  # while every node comes from the measure's sequence
-
-    def __len__(self) -> int:
-        return len(self.nodes)
-
-    def shown(self, tensor: Tensor) -> Any:
-        """A copy of the kind that the measure was built from."""
-        return to_numpy(tensor).copy() if self.measure._device is None else tensor.clone()
-
-    def start(self, nodes: Any, values: Any) -> None:
-        if nodes is None:
-            if values is not None:
-                raise ValueError("values were given without the nodes that they belong to")
-            return
-        thetas, size = as_tensor("nodes", nodes, self.nodes.device), self.measure._dimension
-        if thetas.ndim == 1 and size == 1:
-            thetas = thetas[:, None]
-        if thetas.shape[1:] != (size,) or not len(thetas):
-            raise ValueError(
-                f"nodes must have shape (n, {size}) with n at least 1, got {tuple(thetas.shape)}"
-            )
-        check_limit("nodes", len(thetas))
-        nodes, self.fair = self.measure._nodes_at(thetas), False
-        if (far := ~self.measure._law.near(nodes)).all():
-            raise ValueError("all nodes lie far outside the measure's mass; are both in the same units?")
-        if far.any():
-            message = (
-                f"nodes in {name_rows(to_numpy(far))} lie far outside the measure's mass and are not used"
-            )
-            warnings.warn(message, stacklevel=3)
-        if isinstance(self.measure, Indices):
-            thetas = self.measure._thetas(nodes)
-        if values is None:
-            self.evaluate(nodes, thetas)
-        else:
-            self._add("values", nodes, thetas, values)
-
-    def evaluate(self, nodes: Tensor, thetas: Tensor | None = None) -> None:
-        thetas = self.measure._thetas(nodes) if thetas is None else thetas
-        rows = self.batch_size or len(nodes)
-        for some_nodes, some_thetas in zip(nodes.split(rows), thetas.split(rows), strict=True):
-            self._add("the result of f", some_nodes, some_thetas, self.f(self.shown(some_thetas)))
-
-    def _add(self, name: str, nodes: Tensor, thetas: Tensor, values: Any) -> None:
-        values, count = as_tensor(name, values, self.nodes.device, finite=False), len(nodes)
-        if values.ndim not in (1, 2) or len(values) != count or not values.numel():
-            raise ValueError(f"{name} must have shape ({count},) or ({count}, m), got {tuple(values.shape)}")
-        if self.shape not in (None, values.shape[1:]):
-            raise ValueError(
-                f"{name} must have shape {(count, *self.shape)} as before, got {tuple(values.shape)}"
-            )
-        self.shape, values = tuple(values.shape[1:]), values.reshape(count, -1)
-        check_limit("columns", values.shape[1])
-        if (bad := ~values.isfinite().all(1)).any():
-            where = f"{name_rows(to_numpy(bad))}, first at θ = {to_numpy(thetas[bad][0])}"
-            raise ValueError(f"{name} has NaN or infinite values in {where}")
-        self.nodes, self.thetas = torch.cat([self.nodes, nodes]), torch.cat([self.thetas, thetas])
-        self.values = torch.cat([self.values, values])
-
-    def design(self, noisy: bool) -> tuple[Design, Tensor]:
-        """Repeats that agree are no further evidence, and are dropped. Repeats that differ prove noise.
-
-        Far nodes are dropped too, since the polynomial trends there would swamp all else.
-        """
-        law = self.measure._law
-        nodes, values = self.nodes[near := law.near(self.nodes)], self.values[near]
-        first = equal(nodes, nodes).argmax(1)
-        slack = 1e-7 * (values.amax(0) - values.amin(0))
-        if noisy or ((values - values[first]).abs() > slack).any():
-            return Design(law, nodes, True, self.fair), values
-        return Design(law, nodes[first.unique()], False, self.fair), values[first.unique()]
+    """Half of the budget. A small one keeps only a quarter back, for chosen nodes that check the tails."""
+    soonest = budget if tolerance is None else min(budget, _FEWEST_TO_STOP)
+    small = min(_FEWEST_TO_STOP, math.ceil(0.75 * soonest))
+    return min(budget, max(FEWEST_SAMPLED, small, math.ceil(soonest / 2)))

@@ -1,153 +1,205 @@
-"""The GPyTorch kernel over θ, with its integrals under a measure."""
+"""GPyTorch kernels over θ that also know their kernel mean and kernel variance under a measure."""
 
 import math
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from gpytorch.kernels import Kernel
-from gpytorch.priors import NormalPrior
 from scipy.stats import t as student
 from torch import Tensor
 
-from bqcp.quadrature.measures import Indices, Measure
-from bqcp.quadrature.stationary import RBF, Stationary
+from bqcp.gp.kernels import RBF, ARDKernel, StationaryKernel
+from bqcp.gp.priors import GaussianPrior, Hyperparameter, normal_prior
+from bqcp.quadrature.base import Measure
+from bqcp.quadrature.discrete import SAME_NODE, DiscreteMeasure
+from bqcp.quadrature.measures import as_measure
+from bqcp.quadrature.trends import Trend, basic_trends
 
-FEW = 8  # Up to this many coordinates, each has a lengthscale.
-_KEPT = 4  # Past it, at most this many do.
-_SUPPORT = 256  # The RBF is summed over at most this many draws.
+FEW = 8  # Up to this many coordinates, the default kernel has a lengthscale for each.
+_MOST_COLUMNS = 4  # Screening keeps at most this many coordinates.
+_SUPPORT = 256  # The default kernel's mean is summed over at most this many draws.
 
 
 def equal(a: Tensor, b: Tensor, diag: bool = False) -> Tensor:
     """1{a = b} between rows: (..., n, d), (..., m, d) -> (..., n, m), or (..., n) for the diagonal."""
     a, b = a.detach(), b.detach()
-    return ((a - b).abs().amax(-1) if diag else torch.cdist(a, b, p=math.inf)).lt(1e-9).to(a)
+    return ((a - b).abs().amax(-1) if diag else torch.cdist(a, b, p=math.inf)).lt(SAME_NODE).to(a)
 
 
-def informative_columns(nodes: Tensor, values: Tensor, most: int = _KEPT) -> Tensor:
-    """The coordinates of nodes (n, d) whose line or parabola explains values (n,) beyond chance.
+class ThetaKernel(Kernel):
+    """The white kernel 1{θ = θ′}, under which different nodes have nothing in common, as categories do."""
 
-    They are picked one at a time, each by a t test at 5% that allows for all 2d candidates.
+    def __init__(self, measure: Measure) -> None:
+        super().__init__()
+        self.measure = measure
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: object) -> Tensor:
+        return equal(x1, x2, diag)
+
+    def mean(self, nodes: Tensor) -> Tensor:
+        """The kernel mean: (n, d) -> (n,)."""
+        return self.measure.mass(nodes)
+
+    def variance(self) -> Tensor:
+        """The kernel variance, a scalar."""
+        return torch.tensor(self.measure.collision_probability, dtype=torch.float64)
+
+
+class FixedKernels:
+    """Some trends and, last, the white kernel: T kernels that have no hyperparameters.
+
+    The trends integrate to zero, unless they are summed over `support`, a compressed copy of the measure.
     """
+
+    def __init__(self, measure: Measure, trends: Sequence[Trend], support: Measure | None = None) -> None:
+        self.measure, self.trends = measure, trends
+        self.support = support if isinstance(support, DiscreteMeasure) and support is not measure else None
+
+    def matrices(self, a: Tensor, b: Tensor) -> Tensor:
+        """(..., n, d), (..., m, d) -> (T, ..., n, m)."""
+        return torch.stack([*(trend(a, b) for trend in self.trends), equal(a, b)])
+
+    def means(self, nodes: Tensor) -> Tensor:
+        """(n, d) -> (T, n)."""
+        means = nodes.new_zeros(len(self.trends) + 1, len(nodes))
+        means[-1] = self.measure.mass(nodes)
+        for points, weights in self.support.blocks(len(nodes)) if self.support else ():
+            means[:-1] += torch.stack([trend(nodes, points) @ weights for trend in self.trends])
+        return means
+
+    def variances(self) -> Tensor:
+        """(T,)."""
+        variances = torch.zeros(len(self.trends) + 1, dtype=torch.float64)
+        if self.support:
+            variances += self.means(self.support.points) @ self.support.weights
+        variances[-1] = self.measure.collision_probability
+        return variances
+
+
+class SumKernel(ThetaKernel):
+    """A weighted average of a stationary kernel on some `columns`, trends and the white kernel.
+
+    `prior` is on the log odds (T,) of the fixed kernels against the stationary one, whose integrals are
+    taken under `support`, a measure on the columns. When only the white kernel has weight, the integral is
+    estimated by the sample mean, with its usual error.
+    """
+
+    def __init__(
+        self,
+        stationary: StationaryKernel | None,
+        columns: Tensor,
+        support: Measure,
+        fixed: FixedKernels,
+        prior: GaussianPrior,
+    ) -> None:
+        super().__init__(fixed.measure)
+        self.stationary, self.columns, self.support, self.fixed = stationary, columns, support, fixed
+        self.log_odds = Hyperparameter(prior)
+
+    @property
+    def shares(self) -> Tensor:
+        """(1 + T,), the weights of the stationary kernel and of the fixed ones."""
+        first = -math.inf if self.stationary is None else 0.0
+        return torch.nn.functional.pad(self.log_odds.value, (1, 0), value=first).softmax(0)
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: object) -> Tensor:
+        if diag:
+            return self.forward(x1[..., None, :], x2[..., None, :])[..., 0, 0]
+        shares, fixed = self.shares, self.fixed.matrices(x1, x2)
+        total = (shares[1:] @ fixed.flatten(1)).view(fixed.shape[1:])
+        if self.stationary is None:
+            return total
+        a = x1[..., self.columns]
+        return total.addcmul(shares[0], self.stationary.forward(a, a if x2 is x1 else x2[..., self.columns]))
+
+    def mean(self, nodes: Tensor) -> Tensor:
+        shares = self.shares
+        mean = shares[1:] @ self.fixed.means(nodes)
+        if self.stationary is None:
+            return mean
+        return mean + shares[0] * self.support.kernel_mean(self.stationary, nodes[:, self.columns])
+
+    def variance(self) -> Tensor:
+        shares = self.shares
+        variance = shares[1:] @ self.fixed.variances().to(shares)
+        if self.stationary is None:
+            return variance
+        return variance + shares[0] * self.support.kernel_variance(self.stationary)
+
+    def exact_mean(self, nodes: Tensor) -> Tensor:
+        """As `mean`, but summed over all of the measure's draws, not over a compressed copy."""
+        assert self.stationary is not None
+        measure, shares = self.measure, self.shares
+        marginal = measure if len(self.columns) == measure.dimension else measure.marginal(self.columns)
+        stationary = marginal.kernel_mean(self.stationary, nodes[:, self.columns])
+        return shares[0] * stationary + shares[-1] * measure.mass(nodes)
+
+    def row_derivatives(self, nodes: Tensor, weights: Tensor) -> Tensor:
+        """See `bqcp.gp.laplace.DifferentiableKernel`."""
+        assert self.stationary is not None
+        shares, x = self.shares, nodes[:, self.columns]
+        weighted = weights * (shares[0] * self.stationary.forward(x, x))
+        fixed = torch.einsum("wij,tij->wit", weights, self.fixed.matrices(nodes, nodes)) * shares[1:]
+        total = weighted.sum(-1, keepdim=True) + fixed.sum(-1, keepdim=True)
+        return torch.cat([self.stationary.row_log_derivatives(x, weighted), fixed - total * shares[1:]], -1)
+
+
+def default_theta_kernel(measure: Measure, columns: Sequence[int] = ()) -> ThetaKernel:
+    """The kernel of `Study` and `risk_curve`: an RBF, a plane, the squared norm and the white kernel.
+
+    With more than `FEW` coordinates the RBF has only `columns`, as `informative_columns` finds them.
+    """
+    if not measure.is_ordered:
+        return ThetaKernel(measure)
+    few = measure.dimension <= FEW
+    kept = torch.tensor(range(measure.dimension) if few else columns, dtype=torch.long)
+    fixed = FixedKernels(measure, basic_trends(measure))
+    odds = normal_prior([-1.0, -2.5, -4.0] if few else [0.0, -1.0, -0.5], 1.5)
+    if not len(kept):
+        return SumKernel(None, kept, measure, fixed, odds)
+    rbf = ARDKernel(RBF, normal_prior([math.log(typical_lengthscale(len(kept)))] * len(kept), 0.75))
+    return SumKernel(rbf, kept, measure.marginal(kept).compress(_SUPPORT), fixed, odds)
+
+
+def typical_lengthscale(dimension: int) -> float:
+    """The prior median: about the distance between two nodes, which grows as the root of the dimension."""
+    return 1.5 * math.sqrt(dimension)
+
+
+def informative_columns(nodes: Tensor, values: Tensor) -> list[int]:
+    """The few coordinates of nodes (n, d) whose line or parabola explains values (n,) beyond chance.
+
+    This is forward selection, each step a t test at 5% with Bonferroni's correction for the 2d candidates.
+    """
+    # Evaluations that share a node are one piece of evidence about it.
+    nodes, rows, repeats = nodes.unique(dim=0, return_inverse=True, return_counts=True)
+    values = nodes.new_zeros(len(nodes)).index_add_(0, rows, values) / repeats
     count, dimension = nodes.shape
     features = torch.cat([nodes, nodes.square()], 1)
     features, residual = features - features.mean(0), values - values.mean()
     floor = 1e-20 * float(residual.square().sum())
-    chosen: list[int] = []
-    for spare in range(count - 2, 2, -1):
-        if len(set(chosen)) == most or residual.square().sum() <= floor:
+    chosen: set[int] = set()
+    for freedom in range(count - 2, 2, -1):
+        if len(chosen) == _MOST_COLUMNS or residual.square().sum() <= floor:
             break
         lengths = features.norm(dim=0)
         explained = (residual @ features / lengths.clamp_min(1e-6) / residual.norm()).square()
         best = int(explained.argmax())
-        critical = student.isf(0.05 / (4 * dimension), spare) ** 2
-        if explained[best] < critical / (critical + spare):
+        critical = student.isf(0.05 / (4 * dimension), freedom) ** 2
+        if explained[best] < critical / (critical + freedom):
             break
-        chosen.append(best % dimension)
+        chosen.add(best % dimension)
         unit = features[:, best] / lengths[best]
-        features, residual = (
-            features - torch.outer(unit, unit @ features),
-            residual - unit * (unit @ residual),
-        )
-    return torch.tensor(sorted(set(chosen)), dtype=torch.long, device=nodes.device)
+        features = features - torch.outer(unit, unit @ features)
+        residual = residual - unit * (unit @ residual)
+    return sorted(chosen)
 
 
-def _parameter(name: str, kernel: Kernel) -> Tensor:
-    return getattr(kernel, name)
+def theta_kernel(measure, nodes=None, values=None):  # type: ignore[no-untyped-def]  # TRANSITIONAL
+    return default_theta_kernel(
+        as_measure(measure), [] if nodes is None else informative_columns(nodes, values)
+    )
 
 
-class ThetaKernel(Kernel):
-    """1{θ = θ′}: values at different nodes have nothing in common. This is the kernel of categories."""
-
-    def __init__(self, measure: Measure) -> None:
-        super().__init__()
-        self.law = measure._law
-
-    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
-        return equal(x1, x2, diag)
-
-    def mean(self, nodes: Tensor) -> Tensor:
-        """∫k(node, t)p(t)dt: (..., d) -> (...)."""
-        return self.law.mass(nodes.reshape(-1, nodes.shape[-1])).reshape(nodes.shape[:-1])
-
-    def variance(self) -> Tensor:
-        """∬k p p, a scalar."""
-        return torch.tensor(self.law.collision, dtype=torch.float64)
-
-
-class SmoothThetaKernel(ThetaKernel):
-    """Shares that sum to 1 of an RBF on some columns, a plane, the squared norm and 1{θ = θ′}.
-
-    The plane and the norm reach every coordinate with one hyperparameter each, and integrate to zero. When
-    only the last part is left, the integral is estimated by the sample mean, with its usual error.
-    """
-
-    def __init__(self, measure: Measure, columns: Tensor) -> None:
-        super().__init__(measure)
-        law = self.law
-        self.register_buffer("columns", columns.cpu())
-        self.marginal = law.select(columns).compress(_SUPPORT) if len(columns) else None
-        self.norm = law.dimension if law.moment is None else max(float(law.moment.trace()), 1e-12)
-
-        # The log of the lengthscales, and the log odds of the other three shares against the RBF's.
-        few = law.dimension <= FEW
-        lengthscale = math.log(1.5 * math.sqrt(max(len(columns), 1)))
-        self._add("log_lengthscale", [lengthscale] * max(len(columns), 1), 0.75)
-        self._add("log_odds", [-1.0, -2.5, -4.0] if few else [0.0, -1.0, -0.5], 1.5)
-
-    def _add(self, name: str, centre: list[float], spread: float) -> None:
-        start = torch.tensor(centre, dtype=torch.float64, device="cpu")
-        self.register_parameter(name, torch.nn.Parameter(start.clone()))
-        prior = NormalPrior(start, torch.full_like(start, spread))
-        self.register_prior(f"{name}_prior", prior, partial(_parameter, name))  # A bare name cannot pickle.
-
-    @property
-    def shares(self) -> Tensor:
-        """(4,) of the RBF, the plane, the norm and the white part."""
-        first = self.log_odds.new_full((1,), -math.inf if self.marginal is None else 0.0)
-        return torch.cat([first, self.log_odds]).softmax(0)
-
-    @property
-    def rbf(self) -> Stationary:
-        return Stationary(RBF, torch.exp(-self.log_lengthscale.clamp(-10, 10))[: len(self.columns)])
-
-    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: Any) -> Tensor:
-        white = equal(x1, x2, diag)
-        if diag:
-            x1, x2 = x1[..., None, :], x2[..., None, :]
-        r1, r2 = (x.square().sum(-1, keepdim=True) - self.norm for x in (x1, x2))
-        rbf, plane, norm, rest = self.shares
-        smooth = rbf * self.rbf(x1[..., self.columns], x2[..., self.columns])
-        smooth = smooth + (plane * (x1 @ x2.mT) + norm / 2 * (r1 @ r2.mT)) / self.norm
-        return (smooth[..., 0, 0] if diag else smooth) + rest * white
-
-    def mean(self, nodes: Tensor) -> Tensor:
-        shares = self.shares
-        mean = shares[3] * super().mean(nodes)
-        if self.marginal is None:
-            return mean
-        flat = nodes.reshape(-1, nodes.shape[-1])[:, self.columns]
-        return mean + shares[0] * self.marginal.mean(self.rbf, flat).reshape(mean.shape)
-
-    def variance(self) -> Tensor:
-        shares = self.shares
-        variance = shares[3] * self.law.collision
-        return variance if self.marginal is None else variance + shares[0] * self.marginal.variance(self.rbf)
-
-
-def theta_kernel(measure: Measure, nodes: Tensor | None = None, values: Tensor | None = None) -> ThetaKernel:
-    """A float64 kernel on nodes whose k(θ, θ) is 1 on average.
-
-    With many dimensions its RBF keeps the coordinates that explain `values` (n,) at `nodes` (n, d).
-    """
-    if isinstance(measure, Indices):
-        return ThetaKernel(measure)
-    dimension = measure._law.dimension
-    if dimension <= FEW:
-        return SmoothThetaKernel(measure, torch.arange(dimension, device="cpu"))
-    if nodes is None or values is None:
-        return SmoothThetaKernel(measure, torch.arange(0, device="cpu"))
-    # Evaluations that share a node are one piece of evidence about it.
-    nodes, rows, counts = nodes.detach().unique(dim=0, return_inverse=True, return_counts=True)
-    totals = nodes.new_zeros(len(nodes)).index_add_(0, rows, values.detach().to(nodes).reshape(-1))
-    return SmoothThetaKernel(measure, informative_columns(nodes, totals / counts))
+def SmoothThetaKernel(measure, columns):  # type: ignore[no-untyped-def]  # TRANSITIONAL
+    return default_theta_kernel(as_measure(measure), columns.tolist())

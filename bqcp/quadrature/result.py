@@ -2,22 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 from scipy.optimize import brentq
 from scipy.special import stdtr, stdtrit
+from torch import Tensor
 
 from bqcp.checks import check_probability
-from bqcp.quadrature.plots import plot_integral
+from bqcp.quadrature.plots import plot_density, plot_outputs
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+Summary = float | np.ndarray  # A float for a scalar integrand, and (m,) for m outputs.
+
+
+class StudentT(NamedTuple):
+    location: float
+    scale: float
+    freedom: float
 
 
 @dataclass(frozen=True, eq=False)
 class StudentMixture:
-    """Each field is (M,). A scale may be zero or infinite only if M is 1."""
+    """A mixture of M Student t distributions, each field (M,). Only a lone scale may be zero or infinite."""
 
     weights: np.ndarray
     locations: np.ndarray
@@ -25,7 +35,7 @@ class StudentMixture:
     freedoms: np.ndarray
 
     @classmethod
-    def of(cls, weights: Any, parts: Sequence[tuple[float, float, float]]) -> Self:
+    def of(cls, weights: Sequence[float] | np.ndarray, parts: Sequence[StudentT]) -> Self:
         return cls(np.asarray(weights), *np.array(parts, dtype=float).T)
 
     def rescaled(self, centre: float, unit: float) -> Self:
@@ -47,10 +57,9 @@ class StudentMixture:
         parts = np.hypot(self.scales * np.sqrt(freedoms / (freedoms - 2)), self.locations - self.mean)
         return float(np.hypot.reduce(np.sqrt(self.weights) * parts))
 
-    def cdf(self, value: Any) -> np.ndarray:
-        return (
-            stdtr(self.freedoms, (np.asarray(value)[..., None] - self.locations) / self.scales) @ self.weights
-        )
+    def cdf(self, value: Summary) -> np.ndarray:
+        standard = (np.asarray(value)[..., None] - self.locations) / self.scales
+        return stdtr(self.freedoms, standard) @ self.weights
 
     def quantile(self, probability: float) -> float:
         each = self.locations + self.scales * stdtrit(self.freedoms, probability)
@@ -68,32 +77,67 @@ class StudentMixture:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Integral:
-    """What `integrate` returns. Summaries are floats for a scalar integrand, and (m,) for m outputs."""
+    """What `integrate` returns. Summaries are floats for a scalar integrand, and (m,) for m outputs.
 
-    nodes: Any  # (n, d) where the integrand was evaluated, as it was given them
-    values: Any  # (n,) or (n, m); both are tensors if the measure was built from tensors
+    Attributes:
+        nodes: (n, d), the points at which the integrand was evaluated.
+        values: (n,) or (n, m), its values there. Both are tensors if the measure was built from tensors.
+    """
+
+    nodes: np.ndarray | Tensor
+    values: np.ndarray | Tensor
     _posteriors: list[StudentMixture] = field(kw_only=True)
 
-    def _shaped(self, numbers: Sequence[float]) -> Any:
+    def _shaped(self, numbers: Sequence[float]) -> Summary:
         return float(numbers[0]) if self.values.ndim == 1 else np.array(numbers)
 
     @property
-    def mean(self) -> Any:
+    def mean(self) -> Summary:
+        """The posterior mean of the integral."""
         return self._shaped([posterior.mean for posterior in self._posteriors])
 
     @property
-    def std(self) -> Any:
+    def std(self) -> Summary:
+        """The posterior standard deviation. The tails are heavy, so prefer `interval` to a multiple of it."""
         return self._shaped([posterior.std for posterior in self._posteriors])
 
-    def interval(self, level: float = 0.95) -> tuple[Any, Any]:
-        """The ends of the central credible interval. Its tails are heavier than a Gaussian's."""
+    def interval(self, level: float = 0.95) -> tuple[Summary, Summary]:
+        """The central credible interval.
+
+        Args:
+            level: its posterior probability.
+
+        Returns:
+            The lower and the upper end.
+
+        Example:
+            >>> from bqcp import Uniform, integrate
+            >>> low, high = integrate(lambda x: np.exp(x[:, 0]), Uniform(0, 1), budget=12).interval(0.99)
+            >>> low < np.e - 1 < high
+            True
+        """
         level = check_probability("level", level)
         low, high = zip(*(posterior.interval(level) for posterior in self._posteriors), strict=True)
         return self._shaped(low), self._shaped(high)
 
-    def plot(self, ax: Any = None) -> "Figure":
-        """The posterior density of a scalar integral, or each output's interval."""
-        return plot_integral(self, ax)
+    def plot(self, ax: "Axes | None" = None) -> "Figure":
+        """Draw the posterior density of a scalar integral, or each output's interval.
+
+        Args:
+            ax: the Matplotlib axes to draw on. By default a new figure is made.
+
+        Returns:
+            The figure.
+
+        Example:
+            >>> from bqcp import Uniform, integrate
+            >>> figure = integrate(lambda x: np.exp(x[:, 0]), Uniform(0, 1), budget=12).plot()
+        """
+        title, first = f"Integral from {len(self.values)} nodes", self._posteriors[0]
+        if self.values.ndim == 1:
+            return plot_density(first.mean, first.cdf, first.interval, title, ax)
+        means, low, high = np.array([self.mean, *self.interval(0.95)])
+        return plot_outputs(means, low, high, title, ax)
 
     def __repr__(self) -> str:
         return f"Integral(mean={self.mean!r}, std={self.std!r}, from {len(self.values)} nodes)"

@@ -1,69 +1,107 @@
 """Kernels whose functions integrate to zero: control variates, with a prior on their coefficients.
 
-Each has one hyperparameter however many coordinates there are, and so stays of use where a stationary
-kernel finds all nodes equally far apart.
+Each has about unit variance and no hyperparameter of its own. So it stays of use in many dimensions, where a
+stationary kernel finds all nodes equally far apart. Each maps (..., n, d) and (..., m, d) to (..., n, m).
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from bqcp.quadrature.laws import Independent, Law, Normal
+from bqcp.quadrature.base import Measure
+from bqcp.quadrature.continuous import GaussianMeasure, ProductMeasure
+from bqcp.quadrature.off import OFF
 
-_DECAY = 0.3  # No polynomial is taken to be the last: those above it come with this share of its size.
+Trend = Callable[[Tensor, Tensor], Tensor]
+
+_NEXT_DEGREE = 0.3  # No polynomial is taken to be the last: those two degrees higher come at this size.
 # A few polynomials in the norm fit any smooth radial function where the nodes are, and none in the tails.
-# Only a long series leaves doubt enough about those.
+# Only a long series leaves enough doubt about those.
 _RADIAL_DEGREE, _RADIAL_DECAY = 16, 0.45
 
 
-def trends(law: Law, a: Tensor, b: Tensor) -> Tensor:
-    """(n, d), (m, d) -> (T, n, m), each of about unit variance.
+def basic_trends(measure: Measure) -> list[Trend]:
+    """The cheapest ones, which the search uses."""
+    return [partial(linear, measure), partial(squared_norm, measure)]
 
-    They span the planes, the squared norm, the squares, all quadratics and, under independent
-    coordinates, sums of rough functions of one coordinate each. Under a Gaussian they also span the higher
-    polynomials, odd and even, and the higher polynomials in the norm.
+
+def all_trends(measure: Measure) -> list[Trend]:
+    """Every trend that is known to integrate to zero under this measure."""
+    trends = [*basic_trends(measure), partial(squares, measure), partial(quadratic, measure)]
+    if isinstance(measure, ProductMeasure):
+        trends.append(partial(additive_brownian, measure))
+    if isinstance(measure, GaussianMeasure):
+        trends += [partial(hermite, 3), partial(hermite, 4), partial(radial)]
+    return [t for t in trends if t.func.__name__ not in OFF]
+
+
+def _variances(measure: Measure, like: Tensor) -> Tensor:
+    moment = measure.second_moment
+    return like.new_ones(measure.dimension) if moment is None else moment.diagonal().to(like)
+
+
+def linear(measure: Measure, a: Tensor, b: Tensor) -> Tensor:
+    return a @ b.mT / measure.dimension
+
+
+def squared_norm(measure: Measure, a: Tensor, b: Tensor) -> Tensor:
+    left, right = (x.square().sum(-1, keepdim=True) - _variances(measure, x).sum() for x in (a, b))
+    return left @ right.mT / (2 * measure.dimension)
+
+
+def squares(measure: Measure, a: Tensor, b: Tensor) -> Tensor:
+    """Sums of the coordinates' squares, each with its own coefficient."""
+    left, right = (x.square() - _variances(measure, x) for x in (a, b))
+    return left @ right.mT / (2 * measure.dimension)
+
+
+def quadratic(measure: Measure, a: Tensor, b: Tensor) -> Tensor:
+    """All quadratic forms."""
+    d, moment = measure.dimension, measure.second_moment
+    left, right = (((x if moment is None else x @ moment) * x).sum(-1, keepdim=True) for x in (a, b))
+    centred = (a @ b.mT).square() - left - right.mT + (d if moment is None else moment.square().sum())
+    return centred / (d * (d + 1))
+
+
+def additive_brownian(measure: ProductMeasure, a: Tensor, b: Tensor) -> Tensor:
+    """Sums of rough functions of one coordinate each: Brownian motion in its rank, less its mean."""
+    s, t = measure.cdf(a), measure.cdf(b)
+    left, right = ((x * (x - 1)).sum(-1, keepdim=True) for x in (s, t))
+    return 2 + 3 * (left + right.mT - torch.cdist(s, t, p=1)) / measure.dimension
+
+
+def hermite(degree: int, a: Tensor, b: Tensor) -> Tensor:
+    """The Hermite polynomials of one degree and of two degrees higher, from the series of Mehler's formula.
+
+    Unlike a stationary kernel they grow in the tails, where a Gaussian has mass and few nodes.
     """
-    d, moment = law.dimension, law.moment
-    inner = a @ b.T
-    if moment is None:
-        squares_a, squares_b = a.square() - 1, b.square() - 1
-        quadratic = inner.square() - squares_a.sum(1)[:, None] - squares_b.sum(1) - d
-    else:
-        squares_a, squares_b = a.square() - moment.diagonal(), b.square() - moment.diagonal()
-        form_a, form_b = (a @ moment * a).sum(1), (b @ moment * b).sum(1)
-        quadratic = inner.square() - form_a[:, None] - form_b + moment.square().sum()
-    norm = torch.outer(squares_a.sum(1), squares_b.sum(1))
-    parts = [inner / d, norm / (2 * d), squares_a @ squares_b.T / (2 * d), quadratic / (d * (d + 1))]
-    if isinstance(law, Independent):  # Brownian motion in each coordinate's rank, less its mean.
-        s, t = law.cdf(a), law.cdf(b)
-        own = (s * (s - 1)).sum(1)[:, None] + (t * (t - 1)).sum(1)
-        parts.append(2 + 3 * (own - torch.cdist(s, t, p=1)) / d)
-    if isinstance(law, Normal):
-        hermite = _hermite(inner, a.square().sum(1)[:, None] + b.square().sum(1), d, 6)
-        parts += [hermite[k] + _DECAY**2 * hermite[k + 2] for k in (3, 4)]
-        radial_a, radial_b = (_laguerre(x.square().sum(1) / 2, d / 2 - 1) for x in (a, b))
-        parts.append(radial_a @ radial_b.T)
-    return torch.stack(parts)
+    d, inner = a.shape[-1], a @ b.mT
+    norms = a.square().sum(-1, keepdim=True) + b.square().sum(-1, keepdim=True).mT
+    slopes = [k * inner if k % 2 else d - k / 2 * norms for k in range(1, degree + 3)]
+    series = [torch.ones_like(inner)]
+    for n in range(1, degree + 3):
+        term = torch.zeros_like(inner)
+        for slope, earlier in zip(slopes, reversed(series), strict=False):
+            term.addcmul_(slope, earlier, value=1 / n)
+        series.append(term)
+    own, higher = (series[n] / float(math.comb(d + n - 1, n)) for n in (degree, degree + 2))
+    return own + _NEXT_DEGREE**2 * higher
 
 
-def _laguerre(half: Tensor, shape: float) -> Tensor:
-    """(n,) -> (n, K): the orthonormal polynomials from degree 2 in half the squared norm, ever smaller."""
+def radial(a: Tensor, b: Tensor) -> Tensor:
+    """Higher polynomials in the squared norm, under a Gaussian."""
+    return _laguerre(a) @ _laguerre(b).mT
+
+
+def _laguerre(nodes: Tensor) -> Tensor:
+    """(..., d) -> (..., K), orthogonal polynomials in half the squared norm, from degree 2, ever smaller."""
+    half, shape = nodes.square().sum(-1) / 2, nodes.shape[-1] / 2 - 1
     series = [torch.ones_like(half), 1 + shape - half]
     for k in range(1, _RADIAL_DEGREE):
         series.append(((2 * k + 1 + shape - half) * series[k] - (k + shape) * series[k - 1]) / (k + 1))
     degrees = torch.arange(1, _RADIAL_DEGREE + 1, dtype=half.dtype, device=half.device)
     scales = _RADIAL_DECAY ** (degrees - 2) * (1 + shape / degrees).cumprod(0).rsqrt()
-    return torch.stack(series[2:], 1) * scales[1:]
-
-
-def _hermite(inner: Tensor, norms: Tensor, d: int, degree: int) -> list[Tensor]:
-    """The kernel of the Hermite polynomials of each degree from 0, as the power series of Mehler's formula.
-
-    Unlike a stationary kernel they grow in the tails, where a Gaussian has mass and few nodes.
-    """
-    slopes = [k * inner if k % 2 else d - k / 2 * norms for k in range(1, degree + 1)]
-    series = [torch.ones_like(inner)]
-    for n in range(1, degree + 1):
-        series.append(sum(slope * term for slope, term in zip(slopes, reversed(series), strict=False)) / n)
-    return [term / float(math.comb(d + n - 1, n)) for n, term in enumerate(series)]
+    return torch.stack(series[2:], -1) * scales[1:]

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+_DRAWS_PER_COORDINATE = 10  # Fewer effective draws than this cannot give correlations.
+
 
 @dataclass(frozen=True, eq=False)
 class Whitening:
@@ -32,6 +34,16 @@ class Whitening:
         generic = torch.arange(1, len(axes) + 1, dtype=axes.dtype, device=axes.device).sin()
         axes = torch.where(generic @ axes < 0, -axes, axes)
         return cls(centre, scale, (axes * spread).T.flip(0), (axes / spread).flip(1))
+
+    @classmethod
+    def of_draws(cls, draws: Tensor, weights: Tensor) -> "Whitening":
+        """From draws (S, D) and their probabilities (S,). A few draws are only centred and scaled."""
+        centre = draws[0] + weights @ (draws - draws[0])
+        offsets = (draws - centre).mul_(weights.sqrt()[:, None])
+        if 1 / weights.square().sum() < _DRAWS_PER_COORDINATE * len(centre):
+            return cls(centre, torch.linalg.vector_norm(offsets, dim=0))
+        cov = offsets.T @ offsets
+        return cls.of(centre, cov + 1e-6 * torch.diag(cov.diagonal()))
 
     @property
     def dimension(self) -> int:

@@ -86,9 +86,9 @@ def test_hyperparameters_survive_a_list_and_a_pickle():
     assert Hyperparameters(pickle.loads(pickle.dumps(kernel))).get().tolist() == [0.1, -2.0, 0.3, 0.4]
 
 
-def test_columns_can_share_a_lengthscale_or_be_ignored():
-    kernel = ARDKernel(1.5, normal_prior([np.log(2)], 1.0), torch.tensor([0, -1, 0]))
-    assert kernel.scaling.tolist() == pytest.approx([0.5, 0, 0.5])
+def test_columns_can_share_a_lengthscale():
+    kernel = ARDKernel(1.5, normal_prior(np.log([2, 4]), 1.0), torch.tensor([0, 1, 0]))
+    assert kernel.scaling.tolist() == pytest.approx([0.5, 0.25, 0.5])
 
 
 def test_a_product_of_rbfs_is_an_rbf_and_blocks_change_nothing():

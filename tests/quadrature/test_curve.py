@@ -52,6 +52,25 @@ def test_the_band_has_heavy_tails_where_a_few_evaluations_hold_the_error():
     assert ratio[1] > 5  # a Gaussian's is 3.3
 
 
+@pytest.mark.parametrize("unit", [1e160, 1e-200, 1e307])
+def test_risks_of_any_size_give_the_same_curve(unit):
+    plain = risk_curve(miss, MEASURE, GRID, budget=16)
+    scaled = risk_curve(lambda *pair: unit * miss(*pair), MEASURE, GRID, budget=16)
+    assert np.array(scaled.interval()) / unit == pytest.approx(np.array(plain.interval()), abs=1e-3)
+
+
+@pytest.mark.parametrize(("last", "kind"), [(lambda: np.nan, ValueError), (lambda: 1 / 0, ZeroDivisionError)])
+def test_a_failure_carries_the_calls_that_succeeded(last, kind):
+    calls = []
+    with pytest.raises(kind) as caught:
+        risk_curve(
+            lambda *pair: calls.append(pair) or (miss(*pair) if len(calls) < 21 else last()), MEASURE, GRID
+        )
+    error = caught.value
+    assert len(error.values) == 20
+    assert error.values == pytest.approx(list(map(miss, error.nodes, error.evaluated)))
+
+
 @pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.device("meta")])
 def test_torchs_modes_change_nothing_and_stay_in_force_for_the_risk(mode):
     def state():

@@ -6,9 +6,6 @@ import torch
 from scipy.stats import binom
 
 from bqcp import Empirical, Gaussian, GaussianMixture, Indices, Uniform, integrate
-from bqcp.quadrature.evidence import Fit
-from bqcp.quadrature.families import Axes, Directions
-from bqcp.quadrature.stationary import RBF
 from experiments import quadrature_problems as problems
 
 LINE, SQUARE, PLANE = Uniform(0, 1), Uniform([0, 0], [1, 1]), Gaussian([0, 0], 1)
@@ -228,21 +225,49 @@ def test_a_tolerance_waits_for_sixteen_usable_nodes(nodes):
     assert nodes is not None or len(result.values) == 16
 
 
-@pytest.mark.parametrize("smoothness", [RBF, 2.5, 1.5, 0.5])
-def test_the_evidence_has_the_right_gradient(smoothness):
-    nodes = PLANE._nodes(16, 0)
-    fixed, columns = torch.stack([nodes @ nodes.T, torch.eye(16).double()]), torch.arange(2)
-    for family in (
-        Axes(smoothness, columns, 2),
-        Axes(smoothness, columns, 2, True),
-        Directions(smoothness, nodes[:2]),
-    ):
-        fit = Fit(family, nodes, nodes.sum(1).sin(), fixed, False, None)
-        slopes = [
-            (fit.evaluate(fit.parameters + step)[0] - fit.evaluate(fit.parameters - step)[0]) / 2e-5
-            for step in torch.diag(1e-5 * fit.spread)
-        ]
-        assert fit.gradient.tolist() == pytest.approx(slopes, abs=1e-3, rel=1e-4)
+@pytest.mark.parametrize("count", [2, 3, 5, 7, 9])
+def test_a_few_given_nodes_are_not_taken_for_a_sample(count):
+    nodes = np.polynomial.hermite_e.hermegauss(count)[0]
+    result = integrate(None, Gaussian(0, 1), nodes=nodes, values=nodes**2)
+    assert result.mean == pytest.approx(1, abs=0.01 if count > 5 else 0.7)
+    assert count == 2 or holds(result, 1, 0.95)
+
+
+def test_values_that_span_all_floats_are_integrated():
+    result = integrate(lambda x: 1.7e308 * (2 * x[:, 0] ** 4 - 1), LINE, budget=16)
+    assert result.mean / 1.7e308 == pytest.approx(-0.6, abs=1e-3) and holds(result, -0.6 * 1.7e308)
+
+
+def test_a_nan_keeps_every_other_value_and_the_run_can_go_on():
+    sizes = []
+
+    def f(x):
+        sizes.append(len(x))
+        return np.where((sum(sizes) == 64) & (np.arange(len(x)) == 3), np.nan, wave(x))
+
+    with pytest.raises(ValueError, match="NaN") as caught:
+        integrate(f, PLANE)
+    error = caught.value
+    assert len(error.values) == 63 and error.values == pytest.approx(wave(error.nodes))
+    result = integrate(f, PLANE, nodes=error.nodes, values=error.values)
+    assert sum(sizes) == 65 and holds(result, np.exp(-0.625))
+
+
+@pytest.mark.parametrize(("kind", "calls"), [(KeyError, 2), (KeyboardInterrupt, 1), (OSError, 0)])
+def test_an_exception_keeps_its_type_and_carries_the_values(kind, calls):
+    left = [None] * calls
+
+    def f(x):
+        if not left:
+            raise kind
+        return left.pop() or np.column_stack([wave(x), x[:, 0]])
+
+    with pytest.raises(kind) as caught:
+        integrate(f, PLANE, batch_size=5)
+    error = pickle.loads(pickle.dumps(caught.value))
+    assert len(error.values) == len(error.nodes) == 5 * calls
+    left += [None] * 9
+    assert integrate(f, PLANE, budget=12, nodes=error.nodes, values=error.values).values.shape == (12, 2)
 
 
 @pytest.mark.parametrize("kind", ["gaussian", "mixture", "box", "draws"])

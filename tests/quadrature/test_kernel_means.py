@@ -7,15 +7,20 @@ import numpy as np
 import pytest
 import torch
 from emukit.quadrature import kernels as emukit
-from emukit.quadrature.measures import GaussianMeasure, LebesgueMeasure
+from emukit.quadrature.measures import GaussianMeasure as EmukitGaussian
+from emukit.quadrature.measures import LebesgueMeasure
 from scipy.integrate import quad
 from scipy.stats import norm
 
 from bqcp import Empirical, Gaussian, GaussianMixture, Indices, Uniform
-from bqcp.quadrature.kernels import informative_columns, theta_kernel
-from bqcp.quadrature.laws import HALF_WIDTH, Box, Normal
-from bqcp.quadrature.stationary import RBF, Stationary
-from bqcp.quadrature.trends import trends
+from bqcp.gp.kernels import RBF, StationaryKernel
+from bqcp.gp.priors import Hyperparameters
+from bqcp.quadrature.candidates import axis_candidates, direction_candidates, integrand_kernel
+from bqcp.quadrature.continuous import HALF_WIDTH, GaussianMeasure, UniformMeasure
+from bqcp.quadrature.design import Design
+from bqcp.quadrature.kernels import default_theta_kernel, informative_columns
+from bqcp.quadrature.measures import as_measure
+from bqcp.quadrature.trends import all_trends
 
 SMOOTHNESS = [RBF, 2.5, 1.5, 0.5]
 RNG = np.random.default_rng(0)
@@ -25,6 +30,7 @@ MEASURES = {
     "box": Uniform([0, -1], [1, 5]),
     "draws": Empirical(RNG.gamma(2, size=(60, 2)), RNG.random(60)),
 }
+MEASURES = {name: as_measure(measure) for name, measure in MEASURES.items()}
 
 
 def tensor(values):
@@ -37,89 +43,99 @@ def near(expected, **tolerance):
 
 def rule(measure, count, seed):
     """Nodes and weights that integrate without any closed form."""
-    if measure._count:
-        return measure._law.points, measure._law.weights
-    return measure._nodes(count, seed), torch.full((count,), 1 / count, dtype=torch.float64)
+    if measure.count:
+        return measure.points, measure.weights
+    return measure.nodes(count, seed), torch.full((count,), 1 / count, dtype=torch.float64)
 
 
 @pytest.mark.parametrize("stretch", [[0.7, 1.6], [[0.9], [-0.6]]], ids=["axes", "direction"])
 @pytest.mark.parametrize("smoothness", SMOOTHNESS)
 @pytest.mark.parametrize("name", MEASURES)
 def test_kernel_mean_and_variance_equal_numerical_integrals(name, smoothness, stretch):
-    measure, kernel = MEASURES[name], Stationary(smoothness, tensor(stretch))
-    nodes, (points, weights) = measure._nodes(5, 1), rule(measure, 2**14, 2)
-    assert measure._law.mean(kernel, nodes) == near(kernel(nodes, points) @ weights, abs=3e-4)
+    measure, kernel = MEASURES[name], StationaryKernel(smoothness, tensor(stretch))
+    nodes, (points, weights) = measure.nodes(5, 1), rule(measure, 2**14, 2)
+    assert measure.kernel_mean(kernel, nodes) == near(kernel.forward(nodes, points) @ weights, abs=3e-4)
     points, weights = rule(measure, 2**12, 3)
-    assert measure._law.variance(kernel) == near(measure._law.mean(kernel, points) @ weights, abs=4e-4)
+    assert measure.kernel_variance(kernel) == near(measure.kernel_mean(kernel, points) @ weights, abs=4e-4)
 
 
 @pytest.mark.parametrize("stretch", [0.02, 1.0, 15.0])
 @pytest.mark.parametrize("smoothness", SMOOTHNESS)
 def test_kernel_mean_under_a_gaussian_has_nine_digits(smoothness, stretch):
-    kernel, node = Stationary(smoothness, tensor([stretch])), tensor([[0.8]])
+    kernel, node = StationaryKernel(smoothness, tensor([stretch])), tensor([[0.8]])
 
     def integrand(t):
-        return float(kernel(node, tensor([[t]]))) * np.exp(-t * t / 2) / np.sqrt(2 * np.pi)
+        return float(kernel.forward(node, tensor([[t]]))) * np.exp(-t * t / 2) / np.sqrt(2 * np.pi)
 
     expected = quad(integrand, -9, 9, points=[0.5, 0.8, 1.1], epsabs=1e-12, epsrel=1e-12)[0]
-    assert float(Normal(1).mean(kernel, node)) == near(expected, abs=1e-9)
+    assert float(GaussianMeasure(1).kernel_mean(kernel, node)) == near(expected, abs=1e-9)
 
 
 @pytest.mark.parametrize("smoothness", SMOOTHNESS[1:])
 def test_product_matern_under_a_gaussian_equals_its_numerical_integral(smoothness):
-    kernel, measure = Stationary(smoothness, tensor([0.7, 1.6]), product=True), MEASURES["gaussian"]
-    nodes, points = measure._nodes(5, 1), measure._nodes(2**13, 2)
-    assert Normal(2).mean(kernel, nodes) == near(kernel(nodes, points).mean(1), abs=3e-4)
-    assert Normal(2).variance(kernel) == near(Normal(2).mean(kernel, points).mean(), abs=3e-4)
+    kernel, measure = StationaryKernel(smoothness, tensor([0.7, 1.6]), product=True), MEASURES["gaussian"]
+    nodes, points = measure.nodes(5, 1), measure.nodes(2**13, 2)
+    assert GaussianMeasure(2).kernel_mean(kernel, nodes) == near(
+        kernel.forward(nodes, points).mean(1), abs=3e-4
+    )
+    assert GaussianMeasure(2).kernel_variance(kernel) == near(
+        GaussianMeasure(2).kernel_mean(kernel, points).mean(), abs=3e-4
+    )
 
 
 @pytest.mark.parametrize(
-    ("smoothness", "law", "theirs"),
+    ("smoothness", "ours", "theirs"),
     [
-        (RBF, Normal(2), emukit.QuadratureRBFGaussianMeasure),
-        (RBF, Box(2), emukit.QuadratureRBFLebesgueMeasure),
-        (2.5, Box(2), emukit.QuadratureProductMatern52LebesgueMeasure),
-        (1.5, Box(2), emukit.QuadratureProductMatern32LebesgueMeasure),
-        (0.5, Box(2), emukit.QuadratureProductMatern12LebesgueMeasure),
+        (RBF, GaussianMeasure(2), emukit.QuadratureRBFGaussianMeasure),
+        (RBF, UniformMeasure(2), emukit.QuadratureRBFLebesgueMeasure),
+        (2.5, UniformMeasure(2), emukit.QuadratureProductMatern52LebesgueMeasure),
+        (1.5, UniformMeasure(2), emukit.QuadratureProductMatern32LebesgueMeasure),
+        (0.5, UniformMeasure(2), emukit.QuadratureProductMatern12LebesgueMeasure),
     ],
 )
-def test_closed_forms_equal_emukits(smoothness, law, theirs):
+def test_closed_forms_equal_emukits(smoothness, ours, theirs):
     lengthscales, nodes = np.array([0.6, 2.0]), np.random.default_rng(1).uniform(-1.7, 1.7, (6, 2))
     box = LebesgueMeasure.from_bounds([(-HALF_WIDTH, HALF_WIDTH)] * 2, normalized=True)
-    measure = box if isinstance(law, Box) else GaussianMeasure(np.zeros(2), 1.0)
+    measure = box if isinstance(ours, UniformMeasure) else EmukitGaussian(np.zeros(2), 1.0)
     peer = theirs(SimpleNamespace(lengthscales=lengthscales, variance=1.0, nu=smoothness), measure)
-    kernel = Stationary(smoothness, tensor(1 / lengthscales), product=True)
-    assert law.mean(kernel, tensor(nodes)).numpy() == near(peer.qK(nodes)[0], abs=1e-9)
-    assert float(law.variance(kernel)) == near(peer.qKq(), abs=1e-9)
+    kernel = StationaryKernel(smoothness, tensor(1 / lengthscales), product=True)
+    assert ours.kernel_mean(kernel, tensor(nodes)).numpy() == near(peer.qK(nodes)[0], abs=1e-9)
+    assert float(ours.kernel_variance(kernel)) == near(peer.qKq(), abs=1e-9)
 
 
 def test_matern_under_a_mixture_of_points_is_a_finite_sum():
-    law = GaussianMixture([1, 3], [0, 1], [0, 0])._law
-    kernel = Stationary(0.5, tensor([0.5]))
-    assert law.variance(kernel) == near(law.weights @ kernel(law.means, law.means) @ law.weights)
+    ours = as_measure(GaussianMixture([1, 3], [0, 1], [0, 0]))
+    kernel = StationaryKernel(0.5, tensor([0.5]))
+    assert ours.kernel_variance(kernel) == near(
+        ours.weights @ kernel.forward(ours.means, ours.means) @ ours.weights
+    )
 
 
 @pytest.mark.parametrize("name", MEASURES)
 def test_trends_are_kernels_that_integrate_to_zero(name):
     measure = MEASURES[name]
-    nodes, (points, weights) = measure._nodes(12, 1), rule(measure, 2**14, 2)
+    nodes, (points, weights) = measure.nodes(12, 1), rule(measure, 2**14, 2)
     if name == "gaussian":  # High polynomials need a rule that reaches the tails.
         line, masses = map(tensor, np.polynomial.hermite_e.hermegauss(120))
         points, weights = (
             torch.cartesian_prod(line, line),
             torch.outer(masses, masses).flatten() / (2 * np.pi),
         )
-    assert (trends(measure._law, nodes, points) @ weights).abs().max() < 0.01
-    assert torch.linalg.eigvalsh(trends(measure._law, nodes, nodes)).min() > -1e-9
+    for trend in all_trends(measure):
+        assert (trend(nodes, points) @ weights).abs().max() < 0.01
+        assert torch.linalg.eigvalsh(trend(nodes, nodes)).min() > -1e-9
 
 
 @pytest.mark.parametrize(
     "measure",
-    [*MEASURES.values(), Indices(4, weights=[1, 2, 0, 5]), Empirical(RNG.normal(size=(2_000, 3)))],
-    ids=repr,
+    [
+        *MEASURES.values(),
+        *map(as_measure, [Indices(4, weights=[1, 2, 0, 5]), Empirical(RNG.normal(size=(2_000, 3)))]),
+    ],
+    ids=[*MEASURES, "categories", "many draws"],
 )
 def test_theta_kernel_integrates_as_it_says_and_pickles(measure):
-    kernel, nodes = pickle.loads(pickle.dumps(theta_kernel(measure))), measure._nodes(5, 1)
+    kernel, nodes = pickle.loads(pickle.dumps(default_theta_kernel(measure))), measure.nodes(5, 1)
     points, weights = rule(measure, 2**12, 2)
     with torch.no_grad():
         assert kernel.mean(nodes) == near(kernel.forward(nodes, points) @ weights, abs=5e-3)
@@ -129,18 +145,19 @@ def test_theta_kernel_integrates_as_it_says_and_pickles(measure):
 
 @pytest.mark.parametrize("name", MEASURES)
 def test_theta_kernel_variance_has_the_right_gradient(name):
-    kernel = theta_kernel(MEASURES[name])
+    kernel = default_theta_kernel(MEASURES[name]).requires_grad_()
     kernel.variance().backward()
     with torch.no_grad():
         before = kernel.variance()
-        kernel.log_lengthscale[0] += 1e-6
-        assert (kernel.variance() - before) / 1e-6 == near(kernel.log_lengthscale.grad[0], rel=1e-4)
+        kernel.stationary.log_lengthscale[0] += 1e-6
+        assert (kernel.variance() - before) / 1e-6 == near(
+            kernel.stationary.log_lengthscale.grad[0], rel=1e-4
+        )
 
 
 def test_theta_kernel_finds_two_coordinates_among_hundreds():
-    measure = Gaussian(np.zeros(300), 1)
-    nodes = measure._nodes(64, 0)
-    assert theta_kernel(measure, nodes, 2 * nodes[:, 17] + nodes[:, 250] ** 2).columns.tolist() == [17, 250]
+    nodes = GaussianMeasure(300).nodes(64, 0)
+    assert informative_columns(nodes, 2 * nodes[:, 17] + nodes[:, 250] ** 2) == [17, 250]
 
 
 def test_pure_noise_seldom_yields_a_coordinate():
@@ -150,3 +167,21 @@ def test_pure_noise_seldom_yields_a_coordinate():
         for _ in range(200)
     ]
     assert np.mean(np.array(found) > 0) < 0.05 + norm.ppf(0.999) * np.sqrt(0.05 * 0.95 / 200)
+
+
+@pytest.mark.parametrize("dimension", [1, 3, 6])
+def test_every_candidates_derivatives_equal_finite_differences(dimension):
+    measure = GaussianMeasure(dimension)
+    nodes, weights = measure.nodes(32, 0), tensor(np.random.default_rng(0).normal(size=(1, 32, 32)))
+    design, values = Design(measure, nodes, noisy=True, is_sample=True), 3 * nodes[:, 0] + nodes[:, -1].sin()
+    for make in (axis_candidates, direction_candidates):
+        for candidate in make(design, nodes, values, "auto"):
+            kernel = integrand_kernel(design, candidate)
+            hyperparameters = Hyperparameters(kernel)
+            start, derivatives = hyperparameters.get(), kernel.row_derivatives(nodes, weights)[0]
+            for derivative, step in zip(derivatives.T, 1e-5 * torch.eye(len(start)).double(), strict=True):
+                hyperparameters.set(start + step)
+                above = kernel.gram(nodes)
+                hyperparameters.set(start - step)
+                slopes = (above - kernel.gram(nodes)) / 2e-5
+                assert derivative == near((weights[0] * slopes).sum(1), abs=1e-4, rel=1e-3)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from bqcp import Empirical, Gaussian, GaussianMixture, Indices, Uniform
+from bqcp.quadrature.measures import as_measure, measure_identity
 
 POINTS = np.random.default_rng(0).normal(size=(50, 3))
 MEASURES = [
@@ -20,7 +21,8 @@ MEASURES = [
 
 
 def thetas(measure, count):
-    return measure._thetas(measure._nodes(count, 0)).numpy()
+    measure = as_measure(measure)
+    return measure.thetas(measure.nodes(count, 0)).numpy()
 
 
 @pytest.mark.parametrize(
@@ -42,9 +44,9 @@ def test_a_singular_covariance_from_float32_is_accepted():
 
 def test_a_node_of_a_singular_gaussian_does_not_depend_on_the_signs_of_eigenvectors(monkeypatch):
     cov, eigh = [[1, 1, 0.5], [1, 1, 0.5], [0.5, 0.5, 2]], torch.linalg.eigh
-    expected = Gaussian(np.zeros(3), cov)._theta([1.0, 2.0])
+    expected = as_measure(Gaussian(np.zeros(3), cov)).theta([1.0, 2.0])
     monkeypatch.setattr(torch.linalg, "eigh", lambda matrix: (eigh(matrix)[0], -eigh(matrix)[1]))
-    assert Gaussian(np.zeros(3), cov)._theta([1.0, 2.0]) == pytest.approx(expected)
+    assert as_measure(Gaussian(np.zeros(3), cov)).theta([1.0, 2.0]) == pytest.approx(expected)
 
 
 def test_mixture_nodes_have_its_moments():
@@ -54,24 +56,24 @@ def test_mixture_nodes_have_its_moments():
 
 @pytest.mark.parametrize("measure", MEASURES, ids=repr)
 def test_a_longer_sequence_starts_with_a_shorter_one(measure):
-    assert torch.allclose(measure._nodes(70, 3)[:9], measure._nodes(9, 3), atol=1e-14)
+    assert torch.allclose(as_measure(measure).nodes(70, 3)[:9], as_measure(measure).nodes(9, 3), atol=1e-14)
 
 
 def test_draws_come_back_exactly_once_each_without_repeats_or_zero_weights():
     measure = Empirical(pd.DataFrame(np.vstack([POINTS, POINTS[:5]])), [1] * 49 + [0] + [1] * 5)
-    assert measure._count == 49
+    assert as_measure(measure).count == 49
     assert sorted(map(tuple, thetas(measure, 49))) == sorted(map(tuple, POINTS[:49]))
 
 
 def test_the_first_draw_follows_the_weights():
-    measure = Indices(3, weights=[7, 2, 1])
-    share = np.mean([measure._theta(measure._nodes(1, seed)[0]) == 0 for seed in range(150)])
+    measure = as_measure(Indices(3, weights=[7, 2, 1]))
+    share = np.mean([measure.theta(measure.nodes(1, seed)[0]) == 0 for seed in range(150)])
     assert share == pytest.approx(0.7, abs=3.3 * np.sqrt(0.21 / 150))
 
 
 def test_identities_tell_measures_apart_but_not_containers():
-    assert len({json.dumps(measure._identity()) for measure in MEASURES}) == len(MEASURES)
-    assert Empirical(torch.from_numpy(POINTS))._identity() == Empirical(POINTS)._identity()
+    assert len({json.dumps(measure_identity(measure)) for measure in MEASURES}) == len(MEASURES)
+    assert measure_identity(Empirical(torch.from_numpy(POINTS))) == measure_identity(Empirical(POINTS))
 
 
 def test_a_measure_keeps_its_own_copy():
@@ -99,6 +101,8 @@ def test_a_measure_keeps_its_own_copy():
         (lambda: Empirical(np.empty((0, 2))), "not be empty"),
         (lambda: Empirical([1, 2], [1, -1]), "negative in row 1"),
         (lambda: Empirical([1, 2], [0, 0]), "all zero"),
+        (lambda: Empirical([0, 1e160]), "points spread over 1e.160.*rescale"),
+        (lambda: GaussianMixture([1, 1], [0, 1e160], [1, 1]), "means spread over"),
         (lambda: Indices(0), "at least 1"),
         (lambda: Indices(2.5), "whole number"),
     ],

@@ -94,9 +94,10 @@ def test_the_predicted_reduction_is_the_one_that_a_trial_brings():
 
 def test_fitting_reaches_a_stationary_point_of_the_log_posterior():
     surrogate = surrogate_under(RULES["gaussian"][0])
-    kernel, rows = surrogate.kernel.requires_grad_(True), torch.cat([surrogate.x, surrogate.nodes], 1)
+    kernel, rows = surrogate.kernel, torch.cat([surrogate.x, surrogate.nodes], 1)
 
     def steepness():
+        kernel.requires_grad_(True)
         covariance = kernel.with_noise(kernel.forward(rows, rows))
         density = torch.distributions.MultivariateNormal(0 * surrogate.y, covariance).log_prob(surrogate.y)
         density += sum(

@@ -1,0 +1,175 @@
+"""The posterior of one integral: an average over kernels and hyperparameters, each giving a Student t."""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+import torch
+from scipy.special import softmax
+from torch import Tensor
+
+from bqcp.gp.laplace import LaplaceApproximation
+from bqcp.gp.posterior import DiffusePosterior
+from bqcp.quadrature.candidates import has_steps, select_kernels
+from bqcp.quadrature.design import Design
+from bqcp.quadrature.evaluations import standardize
+from bqcp.quadrature.integrated import IntegrandKernel, IntegratedGP
+from bqcp.quadrature.off import OFF
+from bqcp.quadrature.result import StudentMixture, StudentT
+
+FEWEST_SAMPLED = 8  # A smaller sample gives its own mean. Other nodes have no such fallback.
+_FITTING_NODES = 256  # Hyperparameters are fitted on at most this many nodes, and weighted on all.
+_DRAWS = 12  # The number of hyperparameter draws, shared among the kernels in proportion to their weights.
+_NEGLIGIBLE_WEIGHT = 1e-3
+_MARGIN = 1.5  # Nodes chosen to shrink a GP's variance shrink it more than they shrink the error.
+
+
+class IntegrandModel:
+    """One output of an integrand, given its values (n,). With `kernel` None, no GP is fitted."""
+
+    def __init__(self, design: Design, values: Tensor, kernel: str | None, seed: int) -> None:
+        self.design, self.seed = design, seed
+        self.values, self.centre, self.unit = standardize(values)
+        self.fits: list[LaplaceApproximation] = []
+        is_exact = not design.noisy and float(design.measure.mass(design.nodes).sum()) > 1 - 1e-12
+        if not kernel or not self.unit or is_exact or (design.is_sample and len(values) < FEWEST_SAMPLED):
+            return
+        nodes, values = design.nodes, self.values
+        if len(values) > _FITTING_NODES:  # A stride would pick one corner of a Sobol sequence.
+            rows = torch.from_numpy(np.random.default_rng(0).permutation(len(values))[:_FITTING_NODES])
+            nodes, values = nodes[rows], values[rows]
+        self.fits = select_kernels(design, nodes, values, kernel)
+
+    def _condition(self, fit: LaplaceApproximation) -> IntegratedGP:
+        assert isinstance(fit.kernel, IntegrandKernel)
+        return IntegratedGP(fit.kernel, self.design.nodes, self.design.nodes[:, :0], self.values)
+
+    @cached_property
+    def gp(self) -> IntegratedGP:
+        """The most probable kernel, at its mode."""
+        return self._condition(self.fits[0])
+
+    @cached_property
+    def unexplained(self) -> float:
+        """The leave-one-out error as a share of the values' own spread."""
+        if not self.fits or has_steps(self.values):
+            return 1.0
+        return float(self.gp.posterior.leave_one_out()[0].square().mean().sqrt() / self.values.std())
+
+    @cached_property
+    def integral(self) -> StudentMixture:
+        plain = StudentMixture.of([1.0], [_sample_mean(self.design, self.values)])
+        if not self.fits:
+            return plain.rescaled(self.centre, self.unit)
+        rng, log_weights, parts = np.random.default_rng(self.seed), [], []
+        for fit, share in zip(self.fits, softmax([fit.log_evidence for fit in self.fits]), strict=True):
+            if share > _NEGLIGIBLE_WEIGHT or fit.x is not self.design.nodes:
+                draws = 0 if "draws" in OFF else round(_DRAWS * share / 2)
+                ratios, updates, integrals = zip(*self._draw_integrals(fit, draws, rng), strict=True)
+                log_weights += list(np.log(share * softmax(ratios) + 1e-300) + updates)
+                parts += integrals
+        weights = softmax(log_weights)
+        kept = np.flatnonzero(weights > _NEGLIGIBLE_WEIGHT)
+        fitted = StudentMixture.of(weights[kept] / weights[kept].sum(), [parts[i] for i in kept])
+        # The GP corrects the quasi-Monte Carlo mean only as far as the correction stands out from its error.
+        if "shrink" not in OFF and self.design.is_sample and (gap := plain.mean - fitted.mean):
+            fitted = fitted.shifted(gap * min(1.0, fitted.std / abs(gap)) ** 2)
+        return fitted.rescaled(self.centre, self.unit)
+
+    def _draw_integrals(
+        self, fit: LaplaceApproximation, pairs: int, rng: np.random.Generator
+    ) -> Iterator[tuple[float, float, StudentT]]:
+        """The integral at the mode and at some antithetic pairs of draws, each after two log weights.
+
+        The first is its truncated importance weight. The second is the likelihood of the values that the fit
+        did not see.
+        """
+        normals = self.values.new_tensor(rng.standard_normal((pairs, len(fit.mode))))
+        # The mode comes last, so that the kernel is left at it.
+        for normal in [*normals, *-normals, torch.zeros_like(fit.mode)]:
+            point, proposed = fit.sample(normal)
+            try:
+                log_posterior, fitted = fit.evaluate(point)
+                gp = self._condition(fit)
+            except torch.linalg.LinAlgError:
+                continue
+            unseen = gp.posterior.log_marginal_likelihood() - fitted.log_marginal_likelihood()
+            yield (
+                min(log_posterior - proposed, 0.0),
+                unseen,
+                _integral(self.design, gp, fit.effective_parameters),
+            )
+
+
+def _integral(design: Design, gp: IntegratedGP, fitted_parameters: float) -> StudentT:
+    """One GP's posterior of the integral, with its variance checked against leave-one-out errors."""
+    posterior, kernel, count = gp.posterior, gp.kernel, len(gp.y)
+    assert isinstance(posterior, DiffusePosterior) and isinstance(kernel, IntegrandKernel)
+    mean, variance = (float(part) for part in gp.integrated(gp.x[:1]))
+    if design.support is not design.measure:
+        mean = float(posterior.mean(kernel.theta.exact_mean(gp.nodes)))
+    weights = posterior.target_weights(gp.kernel_mean)
+    variance = max(variance, gp.jitter * float(weights @ weights), 1e-15 * float(gp.kernel_variance))
+    if design.is_sample:
+        # Nodes that stand for unequal shares of the measure raise the variance of a mean.
+        shares = design.measure.unseen_shares(design.nodes.unique(dim=0))
+        variance *= len(shares) * float(shares @ shares) if "imbalance" not in OFF else 1
+    elif "margin" not in OFF:
+        variance *= _MARGIN**2
+
+    # σ² is the largest of its own estimate, the mean of the standardized leave-one-out errors, and their mean
+    # weighted by how far each node moves the integral, which is a jackknife.
+    errors, variances = posterior.leave_one_out()
+    squares, moves = errors.square() / variances, (weights * errors).square()
+    jackknife = float(moves.sum() / (weights.square() @ variances).clamp_min(1e-300))
+    freedom = max(count - 1 - fitted_parameters, (count - 1) / 3) if "fitted" not in OFF else count - 1
+    scale = (
+        max(
+            posterior.misfit / (count - 1),
+            float(squares.mean()) * ("loo" not in OFF),
+            jackknife * ("jackknife" not in OFF),
+        )
+        * (count - 1)
+        / freedom
+    )
+    if "tails" not in OFF:
+        freedom = min(
+            freedom,
+            float(effective_freedom(moves)),
+            float(effective_freedom(squares)) if "tails2" not in OFF else 1e9,
+        )
+    return StudentT(mean, math.sqrt(scale * variance), freedom)
+
+
+def effective_freedom(squares: Tensor) -> Tensor:
+    """(..., n) -> (...), the degrees of freedom of a sum of squared errors, by Satterthwaite's method.
+
+    When a few nodes, on a peak or in a tail, hold most of the error, its estimate rests on those few.
+    """
+    shares = squares / squares.sum(-1, keepdim=True).clamp_min(1e-300)
+    return (1.5 / shares.square().sum(-1).clamp_min(1e-300)).clamp_min(3)
+
+
+def _sample_mean(design: Design, values: Tensor) -> StudentT:
+    """The integral when no node says anything about another: a sample mean, exact where it was seen."""
+    count, measure = len(values), design.measure
+    seen, rows, repeats = design.nodes.unique(dim=0, return_inverse=True, return_counts=True)
+    means = values.new_zeros(len(seen)).index_add_(0, rows, values) / repeats
+    mass, shares = measure.mass(seen), measure.unseen_shares(seen)
+    unseen = max(1 - float(mass.sum()), 0.0)
+    location = float(mass @ means + unseen * shares @ means)
+    variance, freedom = 0.0, count - 1.0
+    if unseen > 1e-12:
+        effective = 1 / float(shares @ shares)
+        between = float(means.var()) if len(seen) > 1 else math.inf
+        unseen_squares = max(measure.collision_probability - float(mass @ mass), 0.0)
+        variance, freedom = between * (unseen**2 / effective + unseen_squares), effective - 1
+    if design.noisy:  # Without repeats, all the spread may be noise.
+        spare = count - len(seen) or count - 1
+        squares = (values - (means[rows] if count > len(seen) else values.mean())).square().sum()
+        within = float(squares) / spare if spare else math.inf
+        if mass.any():
+            variance += within * float((mass * (mass + 2 * unseen * shares) / repeats).sum())
+        freedom = min(freedom, spare)
+    return StudentT(location, math.sqrt(variance), max(freedom, 1))

@@ -1,0 +1,43 @@
+"""The nodes of an integral, with what every output and every candidate kernel share about them."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from bqcp.quadrature.base import Measure
+from bqcp.quadrature.kernels import FixedKernels
+from bqcp.quadrature.trends import Trend, all_trends
+
+_SUPPORT = 512  # A kernel variance is a double sum, so it is taken over about this many draws.
+
+
+class _CachedFixedKernels(FixedKernels):
+    """Fitting asks about the same tensors hundreds of times. A tensor is a key by its identity."""
+
+    def __init__(self, measure: Measure, trends: Sequence[Trend], support: Measure) -> None:
+        super().__init__(measure, trends, support)
+        self._matrices: dict[tuple[Tensor, Tensor], Tensor] = {}
+        self._means: dict[Tensor, Tensor] = {}
+
+    def matrices(self, a: Tensor, b: Tensor) -> Tensor:
+        if (a, b) not in self._matrices:
+            self._matrices[a, b] = super().matrices(a, b)
+        return self._matrices[a, b]
+
+    def means(self, nodes: Tensor) -> Tensor:
+        if nodes not in self._means:
+            self._means[nodes] = super().means(nodes)
+        return self._means[nodes]
+
+
+class Design:
+    """Nodes (n, d) under a measure.
+
+    `is_sample` says that they are the start of the measure's own sequence, so that the values' mean is
+    unbiased. `noisy` says that two values at one node may differ.
+    """
+
+    def __init__(self, measure: Measure, nodes: Tensor, *, noisy: bool, is_sample: bool) -> None:
+        self.measure, self.nodes, self.noisy, self.is_sample = measure, nodes, noisy, is_sample
+        self.support = measure.compress(max(_SUPPORT, 2 * len(nodes)))
+        self.fixed = _CachedFixedKernels(measure, all_trends(measure), self.support)

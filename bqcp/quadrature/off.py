@@ -1,0 +1,1 @@
+OFF: set[str] = set()
