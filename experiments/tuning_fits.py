@@ -1,5 +1,6 @@
 """Final set width against model fits: `tune` beside Optuna feeding MAPIE, on four public tables."""
 
+import math
 import tempfile
 import warnings
 from functools import partial
@@ -18,7 +19,8 @@ from sklearn.preprocessing import StandardScaler
 
 import bqcp
 from bqcp.conformal.calibration import Guarantee
-from bqcp.tuning.rows import CALIBRATION, Rows, assign_folds, calibration_count
+from bqcp.tuning.rows import LabelledRows
+from bqcp.tuning.split import CALIBRATION, assign_folds, least_rounded_count
 from experiments.common import options, publish, read_table
 
 TABLES = ("concrete", "energy", "power_plant", "yacht")
@@ -67,8 +69,8 @@ def split(folder, table, seed):
     order = np.random.default_rng(seed).permutation(len(y))
     labelled, test = np.split(order, [min(669, 3 * len(y) // 4)])
     X, test = X.to_numpy(float), test[:1000]
-    count = calibration_count(len(labelled), None, 0.25, Guarantee(), Guarantee().rows_needed, False)
-    folds = assign_folds(Rows(X[labelled], y[labelled], None, None, None), count, seed)
+    count = least_rounded_count(math.ceil(len(labelled) / 4), len(labelled), Guarantee())
+    folds = assign_folds(LabelledRows(X[labelled], y[labelled]), count, seed)
     return X[labelled], y[labelled], X[test], y[test], folds
 
 

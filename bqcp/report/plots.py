@@ -1,15 +1,19 @@
-"""The report's four pictures, drawn from plain arrays."""
+"""The report's four plots, drawn from plain arrays."""
 
 from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 FIGURE: dict[str, Any] = {"figsize": (10, 7), "layout": "constrained"}
 _BLUE, _ORANGE, _GREEN, _RED, _GREY = "#2b6cb0", "#dd6b20", "#38a169", "#c53030", "#718096"
+_LOG_SCALE_RATIO = 5  # sizes that span more than this factor get a logarithmic axis
+_MOST_CLASS_NAMES, _LONGEST_CLASS_NAME = 30, 20
 
 
-def draw(figure: Any, pictures: dict[str, Any]) -> Any:
+def draw(figure: Figure, pictures: dict[str, Any]) -> Figure:
     (size, coverage), (progress, sets) = figure.subplots(2, 2)
     _against_threshold(size, coverage, pictures["curve"])
     _progress(progress, pictures["progress"])
@@ -21,10 +25,10 @@ def draw(figure: Any, pictures: dict[str, Any]) -> Any:
     return figure
 
 
-def _against_threshold(size: Any, coverage: Any, curve: dict[str, Any]) -> None:
+def _against_threshold(size: Axes, coverage: Axes, curve: dict[str, Any]) -> None:
     grid, is_loss = curve["grid"], curve["is_loss"]
 
-    def shown(risk: Any) -> Any:
+    def shown(risk: np.ndarray) -> np.ndarray:
         return risk if is_loss else 1 - risk
 
     size.plot(grid, curve["size"], color=_BLUE)
@@ -46,11 +50,11 @@ def _against_threshold(size: Any, coverage: Any, curve: dict[str, Any]) -> None:
                 ax.plot(curve[name], np.interp(curve[name], grid, values), marker, color=colour, label=name)
         ax.set_xlabel(curve["axis"])
     what = "risk" if is_loss else "coverage"
-    size.set(title="Size against λ", ylabel="mean size")
-    coverage.set(title=f"{what.capitalize()} against λ", ylabel=what)
+    size.set(title="Size against the threshold", ylabel="mean size")
+    coverage.set(title=f"{what.capitalize()} against the threshold", ylabel=what)
 
 
-def _progress(ax: Any, progress: dict[str, Any]) -> None:
+def _progress(ax: Axes, progress: dict[str, Any]) -> None:
     sizes, feasible, chosen = progress["size"], progress["feasible"], progress["chosen"]
     step, done = np.arange(1, len(sizes) + 1), np.isfinite(sizes)
     ax.plot(step[done & feasible], sizes[done & feasible], "o", color=_BLUE, ms=4, label="one evaluation")
@@ -67,13 +71,13 @@ def _progress(ax: Any, progress: dict[str, Any]) -> None:
             transform=ax.get_xaxis_transform(),
         )
     ax.axhline(chosen, color=_ORANGE, linewidth=1, label="chosen, mean over θ")
-    if done.any() and 0 < 5 * np.min(sizes[done]) < np.max(sizes[done]):
+    if done.any() and 0 < _LOG_SCALE_RATIO * np.min(sizes[done]) < np.max(sizes[done]):
         ax.set_yscale("log")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     ax.set(title="The search", xlabel="evaluation", ylabel="size")
 
 
-def _intervals(ax: Any, sets: dict[str, Any]) -> None:
+def _intervals(ax: Axes, sets: dict[str, Any]) -> None:
     x, y, covered = sets["x"], sets["y"], sets["covered"]
     ends = np.concatenate([y, sets["low"], sets["high"]])
     ends = ends[np.isfinite(ends)]
@@ -85,12 +89,16 @@ def _intervals(ax: Any, sets: dict[str, Any]) -> None:
     ax.set_xlabel(sets["axis"], parse_math=False)
 
 
-def _label_sets(ax: Any, sets: dict[str, Any]) -> None:
+def _shorten(name: str) -> str:
+    return name if len(name) <= _LONGEST_CLASS_NAME else name[: _LONGEST_CLASS_NAME - 1] + "…"
+
+
+def _label_sets(ax: Axes, sets: dict[str, Any]) -> None:
     mask, truth = sets["mask"], sets["truth"]
     ax.imshow(mask.T, aspect="auto", cmap="Blues", vmin=0, vmax=2.5, interpolation="nearest", origin="lower")
     ax.plot(*np.nonzero(truth & mask), ".", color="black", ms=3, label="covered")
     ax.plot(*np.nonzero(truth & ~mask), "x", color=_RED, ms=4, label="missed")
-    if len(sets["classes"]) <= 30:
-        names = [name if len(name) <= 20 else name[:19] + "…" for name in sets["classes"]]
+    if len(sets["classes"]) <= _MOST_CLASS_NAMES:
+        names = [_shorten(name) for name in sets["classes"]]
         ax.set_yticks(range(len(names)), names, fontsize=7, parse_math=False)
     ax.set(title="Sets of some calibration rows", xlabel="rows, by true class", ylabel="class")

@@ -2,22 +2,59 @@
 
 import math
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+TableRow = dict[str, Any]  # one line of a table, by column name
+PlotData = dict[str, Any]  # the arrays and labels of one plot, by name
+_MOST_THRESHOLDS_PRINTED = 6
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Report:
-    """The outcome of `tune`. Sizes and shares are measured on the calibration rows, after the search.
+    """The outcome of `tune`, found at `predictor.report`. Printing it shows the main figures.
 
-    A threshold is a number, or a dict with one for each group or class.
+    Sizes and shares are measured on the calibration rows, after the search has ended. A threshold is a
+    number, or a dict with one for each group or class.
+
+    Args:
+        task: "regression", "classification" or "multilabel".
+        model: the name of the model.
+        score: the name of the conformity score.
+        params: the chosen knobs. A value that is neither a number nor text stands as its repr.
+        guarantee: what is guaranteed, in words.
+        risk: where the search took its risk from, "data" or "posterior".
+        tuning_rows: the number of rows used to fit and to search.
+        calibration_rows: the number of rows that set the threshold.
+        evaluations: the number of finished trials.
+        failures: how many of those failed.
+        searched_threshold: the threshold that the search expected.
+        threshold: the threshold after the correction, which the predictor uses.
+        size: the mean size of the sets.
+        untuned_size: the same for the default score. It is NaN if the search chose other knobs for the
+            model, because the default model was then never fitted on all tuning rows.
+        untuned_is_estimate: True only in reports of earlier versions, which estimated that missing size.
+        coverage_range: an interval that holds the true coverage with probability 0.9 or more, or None.
+        empty_share: the share of sets that are empty.
+        by_group: the rows, threshold, size and coverage of each group or class of `by`.
+        by_size: the rows and coverage of sets in up to five ranges of size.
+        notes: what deserves a look, with every warning that was shown.
+
+    Example:
+        >>> import bqcp
+        >>> report = bqcp.tune("precomputed", [0] * 40, [1.5, -0.5] * 20).report
+        >>> report.guarantee
+        'coverage at least 0.9, on average over calibration samples'
     """
 
     task: str
     model: str
     score: str
-    params: dict[str, Any]  # the chosen knobs; a value that is no number or text stands as its repr
+    params: dict[str, str | int | float | None]
     guarantee: str
-    risk: str  # where the search took its risk from: "data" or "posterior"
+    risk: str
     tuning_rows: int
     calibration_rows: int
     evaluations: int
@@ -26,20 +63,40 @@ class Report:
     threshold: float | dict[Any, float]
     size: float
     untuned_size: float
-    untuned_is_estimate: bool  # the default model was only ever fitted on folds
-    coverage_range: tuple[float, float] | None  # holds the true coverage with probability 0.9 or more
+    untuned_is_estimate: bool
+    coverage_range: tuple[float, float] | None
     empty_share: float
-    by_group: list[dict[str, Any]]
-    by_size: list[dict[str, Any]]
+    by_group: list[TableRow]
+    by_size: list[TableRow]
     notes: list[str]
-    _pictures: dict[str, Any]
+    _pictures: dict[str, PlotData]
 
     def summary(self) -> dict[str, Any]:
-        """Every field in strict JSON, where an infinite number is None."""
+        """Every field, in a form that `json.dumps` accepts.
+
+        Returns:
+            A dict by field name, in which an infinite or unknown number is None.
+
+        Example:
+            >>> import bqcp
+            >>> report = bqcp.tune("precomputed", [0] * 40, [1.5, -0.5] * 20).report
+            >>> report.summary()["threshold"]
+            1.5
+        """
         return {name: _json(value) for name, value in vars(self).items() if not name.startswith("_")}
 
-    def plot(self) -> Any:
-        """A matplotlib Figure: size and coverage against λ, the search's progress, and some sets."""
+    def plot(self) -> "Figure":
+        """Draw size and coverage against the threshold, the trials, and the sets of some rows.
+
+        Returns:
+            A matplotlib figure with four axes.
+
+        Example:
+            >>> import bqcp
+            >>> report = bqcp.tune("precomputed", [0] * 40, [1.5, -0.5] * 20).report
+            >>> len(report.plot().axes)
+            4
+        """
         import matplotlib.pyplot as plt
 
         from bqcp.report.plots import FIGURE, draw
@@ -47,7 +104,17 @@ class Report:
         return draw(plt.figure(**FIGURE), self._pictures)
 
     def html(self) -> str:
-        """A page that needs no other file."""
+        """The report as a web page that needs no other file.
+
+        Returns:
+            The text of the page. Write it to a file as UTF-8.
+
+        Example:
+            >>> import bqcp
+            >>> report = bqcp.tune("precomputed", [0] * 40, [1.5, -0.5] * 20).report
+            >>> report.html().splitlines()[0]
+            '<!doctype html>'
+        """
         from bqcp.report.page import page
 
         tables = {"By group": self.by_group, "By set size": self.by_size}
@@ -59,53 +126,61 @@ class Report:
         return "\n".join([f"{name:<{width}}  {text}" for name, text in lines.items()] + self.notes)
 
     def _lines(self) -> dict[str, str]:
-        change = ""
-        if 0 < self.untuned_size < math.inf:
-            change = f" ({self.size / self.untuned_size - 1:+.1%})"
+        failures = f", of which {self.failures} failed" if self.failures else ""
         lines = {
             "guarantee": self.guarantee,
             "model": f"{self.model}, {self.score} score",
             "knobs": ", ".join(f"{name}={_text(value)}" for name, value in self.params.items()) or "defaults",
             "rows": f"{self.tuning_rows:,} to fit and tune, {self.calibration_rows:,} to calibrate",
-            "evaluations": f"{self.evaluations}" + f", of which {self.failures} failed" * bool(self.failures),
+            "evaluations": f"{self.evaluations}{failures}",
             "searched threshold": f"{_text(self.searched_threshold)} (risk from the {self.risk})",
             "corrected threshold": _text(self.threshold),
-            "mean size, untuned": "about " * self.untuned_is_estimate + _text(self.untuned_size),
-            "mean size, tuned": _text(self.size) + change,
-            "empty sets": f"{self.empty_share:.1%}",
         }
+        change = ""
+        if not (self.untuned_is_estimate or math.isnan(self.untuned_size)):
+            lines["mean size, untuned"] = _text(self.untuned_size)
+            if 0 < self.untuned_size < math.inf:
+                change = f" ({self.size / self.untuned_size - 1:+.1%})"
+        lines["mean size, tuned"] = _text(self.size) + change
+        lines["empty sets"] = f"{self.empty_share:.1%}"
         if self.coverage_range is not None:
             low, high = self.coverage_range
             reach, share = (f"at least {low:.3f}", 95) if high == 1 else (f"{low:.3f} to {high:.3f}", 90)
             lines["true coverage"] = f"{reach}, for {share}% of calibration samples of this size"
         return lines
 
-    def _to_state(self) -> dict[str, Any]:
-        state = asdict(self)
-        for name in ("searched_threshold", "threshold"):
-            if isinstance(state[name], dict):  # labels need not be text
-                state[name] = [list(pair) for pair in state[name].items()]
-        return state
-
-    @classmethod
-    def _from_state(cls, state: dict[str, Any]) -> "Report":
-        state = dict(state)
-        for name in ("searched_threshold", "threshold"):
-            if isinstance(state[name], list):
-                state[name] = dict(state[name])
-        if state["coverage_range"] is not None:
-            state["coverage_range"] = tuple(state["coverage_range"])
-        return cls(**state)
+    _to_state = lambda self: report_to_state(self)  # noqa: E731  # TRANSITIONAL
+    _from_state = staticmethod(lambda state: report_from_state(state))  # TRANSITIONAL
 
 
-def _text(value: Any) -> str:
+def report_to_state(report: Report) -> dict[str, Any]:
+    """Plain values and arrays, as they are stored in a predictor's folder."""
+    state = asdict(report)
+    for name in ("searched_threshold", "threshold"):
+        if isinstance(state[name], dict):  # labels need not be text
+            state[name] = [list(pair) for pair in state[name].items()]
+    return state
+
+
+def report_from_state(state: dict[str, Any]) -> Report:
+    """The report that `report_to_state` described."""
+    state = dict(state)
+    for name in ("searched_threshold", "threshold"):
+        if isinstance(state[name], list):
+            state[name] = dict(state[name])
+    if state["coverage_range"] is not None:
+        state["coverage_range"] = tuple(state["coverage_range"])
+    return Report(**state)
+
+
+def _text(value: object) -> str:
     if isinstance(value, dict):
-        shown = [f"{label}: {_text(number)}" for label, number in list(value.items())[:6]]
-        return ", ".join(shown) + f" and {len(value) - 6} more" * (len(value) > 6)
+        shown = [f"{label}: {_text(number)}" for label, number in value.items()][:_MOST_THRESHOLDS_PRINTED]
+        return ", ".join(shown) + (f" and {len(value) - len(shown)} more" if len(value) > len(shown) else "")
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def _json(value: Any) -> Any:
+def _json(value: object) -> object:
     if isinstance(value, dict):
         return {str(key): _json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,111 +1,114 @@
-"""Fits outside a study, each paid for once: the final model, and held-out outputs of the default."""
+"""Fits outside a study, each paid for once: the final model, and the default model on each fold."""
 
+import math
 import warnings
+from collections.abc import Callable
 from concurrent.futures import as_completed
-from typing import Any
 
 import numpy as np
 
-from bqcp.conformal.density import NormalMixture
-from bqcp.conformal.outputs import Outputs, concatenate
-from bqcp.models.adapt import complete_outputs, with_classes
-from bqcp.models.builtin import model_from_state, model_name, model_to_state
+from bqcp.models.adapt import adapt
+from bqcp.models.builtin import model_from_state
+from bqcp.models.conversions import complete_outputs, with_classes
+from bqcp.models.protocols import Params, UserModel
 from bqcp.storage.fingerprint import fingerprint
-from bqcp.tuning.cache import Cache
-from bqcp.tuning.job import MOST_ROWS, HeldOut, Job
-from bqcp.tuning.recipe import Params
-from bqcp.tuning.runner import Runner
+from bqcp.tuning.data import MOST_SCORED_ROWS, HeldOut, TuningData
+from bqcp.tuning.execution import Execution
+from bqcp.tuning.store import TuningStore
 
 
-def fit_final(job: Job, params: Params, runner: Runner, cache: Cache) -> tuple[Any, HeldOut | None]:
-    """The model fitted on all tuning rows, and its held-out outputs if it has them for free.
+def fit_final(
+    data: TuningData, params: Params, execution: Execution, store: TuningStore
+) -> tuple[UserModel, HeldOut | None]:
+    """The model fitted on all tuning rows, and its held-out outputs if they come with the fit.
 
-    A user's model is code and cannot be stored, so a rerun fits it again.
+    A user's model is code and cannot be stored, so a resumed run fits it again.
     """
+    if data.rows.outputs is not None:
+        return data.settings.candidates.model, None
     name = f"model {fingerprint(params)}"
-    if stored := cache.get(name):
-        return model_from_state(stored["model"]), stored["held"] and from_state(stored["held"])
-    with runner.bar("Fitting", 1) as bar:
-        model = job.fit(params, job.rows, runner.executor)
-        bar.update()
-    held = _own_held_out(job, model)
-    if model_name(model):
-        cache.put(name, lambda: {"model": model_to_state(model), "held": held and to_state(held)})
+    if stored := store.get(name):
+        return model_from_state(stored["model"]), stored["held"] and HeldOut.from_state(stored["held"])
+    with execution.progress("Fitting", 1) as advance:
+        model = data.fit(params, data.rows, execution.executor)
+        advance()
+    held = _own_held_out(data, model) if _has_own_held_out(data, model) else None
+    if adapt(model).is_builtin:
+        store.put(name, lambda: {"model": adapt(model).to_state(), "held": held and held.to_state()})
     return model, held
 
 
-def hold_out_default(job: Job, runner: Runner, cache: Cache) -> HeldOut:
+def fit_default(data: TuningData, execution: Execution, store: TuningStore) -> tuple[UserModel, HeldOut]:
+    """The default model fitted on all tuning rows, and held-out outputs from the cheapest source."""
+    model = data.settings.candidates.build({})
+    if data.rows.outputs is not None:
+        return model, data.outputs_at(model, data.subsample(np.arange(len(data.rows))))
+    of_folds = None if _has_own_held_out(data, model) else _fit_default_folds(data, execution, store)
+    model, own = fit_final(data, {}, execution, store)
+    held = of_folds or own
+    assert held is not None
+    return model, held
+
+
+def _fit_default_folds(data: TuningData, execution: Execution, store: TuningStore) -> HeldOut:
     """The default model's outputs on as many folds as the search can use and the budget allows."""
-    held: dict[int, HeldOut] = {}
+    useful = math.ceil(MOST_SCORED_ROWS * data.fold_count / len(data.rows))
+    wanted = range(min(data.fold_count, data.settings.budget, useful))
+    held = {fold: HeldOut.from_state(state) for fold in wanted if (state := store.get(f"fold {fold}"))}
+    with execution.progress("Fitting folds", len(wanted), len(held)) as advance:
 
-    def keep(fold: int, part: HeldOut) -> None:
-        held[fold] = part
-        cache.put(f"fold {fold}", lambda: to_state(part))
-        bar.update()
+        def keep(fold: int, outputs: HeldOut) -> None:
+            held[fold] = outputs
+            store.put(f"fold {fold}", outputs.to_state)
+            advance()
 
-    enough = int(np.ceil(MOST_ROWS * job.fold_count / len(job.rows)))
-    wanted = range(min(job.fold_count, runner.budget, enough))
-    held.update({fold: from_state(state) for fold in wanted if (state := cache.get(f"fold {fold}"))})
-    futures = {}
-    with runner.bar("Fitting folds", len(wanted), len(held)) as bar:
+        if not held:
+            keep(0, data.fit_fold(0, {}))
         try:
-            if not held:
-                keep(0, job.hold_out(0, {}))
-            first = next(iter(held.values()))
-            missing = [fold for fold in wanted if fold not in held]
-            knobs = job.recipe.knobs_of(job.default_score(first, job.sample(first)).knobs)
-            if knobs or job.constraint == "worst" or job.aim.pooled:
-                for fold in (fold for fold in missing if runner.seconds_left):
-                    if runner.executor is None:
-                        keep(fold, job.hold_out(fold, {}))
-                    else:
-                        futures[runner.executor.submit(job.hold_out, fold, {})] = fold
-            for future in as_completed(futures):
-                keep(futures[future], future.result())
+            if _needs_more_folds(data, held[min(held)]):
+                _fit_each(data, [fold for fold in wanted if fold not in held], execution, keep)
         except KeyboardInterrupt:
-            if not held:
-                raise
-            for future in futures:
-                future.cancel()
-            runner.stop()
+            execution.stop()
             warnings.warn("interrupted: going on with the folds that are fitted", stacklevel=2)
-        bar.total = bar.n
-    return join(job, [held[fold] for fold in sorted(held)])
+    return data.join([held[fold] for fold in sorted(held)])
 
 
-def join(job: Job, parts: list[HeldOut]) -> HeldOut:
-    """The rows of several folds. A model that picks its own score may pick differently on each."""
-    parts = [part for part in parts if _layout(part) == _layout(parts[0])]
-    positions = np.concatenate([part.positions for part in parts])
-    kept = job.thin(np.arange(len(positions)))
-    return HeldOut(positions[kept], concatenate([part.outputs for part in parts])[kept], parts[0].score_name)
+def _needs_more_folds(data: TuningData, first: HeldOut) -> bool:
+    """Whether anything that is searched on held-out rows can reach the final sets."""
+    settings, score = data.settings, data.default_score(first, data.objective(first))
+    has_knobs = bool(settings.candidates.space_of_score(score.knobs))
+    return has_knobs or settings.constraint == "worst" or settings.pooled
 
 
-def to_state(held: HeldOut) -> dict[str, Any] | None:
-    """None for a density that is code. Only a model that is kept as it is has one, so no fit is lost."""
-    if not isinstance(held.outputs.density, NormalMixture | None):
-        return None
-    return {"positions": held.positions, "outputs": held.outputs.to_state(), "score": held.score_name}
+def _fit_each(
+    data: TuningData, folds: list[int], execution: Execution, keep: Callable[[int, HeldOut], None]
+) -> None:
+    """Fit the default model for each fold, while there is time. One that fails loses no other's fit."""
+    in_time = (fold for fold in folds if execution.seconds_left)
+    if execution.executor is None:
+        for fold in in_time:
+            keep(fold, data.fit_fold(fold, {}))
+        return
+    futures = {execution.executor.submit(data.fit_fold, fold, {}): fold for fold in in_time}
+    try:
+        for future in as_completed(futures):
+            if future.exception() is None:
+                keep(futures[future], future.result())
+    finally:
+        for future in futures:
+            future.cancel()
+    for future in futures:
+        future.result()  # raises the first failure, now that the other fits are kept
 
 
-def from_state(state: dict[str, Any]) -> HeldOut:
-    return HeldOut(state["positions"], Outputs.from_state(state["outputs"]), state["score"])
-
-
-def _layout(held: HeldOut) -> tuple:
-    return held.score_name, list(held.outputs._by_row())
-
-
-def has_own_held_out(job: Job, model: Any) -> bool:
+def _has_own_held_out(data: TuningData, model: UserModel) -> bool:
     """Leave-one-out outputs leak where rows share a cluster, unless the model was told of the clusters."""
-    return hasattr(model, "held_out_outputs") and (job.rows.clusters is None or model_name(model) == "auto")
+    adapter = adapt(model)
+    return adapter.with_held_out is not None and (data.rows.clusters is None or adapter.uses_clusters)
 
 
-def _own_held_out(job: Job, model: Any) -> HeldOut | None:
-    if not has_own_held_out(job, model):
-        return None
-    positions, name = job.thin(np.arange(len(job.rows))), job.recipe.score_name(model)
-    outputs = complete_outputs(
-        model.held_out_outputs()[positions], confidence=job.aim.guarantee.confidence, want=name
-    )
-    return HeldOut(positions, outputs if job.classes is None else with_classes(outputs, job.classes), name)
+def _own_held_out(data: TuningData, model: UserModel) -> HeldOut:
+    positions, name = data.subsample(np.arange(len(data.rows))), data.settings.candidates.score_name(model)
+    confidence = data.settings.guarantee.confidence
+    outputs = complete_outputs(model.held_out_outputs()[positions], confidence=confidence, score=name)
+    return HeldOut(positions, outputs if data.classes is None else with_classes(outputs, data.classes), name)

@@ -1,13 +1,17 @@
-"""The size and risk of one model's sets on some rows, as functions of the score and its thresholds."""
+"""The size and risk of one model's sets on some rows, as functions of the score and its thresholds.
 
-import warnings
-from dataclasses import dataclass
+Shapes: n rows, S targets a row, T thresholds tried, and P strata. A stratum is what has a threshold of its
+own: a group, a class, or all rows together.
+"""
+
+import copy
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import numpy as np
 from scipy import stats
 
-from bqcp.conformal.calibration import Guarantee, calibrate, tail_levels
+from bqcp.conformal.calibration import calibrate, tail_levels
 from bqcp.conformal.interval_scores import TwoTailed
 from bqcp.conformal.label_scores import LabelScore
 from bqcp.conformal.labels import factorize, plain, rows_by_code
@@ -15,20 +19,15 @@ from bqcp.conformal.nested import Knobs, Score
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.sets import Sets
 from bqcp.conformal.threshold import conformal_rank
+from bqcp.tuning.settings import Settings
 
-_SMOOTHING = (np.arange(9) + 0.5) / 9
-_MOST_RESAMPLED = 5_000
-
-
-@dataclass(frozen=True)
-class Aim:
-    """The last step, as far as the search may know it: the guarantee, and how many rows will calibrate."""
-
-    guarantee: Guarantee
-    calibration_count: int
-    per_class: bool
-    pooled: bool
-    allow_empty: bool
+# One order statistic of a hundred scores is too noisy to rank candidates by. So the size is averaged over
+# these quantiles of the coverage's sampling distribution. docs/benchmarks/tuning.md measures the gain.
+_CALIBRATION_QUANTILES = (np.arange(9) + 0.5) / 9
+_LOSS_GRID = np.linspace(0, 1, 256)  # the quantiles of the scores among which a loss's threshold is found
+_MOST_RESAMPLED_ROWS = 5_000  # past which a trial calibration of a loss is slow, and barely changes
+_GROUP_COUNT_MARGIN = 3  # standard deviations by which a group may fall short of its expected count
+_SHARE_MARGIN = 1e-6  # keeps a tail's share clear of the value at which its threshold becomes infinite
 
 
 @dataclass(frozen=True)
@@ -52,199 +51,215 @@ def weighted_mean(values: np.ndarray, weights: np.ndarray) -> float:
 
 
 class Objective:
-    """Each of P parts (the groups, the classes, or all rows as one) has its own threshold."""
+    """What a sample says of the sets that the correction will give. Of that step it knows only the row count.
 
-    def __init__(self, aim: Aim, sample: Sample) -> None:
-        self.aim, self.sample = aim, sample
+    Attributes:
+        labels: the name of each stratum, or None if all rows form one.
+        members: for each stratum, the positions of its entries among the flattened (S, n) targets.
+    """
+
+    def __init__(self, settings: Settings, calibration_count: int, sample: Sample) -> None:
+        self.settings, self.guarantee, self.sample = settings, settings.guarantee, sample
+        self.calibration_count = calibration_count
         self._groups, self.labels = np.zeros(len(sample.weights), np.intp), None
         if sample.groups is not None:
             self._groups, self.labels = factorize("by", sample.groups)
-        elif aim.per_class:
+        elif settings.per_class:
             self.labels = [plain(label) for label in sample.outputs.labels]
-        self.parts = 1 if self.labels is None else len(self.labels)
-        self.members = rows_by_code(self._part_of(sample.targets).ravel(), self.parts)
-        self._rows = rows_by_code(self._groups, self._groups.max() + 1)
-        # Kept, because scores cache what they learn about a density on the object.
-        self._outputs = (
-            [sample.outputs] if len(self._rows) == 1 else [sample.outputs[rows] for rows in self._rows]
-        )
+        self.stratum_count = 1 if self.labels is None else len(self.labels)
+        self.members = rows_by_code(self._strata_of(sample.targets).ravel(), self.stratum_count)
+        self._group_rows = rows_by_code(self._groups, self._groups.max() + 1)
+        # These objects are kept because a score caches on them what it learns about a density.
+        self._group_outputs = [sample.outputs]
+        if len(self._group_rows) > 1:
+            self._group_outputs = [sample.outputs[rows] for rows in self._group_rows]
         self._loss_targets: np.ndarray | None = None
 
-    def expected_size(self, score: Score, weights: np.ndarray | None = None) -> float:
-        """The mean size after calibration, averaged over the luck of the calibration and of these rows.
+    def on(self, sample: Sample) -> "Objective":
+        """The same objective on other rows."""
+        return Objective(self.settings, self.calibration_count, sample)
 
-        One order statistic of a hundred scores is too noisy to rank candidates by.
-        """
-        confidences, assurance = tail_levels(score, self.aim.guarantee, self.aim.pooled)
-        if isinstance(score, TwoTailed) and len(confidences) > 1:
+    def reweighted(self, factors: np.ndarray) -> "Objective":
+        """The same objective and risk targets, with the rows' weights multiplied by (n,) factors."""
+        other = copy.copy(self)
+        other.sample = replace(self.sample, weights=self.sample.weights * factors)
+        return other
+
+    def expected_size(self, score: Score) -> float:
+        """The mean size after calibration, averaged over the sampling of calibration rows and of these."""
+        confidences, assurance = tail_levels(score, self.guarantee, self.settings.pooled)
+        if self.guarantee.loss is not None:
+            thresholds = self._loss_thresholds(score)[:, None]
+        elif isinstance(score, TwoTailed) and len(confidences) > 1:
             scores = np.stack([score.tail_scores(self.sample.outputs, y) for y in self.sample.targets])
             tails = [
-                self._quantiles(scores[..., tail], self._levels(_SMOOTHING, confidence, assurance), weights)
+                self._quantiles_of(scores[..., tail], self._likely_coverages(confidence, assurance))
                 for tail, confidence in enumerate(confidences)
             ]
-            return float(self.sizes(score, np.stack(tails, axis=-1), weights).mean())
-        return float(self.sizes(score, self._solve(score, _SMOOTHING, weights), weights).mean())
+            thresholds = np.stack(tails, axis=-1)
+        else:
+            thresholds = self.quantiles(score, self._likely_coverages(confidences[0], assurance))
+        return float(self.sizes(score, thresholds).mean())
 
     def knobs(self, score: Score) -> Knobs:
         """The score's ranges, without the shares that leave one of two tails too few calibration rows."""
-        confidences, assurance = tail_levels(score, self.aim.guarantee, self.aim.pooled)
+        confidences, assurance = tail_levels(score, self.guarantee, self.settings.pooled)
         if len(confidences) == 1 or not score.knobs:
             return score.knobs
 
         def least_share(rows: np.ndarray) -> np.ndarray:
             misses = 1 / (rows + 1) if assurance is None else 1 - (1 - assurance) ** (1 / rows)
-            return misses / self.aim.guarantee.target
+            return misses / self.guarantee.target
 
-        counts = self._counts()
-        counts = counts[least_share(counts) <= 0.5 + 1e-9]  # the others get full sets whatever the share
-        if self.parts > 1:  # a group's count is luck
-            counts = np.maximum(counts - 3 * np.sqrt(counts), 1)
+        counts = self._calibration_counts()
+        # A smaller stratum gets full sets whatever the share.
+        counts = counts[least_share(counts) <= 0.5 + _SHARE_MARGIN]
+        if self.stratum_count > 1:
+            counts = np.maximum(counts - _GROUP_COUNT_MARGIN * np.sqrt(counts), 1)
         if np.ptp(self.sample.weights):  # a heavy row takes up more of a tail
             counts = counts * self.sample.weights.mean() / self.sample.weights.max()
-        least = least_share(counts).max(initial=0) + 1e-6
+        least = least_share(counts).max(initial=0) + _SHARE_MARGIN
         low, high, _ = score.knobs["lower_share"]
         return {"lower_share": (max(low, least), min(high, 1 - least), False)} if least < 0.5 else {}
 
     def thresholds(self, score: Score) -> np.ndarray:
-        """(P,) what these rows say that the calibration will find."""
-        return self._solve(score, np.array([0.5]), None)[:, 0]
+        """(P,) the thresholds that these rows say the calibration will find."""
+        if self.guarantee.loss is not None:
+            return self._loss_thresholds(score)
+        coverages = self._mean_coverages(self.guarantee.confidence, self.guarantee.assurance)
+        return self.quantiles(score, coverages[:, None])[:, 0]
 
-    def named(self, thresholds: np.ndarray) -> float | dict:
+    def risk_targets(self, score: Score) -> np.ndarray:
+        """(P,) the true risk that calibration will leave. An assurance puts it below the stated one."""
+        guarantee = self.guarantee
+        if guarantee.loss is not None:
+            if self._loss_targets is None:
+                self._loss_targets = self._risks_after_calibrating(score)
+            return self._loss_targets
+        if guarantee.assurance is None:
+            return np.full(self.stratum_count, guarantee.target)
+        return 1 - self._mean_coverages(guarantee.confidence, guarantee.assurance)
+
+    def by_label(self, thresholds: np.ndarray) -> float | dict:
+        """(P,) thresholds as one number, or as a dict from each stratum's label."""
         if self.labels is None:
             return float(thresholds[0])
         return dict(zip(self.labels, thresholds.tolist(), strict=True))
 
+    def by_row(self, thresholds: np.ndarray) -> np.ndarray:
+        """(P,) thresholds as a score takes them: one for each row, or one for each class."""
+        return thresholds[None] if self.settings.per_class else thresholds[self._groups]
+
     def scores(self, score: Score) -> np.ndarray:
-        """(S, n)"""
-        seed = self.aim.guarantee.seed
-        return np.stack([score.scores(self.sample.outputs, y, seed) for y in self.sample.targets])
+        """(S, n) the scores of the targets."""
+        return np.stack(
+            [score.scores(self.sample.outputs, y, self.settings.seed) for y in self.sample.targets]
+        )
 
     def excess(self, score: Score, thresholds: np.ndarray) -> np.ndarray:
-        """(S, n) how far each score is above its part's one of (P,) thresholds."""
-        own = thresholds[self._part_of(self.sample.targets)]
-        scores = self.scores(score)
+        """(S, n) how far each score lies above the threshold of its stratum."""
+        own, scores = thresholds[self._strata_of(self.sample.targets)], self.scores(score)
         return np.subtract(scores, own, out=np.where(scores <= own, -np.inf, np.inf), where=np.isfinite(own))
 
-    def quantiles(self, score: Score, levels: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
-        """(P, T) quantiles of each part's scores at (P, T) levels; infinite for a part with no rows."""
-        return self._quantiles(self.scores(score), levels, weights)
+    def quantiles(self, score: Score, levels: np.ndarray) -> np.ndarray:
+        """(P, T) quantiles of each stratum's scores at (P, T) levels; infinite for one with no rows."""
+        return self._quantiles_of(self.scores(score), levels)
 
     def sets(self, score: Score, thresholds: np.ndarray) -> Sets:
         """The sets at (P,) thresholds."""
-        by_row = thresholds[None] if self.aim.per_class else thresholds[self._groups]
-        return score.sets(self.sample.outputs, by_row, self.aim.guarantee.seed, self.aim.allow_empty)
+        return self.guarantee.sets(score, self.sample.outputs, self.by_row(thresholds))
 
-    def sizes(self, score: Score, thresholds: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
+    def sizes(self, score: Score, thresholds: np.ndarray) -> np.ndarray:
         """(T,) mean sizes at (P, T) thresholds, or at (P, T, 2) for two tails."""
-        weights = self.sample.weights if weights is None else weights
+        weights = self.sample.weights
         sizes = np.empty((len(weights), thresholds.shape[1]))
-        if self.aim.per_class:
+        if self.settings.per_class:
             sizes[:] = np.column_stack([self.sets(score, column).size for column in thresholds.T])
         else:
-            for rows, outputs, own in zip(self._rows, self._outputs, thresholds, strict=True):
-                sizes[rows] = score.sizes(outputs, own, self.aim.guarantee.seed, self.aim.allow_empty)
+            for rows, outputs, own in zip(self._group_rows, self._group_outputs, thresholds, strict=True):
+                sizes[rows] = self.guarantee.sizes(score, outputs, own)
         counted = weights > 0
         return weights[counted] @ sizes[counted] / weights.sum()
 
-    def risks(self, sets: Sets, targets: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
-        """(P,) mean losses of the sets for (S, n, ...) targets; 0 for a part with no rows."""
-        losses = self.losses(sets, targets)
-        flat = np.broadcast_to(self.sample.weights if weights is None else weights, losses.shape).ravel()
-        parts = self._part_of(targets).ravel()
-        totals = np.bincount(parts, flat, self.parts)
-        return np.bincount(parts, flat * losses.ravel(), self.parts) / np.where(totals > 0, totals, 1)
-
     def losses(self, sets: Sets, targets: np.ndarray) -> np.ndarray:
-        """(S, n)"""
-        return np.stack([self.aim.guarantee.losses(sets, y) for y in targets])
+        """(S, n) the losses of the sets for (S, n, ...) targets."""
+        return np.stack([self.guarantee.losses(sets, y) for y in targets])
 
-    def risk_targets(self, score: Score) -> np.ndarray:
-        """(P,) the true risk that calibration will aim for. An assurance puts it below the stated one."""
-        guarantee = self.aim.guarantee
-        if guarantee.loss is None:
-            if guarantee.assurance is None:
-                return np.full(self.parts, guarantee.target)
-            return 1 - self._coverages(guarantee.confidence, guarantee.assurance)
-        if self._loss_targets is None:
-            self._loss_targets = self._rehearse(score)
-        return self._loss_targets
+    def risks(self, sets: Sets, targets: np.ndarray) -> np.ndarray:
+        """(P,) the mean of those losses in each stratum; 0 for one with no rows."""
+        losses = self.losses(sets, targets)
+        weights, strata = (
+            np.broadcast_to(self.sample.weights, losses.shape).ravel(),
+            self._strata_of(targets).ravel(),
+        )
+        totals = np.bincount(strata, weights, self.stratum_count)
+        return np.bincount(strata, weights * losses.ravel(), self.stratum_count) / np.where(
+            totals > 0, totals, 1
+        )
 
-    def _solve(self, score: Score, luck: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
-        """(P, T) thresholds, at T quantiles of the sampling error of the coverage. With a loss, T is 1."""
-        guarantee = self.aim.guarantee
-        if guarantee.loss is not None:
-            return self._bisect(score, weights)[:, None]
-        return self.quantiles(score, self._levels(luck, guarantee.confidence, guarantee.assurance), weights)
+    def _strata_of(self, targets: np.ndarray) -> np.ndarray:
+        """(S, n) the stratum of each target."""
+        return targets if self.settings.per_class else np.broadcast_to(self._groups, targets.shape[:2])
 
-    def _quantiles(self, scores: np.ndarray, levels: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
-        flat = np.broadcast_to(self.sample.weights if weights is None else weights, scores.shape).ravel()
-        values, found = scores.ravel(), np.full(levels.shape, np.inf)
-        for part, members in enumerate(self.members):
-            if flat[members].any():
-                found[part] = np.quantile(
-                    values[members], levels[part], weights=flat[members], method="inverted_cdf"
+    def _quantiles_of(self, scores: np.ndarray, levels: np.ndarray) -> np.ndarray:
+        values, weights = scores.ravel(), np.broadcast_to(self.sample.weights, scores.shape).ravel()
+        found = np.full(levels.shape, np.inf)
+        for stratum, members in enumerate(self.members):
+            if weights[members].any():
+                found[stratum] = np.quantile(
+                    values[members], levels[stratum], weights=weights[members], method="inverted_cdf"
                 )
         return found
 
-    def _levels(self, luck: np.ndarray, confidence: float | Fraction, assurance: float | None) -> np.ndarray:
-        """(P, T) coverages on these rows, at T quantiles of their sampling error."""
-        coverage = self._coverages(confidence, assurance)[:, None]
-        rows = np.maximum([len(members) for members in self.members], 1)
-        count = (1 / (1 / self._counts() + 1 / rows))[:, None] + 1
-        spread = stats.beta.ppf(luck, coverage * count, (1 - coverage) * count)
-        return spread if len(luck) > 1 else coverage
+    def _calibration_counts(self) -> np.ndarray:
+        """(P,) the calibration rows behind each threshold, judged by the strata's shares of this sample."""
+        counts = np.array([len(members) for members in self.members], dtype=float)
+        shares = np.ones(self.stratum_count) if self.settings.pooled else counts / counts.sum()
+        return np.maximum(np.round(self.calibration_count * shares), 1)
 
-    def _counts(self) -> np.ndarray:
-        """(P,) the calibration rows behind each threshold, judged by the parts' shares here."""
-        shares = np.array([len(members) for members in self.members], dtype=float)
-        shares = np.ones(self.parts) if self.aim.pooled else shares / shares.sum()
-        return np.maximum(np.round(self.aim.calibration_count * shares), 1)
-
-    def _coverages(self, confidence: float | Fraction, assurance: float | None) -> np.ndarray:
-        """(P,) expected coverages. A part too small for a finite threshold aims at its stated confidence."""
-        counts, index = np.unique(self._counts().astype(int), return_inverse=True)
+    def _mean_coverages(self, confidence: float | Fraction, assurance: float | None) -> np.ndarray:
+        """(P,) the expected coverages. A stratum too small for a finite threshold gets the confidence."""
+        counts, index = np.unique(self._calibration_counts().astype(int), return_inverse=True)
         ranks = np.array([conformal_rank(n, confidence, assurance) for n in counts.tolist()])
         return np.where(ranks > counts, float(confidence), ranks / (counts + 1))[index]
 
-    def _rehearse(self, score: Score) -> np.ndarray:
-        """The risk left by calibrating on these rows, repeated or thinned to the calibration count.
+    def _likely_coverages(self, confidence: float | Fraction, assurance: float | None) -> np.ndarray:
+        """(P, T) quantiles of the share of this sample that the calibrated thresholds will cover.
 
-        A part too small for a finite threshold aims at its stated risk.
+        The share is taken to be beta distributed, with the variances from both samples added.
         """
-        order = np.random.default_rng(self.aim.guarantee.seed).permutation(len(self._groups))
-        sample = self.sample[np.resize(order, min(self.aim.calibration_count, _MOST_RESAMPLED))]
-        groups = None if self.aim.pooled else sample.groups
-        with warnings.catch_warnings(action="ignore"):
-            calibration = calibrate(
-                score,
-                sample.outputs,
-                sample.targets[0],
-                self.aim.guarantee,
-                groups=groups,
-                allow_empty=self.aim.allow_empty,
-            )
-        found = calibration.thresholds
-        thresholds = [
-            found.get(label, np.inf) if isinstance(found, dict) else found for label in self.labels or [0]
-        ]
-        risks = self.risks(self.sets(score, np.array(thresholds)), self.sample.targets)
-        return np.where(np.isposinf(thresholds), self.aim.guarantee.target, risks)
+        mean = self._mean_coverages(confidence, assurance)[:, None]
+        rows = np.maximum([len(members) for members in self.members], 1)
+        concentration = (1 / (1 / self._calibration_counts() + 1 / rows))[:, None] + 1
+        return stats.beta.ppf(_CALIBRATION_QUANTILES, mean * concentration, (1 - mean) * concentration)
 
-    def _bisect(self, score: Score, weights: np.ndarray | None) -> np.ndarray:
-        """(P,) the smallest of some hundred scores at which each part's mean loss meets its target."""
+    def _risks_after_calibrating(self, score: Score) -> np.ndarray:
+        """(P,) the risks left by a trial calibration on this sample, resampled to the calibration count.
+
+        A stratum too small for a finite threshold gets the stated risk.
+        """
+        order = np.random.default_rng(self.settings.seed).permutation(len(self._groups))
+        sample = self.sample[np.resize(order, min(self.calibration_count, _MOST_RESAMPLED_ROWS))]
+        groups = None if self.settings.pooled else sample.groups
+        y = sample.targets[0]
+        found = calibrate(score, sample.outputs, y, self.guarantee, groups=groups, warn=False).thresholds
+        if isinstance(found, dict):
+            thresholds = np.array([found.get(label, np.inf) for label in self.labels or ()])
+        else:
+            thresholds = np.full(self.stratum_count, found)
+        risks = self.risks(self.sets(score, thresholds), self.sample.targets)
+        return np.where(np.isposinf(thresholds), self.guarantee.target, risks)
+
+    def _loss_thresholds(self, score: Score) -> np.ndarray:
+        """(P,) the smallest thresholds on a grid that meet each stratum's risk target, by bisection."""
         pools = [self.scores(score)]
         if isinstance(score, LabelScore):
-            pools.append(score.label_scores(self.sample.outputs, self.aim.guarantee.seed))
-        levels = np.linspace(0, 1, 256)
-        grid = np.unique([np.quantile(pool, levels, method="inverted_cdf") for pool in pools])
+            pools.append(score.label_scores(self.sample.outputs, self.settings.seed))
+        grid = np.unique([np.quantile(pool, _LOSS_GRID, method="inverted_cdf") for pool in pools])
         targets = self.risk_targets(score)
-        low, high = np.zeros(self.parts, int), np.full(self.parts, len(grid) - 1)
+        low, high = np.zeros(self.stratum_count, int), np.full(self.stratum_count, len(grid) - 1)
         while (low < high).any():
             middle = (low + high) // 2
-            met = self.risks(self.sets(score, grid[middle]), self.sample.targets, weights) <= targets
+            met = self.risks(self.sets(score, grid[middle]), self.sample.targets) <= targets
             low, high = np.where(met, low, np.minimum(middle + 1, high)), np.where(met, middle, high)
         return grid[high]
-
-    def _part_of(self, targets: np.ndarray) -> np.ndarray:
-        """(S, n)"""
-        return targets if self.aim.per_class else np.broadcast_to(self._groups, targets.shape[:2])

@@ -1,108 +1,146 @@
-"""The search with risk from the posterior. All θ share one λ, and the constrained search picks it."""
+"""The search with risk from the posterior. All θ share one threshold, and the constrained search picks it.
 
+The scale of the threshold changes with the score's knobs, so the search moves its `tail` instead: the share
+of scores above it, among targets simulated once from the posterior predictive. The tail only names the
+threshold. Its risk is evaluated one θ at a time.
+"""
+
+import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from bqcp.conformal.nested import Score
 from bqcp.conformal.outputs import Outputs
-from bqcp.models.adapt import with_classes
-from bqcp.search.space import Real
+from bqcp.conformal.scores import Score
+from bqcp.models.conversions import with_classes
+from bqcp.models.protocols import Bayesian, Params
+from bqcp.search.space import Dimension, Real
 from bqcp.search.study import Study
 from bqcp.storage.fingerprint import fingerprint
-from bqcp.tuning.job import HeldOut, Job, Searched
+from bqcp.tables.containers import TableLike
+from bqcp.tuning.candidates import score_params, with_params, within
+from bqcp.tuning.data import TuningData
+from bqcp.tuning.execution import Execution
+from bqcp.tuning.fits import fit_final
 from bqcp.tuning.objective import Objective, weighted_mean
-from bqcp.tuning.recipe import Params, score_params, with_params, within
-from bqcp.tuning.runner import Runner
+from bqcp.tuning.problem import Selection, TuningProblem
+from bqcp.tuning.store import TuningStore
 
-ROWS = 400  # of X, for each of the first few groups
-_SIMULATED = 16_000  # targets an evaluation: a risk of 0.1 is then known to 0.0024
-_MOST_APART = 6  # past this many parts, they share one tail and one constraint, on the largest risk
+# An evaluation is a pass of the model over this many rows for each group, up to `_MOST_GROUPS_COUNTED`.
+_ROWS_PER_GROUP, _MOST_GROUPS_COUNTED = 400, 4
+_SIMULATED_TARGETS = 16_000  # in each evaluation, so that a risk of 0.1 has a standard error of 0.0024
+_MOST_CONSTRAINTS = 6  # more strata than this share one tail and one constraint, on their largest risk
+
+# A tail is searched from its first guess over `_TAIL_REACH` up to twice the guess. A bound on the worst θ
+# needs much smaller tails than a bound on the mean.
+_TAIL_REACH = {"mean": 2.5, "worst": 50}
+_FIRST_TAIL_RANGE, _LARGEST_TAIL = (1e-3, 0.9), 0.99
+_TAIL_GRID = np.linspace(0, 1, 1001)
 
 
-def search_posterior(job: Job, model: Any, held: HeldOut, runner: Runner, storage: Any) -> Searched:
-    """Minimise the size over λ and the score's knobs, subject to the risk integrated over θ.
+def posterior_problem(data: TuningData, execution: Execution, store: TuningStore) -> TuningProblem:
+    """Minimise the size over the threshold and the score's knobs, subject to the risk integrated over θ."""
+    settings = data.settings
+    model, _ = fit_final(data, {}, execution, store)
+    predictive = data.outputs_at(model, _choose_rows(data))
+    simulated = simulate_targets(predictive.outputs, np.random.default_rng([settings.seed, 3]))
+    objective = data.objective(predictive, simulated)
+    default = data.default_score(predictive, objective)
+    evaluate = PosteriorRisk(model, data.rows[predictive.positions].X, objective, default)
 
-    The scale of λ changes with the knobs, so the search moves its `tail`: the share of scores above λ
-    among targets simulated once from the predictive. That only names λ; its risk is evaluated θ by θ.
-    """
-    pilot = simulate(held.outputs, np.random.default_rng([job.seed, 3]))
-    objective = Objective(job.aim, job.sample(held, pilot))
-    default = job.default_score(held, objective.sample)
-    targets = objective.risk_targets(default)
-    apart = 1 < objective.parts <= _MOST_APART
-    names = [f"tail_{part}" for part in range(objective.parts)] if apart else ["tail"]
-    evaluate = _Evaluate(model, job.rows[held.positions].X, objective, default, names, targets, job.seed)
-
-    knobs = job.recipe.knobs_of(objective.knobs(default))
-    first = evaluate.tails(objective.thresholds(default), default) if job.aim.guarantee.loss else targets
-    first = np.clip(first if apart else [first.min()], 1e-3, 0.9)
-    reach = 50 if job.constraint == "worst" else 2.5
-    tails = {
-        name: Real(tail / reach, min(2 * tail, 0.99), log=True)
-        for name, tail in zip(names, first, strict=True)
+    knobs = settings.candidates.space_of_score(objective.knobs(default))
+    first, reach = evaluate.first_tails(), _TAIL_REACH[settings.constraint]
+    tails: dict[str, Dimension] = {
+        name: Real(tail / reach, min(2 * tail, _LARGEST_TAIL), log=True) for name, tail in first.items()
     }
-    start = dict(zip(names, first.tolist(), strict=True)) | within(knobs, score_params(default))
-    study = Study(
-        tails | knobs,
-        model.theta_measure(),
-        max_risk=targets if apart else targets.min(),
-        constraint=job.constraint,
-        # The first start is on the boundary. The second makes sure that a short search ends feasible.
-        start=[start, start | {name: start[name] / reach**0.25 for name in names}],
-        storage=storage,
-        seed=job.seed,
+    # The first start lies on the constraint. The second lies a quarter of the way to the smallest tails, on
+    # their log scale, so that even a short search has a feasible trial.
+    boundary = first | within(knobs, score_params(default))
+    inside = boundary | {name: tail / reach**0.25 for name, tail in first.items()}
+
+    def select(study: Study) -> Selection:
+        best = study.best
+        score = with_params(default, best.params)
+        return Selection(
+            model=model,
+            score=score,
+            params={key: value for key, value in best.params.items() if key in knobs},
+            thresholds=evaluate.thresholds(score, best.params),
+            objective=objective,
+            study=study,
+            size=best.size,
+            default_score=default,
+        )
+
+    return TuningProblem(
+        title="Searching",
+        space=tails | knobs,
+        measure=model.theta_measure(),
+        evaluate=evaluate,
+        max_risk=evaluate.max_risk,
+        constraint=settings.constraint,
+        start=[boundary, inside],
+        select=select,
+        budget=settings.budget,
     )
-    runner.optimize("Searching", study, evaluate, runner.budget)
-    best = study.best
-    score = with_params(default, best.params)
-    params = {key: value for key, value in best.params.items() if key in knobs}
-    thresholds = evaluate.thresholds(score, best.params)
-    return Searched(model, params, score, thresholds, objective, study, best.size, default)
-
-
-def simulate(outputs: Outputs, rng: np.random.Generator) -> np.ndarray:
-    """(S, n) encoded targets drawn from the model's own outputs."""
-    count = -(-_SIMULATED // len(outputs))
-    if outputs.probabilities is None:
-        assert outputs.density is not None
-        return outputs.density.sample(count, rng).T
-    # One draw from each of `count` strata of a row's distribution.
-    u = (np.arange(count)[:, None] + rng.random((count, len(outputs)))) / count
-    edges = np.cumsum(outputs.probabilities, axis=1)
-    return np.stack([(edges[:, :-1] <= (row * edges[:, -1])[:, None]).sum(axis=1) for row in u])
 
 
 @dataclass
-class _Evaluate:
-    model: Any
-    X: Any
+class PosteriorRisk:
+    """The function that the study evaluates. `objective` holds the posterior predictive of the rows X."""
+
+    model: Bayesian
+    X: TableLike
     objective: Objective
     default: Score
-    names: list[str]
-    targets: np.ndarray
-    seed: int
 
-    def __call__(self, theta: np.ndarray, params: Params) -> tuple[float, Any]:
-        """The size of the posterior-predictive sets, and their risk when this one θ generates the targets."""
+    def __post_init__(self) -> None:
+        self._targets = self.objective.risk_targets(self.default)
+        strata = self.objective.stratum_count
+        self._is_shared = not 1 < strata <= _MOST_CONSTRAINTS
+        self._tail_names = ["tail"] if self._is_shared else [f"tail_{index}" for index in range(strata)]
+        self.max_risk = self._targets.min() if self._is_shared else self._targets
+
+    def __call__(self, theta: np.ndarray, params: Params) -> tuple[float, float | np.ndarray]:
+        """The size of the posterior predictive sets, and their risk when this one θ generates the targets."""
         score, sample = with_params(self.default, params), self.objective.sample
         sets = self.objective.sets(score, self.thresholds(score, params))
         outputs = self.model.outputs_at(theta, self.X)
         if outputs.probabilities is not None:
             outputs = with_classes(outputs, sample.outputs.labels)
-        rng = np.random.default_rng([self.seed, int(fingerprint([theta, params]), 16)])
-        risks = self.objective.risks(sets, simulate(outputs, rng))
-        if len(self.names) == 1:
-            risks = np.max(risks - self.targets) + self.targets.min()
-        return weighted_mean(sets.size, sample.weights), risks
+        rng = np.random.default_rng([self.objective.guarantee.seed, int(fingerprint([theta, params]), 16)])
+        risks = self.objective.risks(sets, simulate_targets(outputs, rng))
+        size = weighted_mean(sets.size, sample.weights)
+        return size, (np.max(risks - self._targets) + self.max_risk if self._is_shared else risks)
 
     def thresholds(self, score: Score, params: Params) -> np.ndarray:
-        tails = np.broadcast_to([params[name] for name in self.names], self.objective.parts)
+        """(P,) the thresholds that the tails among the params stand for."""
+        tails = np.broadcast_to([params[name] for name in self._tail_names], self.objective.stratum_count)
         return self.objective.quantiles(score, 1 - tails[:, None])[:, 0]
 
-    def tails(self, thresholds: np.ndarray, score: Score) -> np.ndarray:
-        """(P,) the inverse of `thresholds`."""
-        levels = np.linspace(0, 1, 1001)
-        quantiles = self.objective.quantiles(score, np.tile(levels, (self.objective.parts, 1)))
-        return (quantiles > thresholds[:, None]).mean(axis=1)
+    def first_tails(self) -> dict[str, float]:
+        """The tails at which the default score just meets the constraint on the simulated targets."""
+        objective, tails = self.objective, self._targets
+        if objective.guarantee.loss is not None:
+            quantiles = objective.quantiles(self.default, np.tile(_TAIL_GRID, (objective.stratum_count, 1)))
+            tails = (quantiles > objective.thresholds(self.default)[:, None]).mean(axis=1)
+        tails = np.clip([tails.min()] if self._is_shared else tails, *_FIRST_TAIL_RANGE)
+        return dict(zip(self._tail_names, tails.tolist(), strict=True))
+
+
+def simulate_targets(outputs: Outputs, rng: np.random.Generator) -> np.ndarray:
+    """(S, n) encoded targets drawn from the model's own outputs."""
+    count = math.ceil(_SIMULATED_TARGETS / len(outputs))
+    if outputs.probabilities is None:
+        assert outputs.density is not None
+        return outputs.density.sample(count, rng).T
+    # Stratified sampling: one draw from each of `count` equal slices of a row's distribution.
+    uniform = (np.arange(count)[:, None] + rng.random((count, len(outputs)))) / count
+    edges = np.cumsum(outputs.probabilities, axis=1)
+    return np.stack([(edges[:, :-1] <= (row * edges[:, -1])[:, None]).sum(axis=1) for row in uniform])
+
+
+def _choose_rows(data: TuningData) -> np.ndarray:
+    """The positions of the tuning rows for which targets are simulated. Their true targets are not used."""
+    groups = 1 if data.rows.groups is None else len(set(data.rows.groups.tolist()))
+    return data.subsample(np.arange(len(data.rows)), _ROWS_PER_GROUP * min(groups, _MOST_GROUPS_COUNTED))

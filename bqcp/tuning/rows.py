@@ -1,67 +1,45 @@
-"""The user's rows, and their split into calibration rows and folds."""
+"""The user's rows: everything given to `tune` that has a value for each row, checked and kept together."""
 
-import math
-from dataclasses import dataclass
-from numbers import Integral
-from typing import Any
+import warnings
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy import sparse
 
-from bqcp.checks import check_count, check_probability, count_rows, name_rows, take_rows
-from bqcp.conformal.calibration import Guarantee
+from bqcp.checks import name_rows
 from bqcp.conformal.labels import as_labels, factorize
-from bqcp.conformal.targets import check_targets
-from bqcp.conformal.threshold import check_weights, conformal_rank
+from bqcp.conformal.outputs import Outputs
+from bqcp.conformal.targets import check_targets, encode_targets
+from bqcp.conformal.threshold import check_weights
 from bqcp.limits import check_limit
-
-FOLDS = 5
-CALIBRATION = -1  # stands in place of a fold
-_ENOUGH = 10_000  # calibration rows past which a marginal threshold barely moves
-# The split needs a random stream of its own. On that of `default_rng(seed)`, it would undo a user's shuffle
-# with the same seed, and calibrate on the first rows of their sorted table.
-_STREAM = int.from_bytes(b"bqcp")
+from bqcp.models.adapt import adapt
+from bqcp.models.encoding import typed_table
+from bqcp.tables.containers import TableLike, count_rows, take_rows
+from bqcp.tables.suspects import find_suspects
+from bqcp.tuning.candidates import check_score_keys
+from bqcp.tuning.settings import Settings
 
 
 @dataclass(frozen=True)
-class Rows:
-    """Checked rows. X is in the container that it came in, and `clusters` holds integer codes."""
+class LabelledRows:
+    """n checked rows. Indexing takes the same rows of every field, so a new field follows every split."""
 
-    X: Any
-    y: Any
-    groups: np.ndarray | None
-    clusters: np.ndarray | None
-    weights: np.ndarray | None
-
-    @classmethod
-    def check(cls, X: Any, y: Any, task: str, groups: Any, clusters: Any, weights: Any) -> "Rows":
-        targets = check_targets(y, task)
-        count = count_rows(X)
-        if count != len(targets):
-            raise ValueError(f"X has {count:,} rows but y has {len(targets):,}")
-        if task == "multilabel":
-            targets = pd.DataFrame(targets.astype(int), columns=getattr(y, "columns", None))
-        elif task == "classification" and targets.dtype == object:  # such as the intervals of `pandas.cut`
-            codes, labels = factorize("y", targets)
-            targets = pd.Series(labels).to_numpy()[codes]
-        if groups is not None:
-            groups = as_labels("by", groups, count)
-            check_limit("groups", len(pd.unique(groups)))
-        if clusters is not None:
-            clusters, names = factorize("clusters", clusters, count)
-            if None in names:
-                raise ValueError(f"the cluster is missing in {name_rows(clusters == names.index(None))}")
-        weights = None if weights is None else check_weights("weights", weights, count)
-        if weights is not None and not weights.any():
-            raise ValueError("weights are all zero")
-        return cls(X, targets, groups, clusters, weights)
+    X: TableLike  # in the container that it came in
+    y: np.ndarray | pd.DataFrame  # a frame if the task is multilabel
+    groups: np.ndarray | None = None
+    clusters: np.ndarray | None = None  # integer codes
+    weights: np.ndarray | None = None
+    outputs: Outputs | None = None  # those of a frozen model
 
     def __len__(self) -> int:
         return len(self.y)
 
-    def __getitem__(self, rows: np.ndarray) -> "Rows":
-        return Rows(*(None if values is None else take_rows(values, rows) for values in vars(self).values()))
+    def __getitem__(self, rows: np.ndarray) -> "LabelledRows":
+        return LabelledRows(
+            *(None if field is None else take_rows(field, rows) for field in vars(self).values())
+        )
 
     @property
     def units(self) -> int:
@@ -73,44 +51,90 @@ class Rows:
         weights = np.ones(len(self)) if self.weights is None else self.weights
         return weights if self.clusters is None else weights / np.bincount(self.clusters)[self.clusters]
 
+    def classes(self, task: str) -> np.ndarray | None:
+        """The classes that occur, or None for regression."""
+        if task == "regression":
+            return None
+        if isinstance(self.y, pd.DataFrame):
+            return np.asarray(self.y.columns)
+        return pd.Series(factorize("y", self.y)[1]).to_numpy()
 
-def check_table(X: Any) -> Any:
+
+def check_table(X: TableLike) -> TableLike:
     """X in a form whose rows can be taken by position."""
     X = pd.DataFrame(X) if isinstance(X, dict) else X.tocsr() if sparse.issparse(X) else X
-    if isinstance(X, str) or not (getattr(X, "shape", None) or hasattr(X, "__len__")):
-        raise TypeError(f"X must be a table or a sequence of rows, got {type(X).__name__}")
     check_limit("rows", count_rows(X))
     return X
 
 
-def calibration_count(
-    units: int, size: Any, share: float, guarantee: Guarantee, needed: int, grouped: bool
-) -> int:
-    """How many rows or clusters to set aside. It depends on their number alone, never on their values."""
-    if units < 3:
-        raise ValueError(f"tune needs at least 3 rows or clusters, and in practice dozens; got {units}")
-    if size is not None:
-        if isinstance(size, Integral):
-            count = check_count("calibration_size", size)
-        else:
-            count = math.ceil(check_probability("calibration_size", size) * units)
-        if count > units - 2:
-            raise ValueError(
-                f"calibration_size={size} leaves fewer than 2 of {units:,} rows or clusters to tune on"
-            )
-        return count
-    count = min(math.ceil(share * units), units if grouped else _ENOUGH, units - 2)
-    if count < needed <= min(3 * units // 4, units - 2):
-        return needed
-    if guarantee.loss is not None:
-        return count
-    # The rank is rounded up, which costs size. A few rows more can make it come out even.
-    nearby = range(count, min(count + min(count // 10, 100), units - 2) + 1)
-    return min(nearby, key=lambda n: conformal_rank(n, guarantee.confidence, guarantee.assurance) / (n + 1))
+def check_rows(
+    settings: Settings,
+    X: TableLike,
+    y: ArrayLike,
+    *,
+    by: ArrayLike | str | None,
+    clusters: ArrayLike | None,
+    weights: ArrayLike | None,
+) -> LabelledRows:
+    """The arguments of `tune` as rows. This precedes the split, so that errors name the user's own rows."""
+    targets, count = _check_targets(y, settings.task), count_rows(X)
+    if count != len(targets):
+        raise ValueError(f"X has {count:,} rows but y has {len(targets):,}")
+    model = adapt(settings.candidates.model)
+    rows = LabelledRows(
+        typed_table(X) if model.is_builtin else X,
+        targets,
+        groups=_check_groups(by, count) if settings.by == "group" else None,
+        clusters=None if clusters is None else _check_clusters(clusters, count),
+        weights=None if weights is None else _check_weights(weights, count, settings),
+    )
+    if model.is_frozen:
+        rows = replace(rows, outputs=_frozen_outputs(settings, rows))
+    features, clustered = not model.is_precomputed, clusters is not None
+    for text in find_suspects(rows.X, y, settings.task, features=features, clustered=clustered):
+        warnings.warn(text, stacklevel=3)
+    return rows
 
 
-def assign_folds(rows: Rows, calibration: int, seed: int) -> np.ndarray:
-    """(n,) the fold of each row, or CALIBRATION. Uniform, unstratified, and whole clusters together."""
-    place = np.random.default_rng([seed, _STREAM]).permutation(rows.units) - calibration
-    folds = np.where(place < 0, CALIBRATION, place % FOLDS).astype(np.int8)
-    return folds if rows.clusters is None else folds[rows.clusters]
+def _check_targets(y: ArrayLike, task: str) -> np.ndarray | pd.DataFrame:
+    targets = check_targets(y, task)
+    if task == "multilabel":
+        return pd.DataFrame(targets.astype(int), columns=getattr(y, "columns", None))
+    if task == "classification" and targets.dtype == object:  # such as the intervals of `pandas.cut`
+        codes, labels = factorize("y", targets)
+        return pd.Series(labels).to_numpy()[codes]
+    return targets
+
+
+def _check_groups(by: ArrayLike | None, count: int) -> np.ndarray:
+    groups = as_labels("by", by, count)
+    check_limit("groups", len(pd.unique(groups)))
+    return groups
+
+
+def _check_clusters(clusters: ArrayLike, count: int) -> np.ndarray:
+    codes, names = factorize("clusters", clusters, count)
+    if None in names:
+        raise ValueError(f"the cluster is missing in {name_rows(codes == names.index(None))}")
+    return codes
+
+
+def _check_weights(weights: ArrayLike, count: int, settings: Settings) -> np.ndarray:
+    if settings.guarantee.assurance is not None or settings.guarantee.loss is not None:
+        raise ValueError("weights cannot be combined with an assurance or a loss")
+    checked = check_weights("weights", weights, count)
+    if not checked.any():
+        raise ValueError("weights are all zero")
+    return checked
+
+
+def _frozen_outputs(settings: Settings, rows: LabelledRows) -> Outputs:
+    """The one pass of a model that nothing here can change."""
+    candidates, confidence = settings.candidates, settings.guarantee.confidence
+    name = candidates.score_name(candidates.model)
+    outputs = adapt(candidates.model).outputs(rows.X, settings.task, confidence=confidence, score=name)
+    if outputs.multilabel and outputs.labels.tolist() == list(range(rows.y.shape[1])):
+        outputs = replace(outputs, classes=rows.classes(settings.task))
+    encode_targets(rows.y, outputs)  # raises for a class that the model does not know
+    check_score_keys(candidates.score_space or {}, candidates.default_score(name, outputs))
+    return outputs

@@ -2,13 +2,15 @@ import shutil
 import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import BayesianRidge, Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
 
 from bqcp import Real, tune
 from bqcp.models.gp import GPModel
@@ -16,6 +18,7 @@ from bqcp.models.gp import GPModel
 x = np.arange(120) / 120
 X, y = np.column_stack([x, x * 37 % 1]), x + np.arange(120) * 53 % 17 / 64
 SPACE = {"alpha": Real(1e-3, 100, log=True)}
+pytestmark = pytest.mark.filterwarnings("ignore:the rows look sorted")
 
 
 class Counted(Ridge):
@@ -88,7 +91,7 @@ def test_another_job_is_refused_and_nothing_changes(tmp_path, change, message):
 
 def test_a_frozen_model_is_known_by_its_outputs(tmp_path):
     tune(FrozenEstimator(Ridge().fit(X, y)), X, y, storage=tmp_path / "study")
-    with pytest.raises(ValueError, match="hash of the model"):
+    with pytest.raises(ValueError, match="the model's outputs have changed"):
         tune(FrozenEstimator(Ridge().fit(X, -y)), X, y, storage=tmp_path / "study")
 
 
@@ -133,9 +136,138 @@ def test_trials_run_on_an_executor():
     assert predictor.report.evaluations == 12 and predictor.model_.alpha < 20
 
 
-def test_storage_of_version_1_resumes_without_repeating_a_trial(tmp_path):
-    storage = shutil.copy(Path(__file__).parents[1] / "fixtures" / "tuning-1.sqlite", tmp_path)
+def test_trials_run_in_other_processes():
+    with ProcessPoolExecutor(1) as executor:
+        predictor = tune(Ridge(), X, y, space=SPACE, budget=2, executor=executor)
+    assert predictor.study.trials == tune(Ridge(), X, y, space=SPACE, budget=2).study.trials
+
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_storage_of_each_version_resumes_without_repeating_a_trial(tmp_path, version):
+    storage = shutil.copy(FIXTURES / f"tuning-{version}.sqlite", tmp_path)
     predictor = tune(Counted(), X, y, space=SPACE, budget=4, storage=storage)
     assert Counted.fits == 1 and len(predictor.study.trials) == 4
     assert predictor.study.trials[0].params == {"alpha": 1.0}
     assert predictor.predict_set(X).contains(y).mean() > 0.8
+
+
+def test_storage_of_version_1_knows_a_frozen_model(tmp_path):
+    storage = shutil.copy(FIXTURES / "tuning-1-frozen.sqlite", tmp_path)
+    outputs = {"prediction": x, "scale": 1 + X[:, 1]}
+    assert len(tune("precomputed", outputs, y, budget=1, storage=storage).study.trials) == 9
+
+
+def test_a_frozen_model_may_differ_by_rounding_and_in_its_attributes(tmp_path):
+    model = BayesianRidge().fit(X, y)
+    first = tune(FrozenEstimator(model), X, y, budget=8, storage=tmp_path / "study")
+    model.set_params(tol=0.5).coef_ *= 1 + 1e-7
+    again = tune(FrozenEstimator(model), X, y, budget=1, storage=tmp_path / "study")
+    assert again.study.trials == first.study.trials
+
+
+class Config:
+    """No hash of source code or globals can see into this object."""
+
+    factor = 1.0
+
+
+CONFIG, FACTOR = Config(), 1.0
+
+
+def helper():
+    return FACTOR
+
+
+def scaled(X):
+    return X * FACTOR
+
+
+class ReadsGlobal(Ridge):
+    def fit(self, X, y):
+        return super().fit(X, y * FACTOR)
+
+
+def miss_costs(cost):
+    return lambda sets, y: ~sets.contains(y) / cost()
+
+
+def with_closure():
+    config = CONFIG
+    return lambda alpha=1.0: Ridge(alpha * config.factor)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"model": lambda alpha=1.0: Ridge(alpha * FACTOR)},
+        {"model": lambda alpha=1.0: Ridge(alpha * helper())},
+        {"model": lambda alpha=1.0: Ridge(alpha * CONFIG.factor)},
+        {"model": lambda alpha=1.0: Ridge(alpha**CONFIG.factor)},  # the default model does not change
+        {"model": with_closure()},
+        {"model": ReadsGlobal()},
+        {"model": make_pipeline(FunctionTransformer(scaled), Ridge()), "space": {}},
+        {"conformity_score": lambda outputs, y: abs(y.T - outputs.prediction).T * FACTOR},
+        {"conformity_score": lambda outputs, y: abs(y.T - outputs.prediction).T * CONFIG.factor},
+        {"loss": miss_costs(helper), "max_risk": 0.3},
+        {"loss": miss_costs(lambda: CONFIG.factor), "max_risk": 0.3},
+    ],
+)
+def test_a_change_in_what_the_users_code_reads_is_refused(tmp_path, monkeypatch, options):
+    call = {
+        "model": Ridge(),
+        "X": X,
+        "y": y,
+        "space": SPACE,
+        "budget": 1,
+        "storage": tmp_path / "study",
+    } | options
+    first = tune(**call)
+    with monkeypatch.context() as patch:
+        patch.setitem(globals(), "FACTOR", 2.0)
+        patch.setattr(Config, "factor", 2.0)
+        with pytest.raises(ValueError, match="have changed"):
+            tune(**call)
+    assert tune(**call).study.trials == first.study.trials
+
+
+def test_a_function_that_builds_another_model_each_time_resumes(tmp_path):
+    def build(alpha=1.0):
+        return Counted(alpha, random_state=np.random.default_rng().integers(2**30))
+
+    for _ in range(2):
+        tune(build, X, y, space=SPACE, budget=3, storage=tmp_path / "study")
+    assert Counted.fits == 3 + 2
+
+
+@pytest.mark.parametrize("space", [SPACE, None])
+def test_a_failure_before_any_paid_work_does_not_block_the_next_run(tmp_path, space):
+    with pytest.raises((RuntimeError, ValueError), match="NaN"):
+        tune(Ridge(), X * np.nan, y, space=space, budget=2, storage=tmp_path / "study")
+    assert tune(Ridge(), X, y, space=space, budget=2, storage=tmp_path / "study").threshold_ < 1
+
+
+def test_trials_survive_a_failure_of_the_final_fit(tmp_path):
+    Counted.interrupt_at = 4
+    with pytest.raises(KeyboardInterrupt):
+        tune(Counted(), X, y, space=SPACE, budget=3, storage=tmp_path / "study")
+    tune(Counted(), X, y, space=SPACE, budget=3, storage=tmp_path / "study")
+    assert Counted.fits == 4 + 1
+
+
+def test_a_fold_that_fails_loses_no_other_folds_fit(tmp_path, monkeypatch):
+    calls, fit = [], BayesianRidge.fit
+
+    def fails_once(*arguments):
+        calls.append(1)
+        if len(calls) == 2:
+            raise MemoryError
+        return fit(*arguments)
+
+    monkeypatch.setattr(BayesianRidge, "fit", fails_once)
+    with ThreadPoolExecutor(1) as executor, pytest.raises(MemoryError):
+        tune(BayesianRidge(), X, y, budget=7, storage=tmp_path / "study", executor=executor)
+    tune(BayesianRidge(), X, y, budget=7, storage=tmp_path / "study")
+    assert len(calls) == 5 + 2  # the failed fold again, and the final fit

@@ -4,6 +4,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+from catboost import CatBoostRegressor
 from scipy import sparse, stats
 from sklearn.base import clone
 from sklearn.datasets import make_classification, make_multilabel_classification
@@ -13,6 +14,7 @@ from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeRegressor
+from xgboost import XGBClassifier
 
 import bqcp
 from bqcp import Choice, Integer, Real, tune
@@ -32,7 +34,7 @@ def test_model_knobs_shrink_the_sets():
     assert predictor.study.trials[0].params == dict(zip(space, [1, 2], strict=True))
     assert len(predictor.study.trials) == predictor.report.evaluations == 15
     assert predictor.predict_set(X).size.mean() < 0.85 * tune(model, X, y).predict_set(X).size.mean()
-    assert predictor.report.untuned_is_estimate and predictor.report.size < predictor.report.untuned_size
+    assert predictor.report.summary()["untuned_size"] is None and "untuned" not in repr(predictor.report)
     assert clone(predictor).model[-1].n_neighbors == predictor.model_[-1].n_neighbors > 1
     assert model[-1].n_neighbors == 1
 
@@ -76,21 +78,73 @@ def test_a_frozen_estimator_is_kept_as_it_is():
     )
 
 
-@pytest.mark.parametrize("score", ["absolute", "normalized", "quantile", "two_tailed", "density"])
+def misjudged_scales(rows, seed):
+    """Skewed errors, with a predicted scale that varies three times as much as the true one, in logs."""
+    rng = np.random.default_rng(seed)
+    scale = rng.lognormal(0, 0.4, rows)
+    outputs = pd.DataFrame({"prediction": 0.0, "scale": scale**3})
+    return outputs, scale * (rng.exponential(size=rows) - 0.3)
+
+
+def sharp_logits(rows, seed):
+    """Ten classes, with logits that are far too confident in half of the rows."""
+    rng = np.random.default_rng(seed)
+    logits = rng.normal(size=(rows, 10)) * rng.choice([0.5, 3], (rows, 1))
+    return 4 * logits, (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
+
+
+def assert_tuning_shrinks_new_sets(model, make_rows, score):
+    new, targets = make_rows(2000, 1)
+    tuned, untuned = (
+        tune(model, *make_rows(1500, 0), conformity_score=score, space=space, budget=8).predict_set(new)
+        for space in (None, {})
+    )
+    assert tuned.size.mean() < 0.97 * untuned.size.mean()
+    assert tuned.contains(targets).mean() > 0.87
+
+
+@pytest.mark.parametrize("score", ["normalized", "quantile", "two_tailed", "density"])
 def test_every_regression_score_is_tunable(score):
-    predictor = tune(BayesianRidge(), X, y, conformity_score=score, budget=3)
-    assert predictor.report.score == score
-    assert predictor.predict_set(X).contains(y).mean() == pytest.approx(0.9, abs=0.08)
+    assert_tuning_shrinks_new_sets("precomputed", misjudged_scales, score)
 
 
-@pytest.mark.parametrize("score", ["lac", "aps", "raps", "saps", "top_k"])
+@pytest.mark.parametrize("score", ["lac", "aps", "raps", "saps"])
 def test_every_class_score_is_tunable(score):
+    assert_tuning_shrinks_new_sets("logits", sharp_logits, score)
+
+
+def test_a_score_without_knobs_is_calibrated_for_each_class():
     features, labels = make_classification(600, n_informative=5, n_classes=5, random_state=0)
     names = np.array(list("edcba"))[labels]
-    predictor = tune(LogisticRegression(), features, names, conformity_score=score, by="class", budget=3)
+    predictor = tune(LogisticRegression(), features, names, conformity_score="top_k", by="class")
     covered = predictor.predict_set(features).contains(names)
-    assert set(predictor.threshold_) == set(names)
+    assert set(predictor.threshold_) == set(names) and predictor.report.params == {}
     assert min(covered[names == name].mean() for name in set(names)) > 0.75
+
+
+@pytest.mark.parametrize("classes", [3, 30])
+def test_precomputed_probabilities_mean_classification_however_many_the_classes(classes):
+    labels = np.arange(300) % classes
+    probabilities = 0.5 * np.eye(classes)[labels] + 0.5 / classes
+    assert list(tune("precomputed", probabilities, labels, space={}).classes_) == list(range(classes))
+
+
+def test_catboost_is_tuned_with_its_categorical_columns():
+    table = pd.DataFrame({"x": X[:, 0], "kind": np.where(X[:, 1] > 0, "a", "b")})
+    model = CatBoostRegressor(20, cat_features=["kind"], verbose=0, allow_writing_files=False, thread_count=1)
+    predictor = tune(model, table, y, space={"depth": Integer(1, 4)}, budget=3)
+    assert predictor.report.failures == 0 and len({t.size for t in predictor.study.trials}) == 3
+    assert predictor.predict_set(table).contains(y).mean() > 0.8
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_xgboost_is_tuned_although_a_split_drops_a_class_of_one_row(seed):
+    labels = np.where(X[:, 0] > 0, 2, 0)
+    labels[seed] = 1
+    model = XGBClassifier(n_estimators=5, n_jobs=1)
+    predictor = tune(model, X, labels, space={"max_depth": Integer(1, 6)}, budget=5, seed=seed)
+    assert predictor.report.failures == 0 and predictor.classes_.tolist() == [0, 1, 2]
+    assert predictor.predict_set(X).contains(labels).mean() > 0.8
 
 
 def test_a_class_that_only_calibration_rows_have_keeps_its_column():

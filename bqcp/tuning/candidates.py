@@ -1,0 +1,116 @@
+"""The models and scores to choose among: which one a set of params stands for, and the user's defaults."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from bqcp.checks import check_option
+from bqcp.conformal.nested import Knobs, Score
+from bqcp.conformal.outputs import Outputs
+from bqcp.conformal.scores import CLASS_SCORES, REGRESSION_SCORES, make_score, resolve_score
+from bqcp.models.adapt import adapt
+from bqcp.models.builtin import NAMES, make_model
+from bqcp.models.parameters import check_param_names
+from bqcp.models.protocols import Params, UserModel
+from bqcp.search.space import Choice, Dimension, Real, Space
+
+SCORE_PREFIX = "conformity_score__"
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """A model and a score, each with the knobs that may be searched."""
+
+    model: UserModel  # unfitted, frozen, or a function of params
+    model_space: dict[str, Dimension]
+    score: str | Score | Callable
+    score_space: dict[str, Dimension] | None  # None stands for the score's own ranges
+
+    def build(self, params: Params) -> UserModel:
+        """The unfitted model with those of the params that are its own."""
+        return adapt(self.model).with_params({key: params[key] for key in self.model_space if key in params})
+
+    def default_params(self) -> Params:
+        """The model's defaults, for the knobs whose range holds them."""
+        return within(self.model_space, adapt(self.model).get_params())
+
+    def score_name(self, fitted: UserModel) -> str | None:
+        """The score to prepare a fitted model's outputs for; None if its outputs decide."""
+        choice = adapt(fitted).default_score if self.score == "auto" else self.score
+        if isinstance(choice, Score):
+            return choice.name
+        return choice if isinstance(choice, str) else None
+
+    def default_score(self, name: str | None, outputs: Outputs) -> Score:
+        return resolve_score((name or "auto") if isinstance(self.score, str) else self.score, outputs)
+
+    def space_of_score(self, own_ranges: Knobs) -> dict[str, Dimension]:
+        """The knobs that the user gave for the score, or else its own."""
+        if self.score_space is not None:
+            return self.score_space
+        return {SCORE_PREFIX + name: Real(*bounds) for name, bounds in own_ranges.items()}
+
+
+def check_candidates(
+    model: UserModel,
+    score: str | Score | Callable,
+    space: Mapping[str, Dimension] | None,
+    task: str,
+    seed: int,
+) -> Candidates:
+    """Divide the space between the model and the score, and refuse all that is wrong without a fit."""
+    if isinstance(model, str) and model in NAMES:
+        model = make_model(model, task, seed)
+    adapter, knobs = adapt(model), {} if space is None else space
+    Space(knobs)  # raises unless this is a dict of knobs
+    model_space = {key: knob for key, knob in knobs.items() if not key.startswith(SCORE_PREFIX)}
+    score_space = {key: knob for key, knob in knobs.items() if key.startswith(SCORE_PREFIX)}
+    if model_space and adapter.is_frozen:
+        raise ValueError(
+            f"space has {next(iter(model_space))!r}, but this model is kept as it is, so only keys that "
+            f"start with {SCORE_PREFIX!r} can be tuned"
+        )
+    adapter.check_params(model_space)
+    if isinstance(score, str):
+        names = REGRESSION_SCORES if task == "regression" else CLASS_SCORES
+        check_option("conformity_score", score, ("auto", *names))
+    elif not (isinstance(score, Score) or callable(score)):
+        raise TypeError(
+            f"conformity_score must be a name, a result of make_score or a callable, got {score!r}"
+        )
+
+    candidates = Candidates(model, model_space, score, score_space if score_space or space == {} else None)
+    # The outputs of a frozen regressor decide its score and cost no fit, so its keys are checked later.
+    if not score_space or (score == "auto" and task == "regression" and adapter.is_frozen):
+        return candidates
+    if score == "auto":
+        score = adapter.expected_score(task)
+    check_score_keys(score_space, make_score(score) if isinstance(score, str) else score)
+    return replace(candidates, score=score)
+
+
+def with_params(score: Score, params: Params) -> Score:
+    """A copy of the score with those of the params that are its own."""
+    own = {
+        key.removeprefix(SCORE_PREFIX): value for key, value in params.items() if key.startswith(SCORE_PREFIX)
+    }
+    return copy.deepcopy(score).set_params(**own)
+
+
+def score_params(score: Score | Callable) -> Params:
+    own = score.get_params() if hasattr(score, "get_params") else {}
+    return {SCORE_PREFIX + name: value for name, value in own.items()}
+
+
+def within(space: Mapping[str, Dimension], params: Params) -> Params:
+    """Those of the params that lie in the space."""
+    return {key: params[key] for key, knob in space.items() if key in params and knob.contains(params[key])}
+
+
+def check_score_keys(space: Mapping[str, Dimension], score: Score | Callable) -> None:
+    """Refuse a key that the score does not have, and a range that it would not accept."""
+    check_param_names(space, score_params(score), f"the score {getattr(score, 'name', 'given')!r}")
+    if isinstance(score, Score):
+        for key, knob in space.items():
+            for value in knob.options if isinstance(knob, Choice) else (knob.low, knob.high):
+                with_params(score, {key: value})

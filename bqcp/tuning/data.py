@@ -1,0 +1,128 @@
+"""All that a search may see: the tuning rows, and how to fit on them. No calibration row is here."""
+
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bqcp.conformal.density import NormalMixture
+from bqcp.conformal.outputs import Outputs, concatenate
+from bqcp.conformal.scores import Score
+from bqcp.conformal.targets import encode_targets
+from bqcp.models.adapt import adapt
+from bqcp.models.conversions import with_classes
+from bqcp.models.protocols import Params, UserModel
+from bqcp.tuning.objective import Objective, Sample
+from bqcp.tuning.rows import LabelledRows
+from bqcp.tuning.settings import Settings
+
+MOST_SCORED_ROWS = 5_000  # past which candidates are ranked no better, and the report is no more exact
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """Outputs for the tuning rows at `positions`, from a model that has not seen their targets."""
+
+    positions: np.ndarray
+    outputs: Outputs
+    score_name: str | None
+
+    def to_state(self) -> dict[str, Any] | None:
+        """None for a density that is code. Only a model that needs no fit has one, so no fit is lost."""
+        if not isinstance(self.outputs.density, NormalMixture | None):
+            return None
+        return {"positions": self.positions, "outputs": self.outputs.to_state(), "score": self.score_name}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "HeldOut":
+        return cls(state["positions"], Outputs.from_state(state["outputs"]), state["score"])
+
+
+@dataclass(frozen=True)
+class TuningData:
+    """The tuning rows, the (n,) fold of each, and the effective number of rows that will calibrate."""
+
+    settings: Settings
+    rows: LabelledRows
+    folds: np.ndarray
+    calibration_count: int
+
+    @cached_property
+    def fold_count(self) -> int:
+        return int(self.folds.max()) + 1
+
+    @cached_property
+    def classes(self) -> np.ndarray | None:
+        return self.rows.classes(self.settings.task)
+
+    def fit(self, params: Params, rows: LabelledRows, executor: Executor | None = None) -> UserModel:
+        """Every fit that `tune` makes goes through here."""
+        return adapt(self.settings.candidates.build(params)).fit(
+            rows.X,
+            rows.y.to_numpy() if isinstance(rows.y, pd.DataFrame) else rows.y,
+            self.settings.task,
+            seed=self.settings.seed,
+            confidence=self.settings.guarantee.confidence,
+            clusters=rows.clusters,
+            executor=executor,
+        )
+
+    def fit_fold(self, fold: int, params: Params) -> HeldOut:
+        """The outputs for one fold, from a fit on the others."""
+        model = self.fit(params, self.rows[np.flatnonzero(self.folds != fold)])
+        return self.outputs_at(model, self.subsample(np.flatnonzero(self.folds == fold)))
+
+    def outputs_at(self, model: UserModel, positions: np.ndarray) -> HeldOut:
+        name = self.settings.candidates.score_name(model)
+        outputs = outputs_for(self.settings, model, self.rows[positions], name, self.classes)
+        return HeldOut(positions, outputs, name)
+
+    def join(self, folds: list[HeldOut]) -> HeldOut:
+        """The rows of several folds. A model that picks its own score may pick another on some, which go."""
+        folds = [fold for fold in folds if _layout(fold) == _layout(folds[0])]
+        positions = np.concatenate([fold.positions for fold in folds])
+        kept = self.subsample(np.arange(len(positions)))
+        outputs = concatenate([fold.outputs for fold in folds])
+        return HeldOut(positions[kept], outputs[kept], folds[0].score_name)
+
+    def subsample(self, positions: np.ndarray, most: int = MOST_SCORED_ROWS) -> np.ndarray:
+        if len(positions) <= most:
+            return positions
+        return np.sort(np.random.default_rng([self.settings.seed, 1]).choice(positions, most, replace=False))
+
+    def objective(self, held: HeldOut, simulated: np.ndarray | None = None) -> Objective:
+        """The objective on held-out rows, with their true targets or with (S, n) simulated ones."""
+        rows = self.rows[held.positions]
+        targets = encode_targets(rows.y, held.outputs)[None] if simulated is None else simulated
+        weights = self.rows.importance()[held.positions]
+        if not weights.any():  # rows that all weigh nothing can still rank candidates
+            weights = np.ones(len(rows))
+        sample = Sample(held.outputs, targets, rows.groups, weights)
+        return Objective(self.settings, self.calibration_count, sample)
+
+    def default_score(self, held: HeldOut, objective: Objective) -> Score:
+        """The user's score, with the units of its knobs taken from the held-out rows."""
+        score = self.settings.candidates.default_score(held.score_name, held.outputs)
+        return score.anchored(held.outputs, objective.sample.targets[0])
+
+
+def outputs_for(
+    settings: Settings,
+    model: UserModel,
+    rows: LabelledRows,
+    score_name: str | None,
+    classes: np.ndarray | None,
+) -> Outputs:
+    """A fitted model's outputs, with a column for each of the classes. A frozen model is not run again."""
+    if rows.outputs is not None:
+        return rows.outputs
+    confidence = settings.guarantee.confidence
+    outputs = adapt(model).outputs(rows.X, settings.task, confidence=confidence, score=score_name)
+    return outputs if classes is None else with_classes(outputs, classes)
+
+
+def _layout(held: HeldOut) -> tuple:
+    return held.score_name, [name for name, values in vars(held.outputs).items() if values is not None]

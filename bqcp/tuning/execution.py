@@ -1,0 +1,66 @@
+"""How one call of `tune` runs: its clock, its workers and its progress display."""
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import monotonic
+
+from tqdm.auto import tqdm
+
+from bqcp.search.study import Study, state_of
+from bqcp.tuning.problem import TuningProblem
+from bqcp.tuning.settings import Settings
+
+
+class Execution:
+    """The clock starts when this is created."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.executor, self._shows_progress = settings.executor, settings.progress
+        self._deadline = monotonic() + (math.inf if settings.timeout is None else settings.timeout)
+
+    @property
+    def seconds_left(self) -> float:
+        return max(self._deadline - monotonic(), 0)
+
+    def stop(self) -> None:
+        """Start no optional work after Ctrl-C, and none on the executor, whose workers it may have killed."""
+        self._deadline, self.executor = -math.inf, None
+
+    def search(self, problem: TuningProblem, study: Study) -> None:
+        """Run trials until the problem's budget or the time is spent."""
+        executor = None if problem.is_cheap else self.executor
+
+        def count(*states: str) -> int:
+            return sum(trial.state in states for trial in study.trials)
+
+        with self.progress(problem.title, problem.budget, count("done", "failed")) as advance:
+            options = {"executor": executor, "callback": lambda trial: advance()}
+            study.optimize(problem.evaluate, problem.budget, timeout=self.seconds_left, **options)
+            if state_of(study).interrupted:
+                self.stop()
+                if not count("done"):
+                    raise KeyboardInterrupt
+            elif not count("done") or count("done", "failed") < problem.fewest_trials:
+                study.optimize(problem.evaluate, problem.fewest_trials, **options)
+
+    @contextmanager
+    def progress(self, title: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
+        """Yield a function to call after each step. A terminal or notebook gets a bar, a file one line."""
+        done, started = min(done, total), monotonic()
+        # With `disable=None`, tqdm draws nothing in a file.
+        with tqdm(
+            desc=title, total=total, initial=done, disable=None if self._shows_progress else True
+        ) as bar:
+
+            def advance() -> None:
+                nonlocal done
+                done += 1
+                bar.update()
+
+            is_logged = self._shows_progress and bar.disable
+            yield advance
+            bar.total = done  # a finite space or the clock may have ended the work early
+        if is_logged:
+            print(f"{title}: {done} done in {monotonic() - started:.1f} s", file=sys.stderr)

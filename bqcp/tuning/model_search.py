@@ -1,0 +1,72 @@
+"""The search over a model's knobs. θ is a fold, and a trial is one fit, judged on that fold."""
+
+from dataclasses import replace
+from functools import partial
+
+from bqcp.models.protocols import Params
+from bqcp.quadrature.measures import Indices
+from bqcp.search.space import sobol_params
+from bqcp.search.study import Study, state_of
+from bqcp.search.trials import Evaluation
+from bqcp.storage.state import pack, unpack
+from bqcp.tuning.candidates import with_params
+from bqcp.tuning.data import HeldOut, TuningData
+from bqcp.tuning.execution import Execution
+from bqcp.tuning.fits import fit_final
+from bqcp.tuning.problem import Selection, TuningProblem
+from bqcp.tuning.score_search import score_problem_on
+from bqcp.tuning.store import TuningStore
+
+# A model is judged under the best of a few settings of the score, which cost little beside its fit.
+_SCORE_SETTINGS_PER_KNOB = 6
+
+
+def model_problem(data: TuningData, execution: Execution, store: TuningStore) -> TuningProblem:
+    """Minimise the mean, over folds, of the size that a model's sets will have after calibration."""
+    return TuningProblem(
+        title="Searching",
+        space=data.settings.candidates.model_space,
+        measure=Indices(data.fold_count),
+        evaluate=partial(_evaluate, data),
+        start=[data.settings.candidates.default_params()],
+        select=partial(_select, data, execution, store),
+        budget=data.settings.budget,
+    )
+
+
+def _evaluate(data: TuningData, fold: int, params: Params) -> Evaluation:
+    held = data.fit_fold(fold, params)
+    objective = data.objective(held)
+    default = data.default_score(held, objective)
+    space = data.settings.candidates.space_of_score(objective.knobs(default))
+    others = sobol_params(space, _SCORE_SETTINGS_PER_KNOB * len(space), data.settings.seed)
+    size = min(objective.expected_size(with_params(default, knobs)) for knobs in [{}, *others])
+    return Evaluation(size, artifact=pack({"held": held.to_state()}))
+
+
+def _select(data: TuningData, execution: Execution, store: TuningStore, study: Study) -> Selection:
+    """Fit the best model on all tuning rows, and tune its score on the outputs that its trials stored."""
+    best = study.best
+    held = _held_out_of(data, study, best.params)
+    model, _ = fit_final(data, best.params, execution, store)
+    problem = score_problem_on(data, model, held)
+    score_study = problem.open_study(None, data.settings.seed)
+    execution.search(problem, score_study)
+    selection = problem.select(score_study)
+    return replace(
+        selection,
+        params=best.params | selection.params,
+        study=study,
+        size=best.size,
+        is_default_model=best.params == data.settings.candidates.default_params(),
+    )
+
+
+def _held_out_of(data: TuningData, study: Study, params: Params) -> HeldOut:
+    """The outputs on every fold at which these params were tried."""
+    tried = {int(t.theta): t.number for t in study.trials if t.state == "done" and t.params == params}
+    folds = []
+    for fold, number in sorted(tried.items()):
+        state = unpack(state_of(study).artifact(number) or b"")["held"]
+        folds.append(HeldOut.from_state(state) if state else data.fit_fold(fold, params))
+    return data.join(folds)

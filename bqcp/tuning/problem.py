@@ -1,0 +1,58 @@
+"""What a search is given, and what it hands to the correction."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bqcp.conformal.scores import Score
+from bqcp.models.protocols import Params, UserModel
+from bqcp.quadrature.measures import Measure
+from bqcp.search.space import Dimension
+from bqcp.search.study import Study
+from bqcp.tuning.objective import Objective
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    """The fitted model and the score that a search chose. Nothing changes them afterwards."""
+
+    model: UserModel
+    score: Score
+    params: Params
+    thresholds: np.ndarray  # (P,) the searched threshold of each stratum of `objective`
+    objective: Objective
+    study: Study
+    size: float  # the study's estimate for these params
+    default_score: Score
+    is_default_model: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuningProblem:
+    """Minimise over `space` the mean, over θ drawn from `measure`, of the size that `evaluate` returns."""
+
+    title: str  # for the progress display
+    space: dict[str, Dimension]
+    measure: Measure
+    evaluate: Callable[[Any, Params], Any]  # as in `Study.optimize`; it may be sent to a worker process
+    start: list[Params]  # tried first, beginning with the user's default
+    select: Callable[[Study], Selection]  # reads the finished study
+    budget: int
+    max_risk: float | np.ndarray | None = None
+    constraint: str = "mean"
+    fewest_trials: int = 1  # these run even when the time is up
+    is_cheap: bool = False  # if so, evaluations are not worth sending to an executor
+
+    def open_study(self, storage: str | os.PathLike | None, seed: int) -> Study:
+        return Study(
+            self.space,
+            self.measure,
+            max_risk=self.max_risk,
+            constraint=self.constraint,
+            start=self.start,
+            storage=storage,
+            seed=seed,
+        )

@@ -1,0 +1,104 @@
+"""The options of one call of `tune`, checked once. Whatever has a value for each row is in `rows.py`."""
+
+import numbers
+import os
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from bqcp.checks import check_count, check_option
+from bqcp.conformal.guarantee import Guarantee
+from bqcp.limits import check_limit
+from bqcp.models.adapt import adapt
+from bqcp.search.run import check_executor
+from bqcp.tuning.candidates import Candidates
+
+Grouping = Literal["group", "class"] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """`tune` documents the fields. Creating one refuses, before any fit, what would fail after it."""
+
+    task: str
+    candidates: Candidates
+
+    guarantee: Guarantee
+    by: Grouping
+    pooled: bool
+    calibration_size: float | int | None
+
+    risk: str
+    constraint: str
+    correction: str
+
+    budget: int
+    timeout: float | None
+    storage: str | os.PathLike | None
+    executor: Executor | None
+    progress: bool
+
+    def __post_init__(self) -> None:
+        self._check_execution()
+        self._check_calibration()
+        self._check_search()
+
+    def __getstate__(self) -> dict[str, object]:
+        """A worker process is sent the settings without the executor, which cannot be pickled."""
+        return vars(self) | {"executor": None}
+
+    @property
+    def seed(self) -> int:
+        return self.guarantee.seed
+
+    @property
+    def per_class(self) -> bool:
+        return self.by == "class"
+
+    def _check_execution(self) -> None:
+        check_limit("trials", check_count("budget", self.budget))
+        if self.timeout is not None and not (isinstance(self.timeout, numbers.Real) and self.timeout >= 0):
+            raise ValueError(f"timeout must be a number of seconds, at least 0, got {self.timeout!r}")
+        check_executor(self.executor)
+
+    def _check_calibration(self) -> None:
+        check_option("correction", self.correction, ("exact", "widen"))
+        if not isinstance(self.pooled, bool | np.bool_):
+            raise TypeError(f"pooled must be True or False, got {self.pooled!r}")
+        if self.per_class and self.task == "multilabel":
+            raise ValueError(
+                "tune cannot aim at each label's recall: tune with loss='false_negative_rate', or call "
+                "conformalize(X, y, by='class') on other rows"
+            )
+        if self.per_class and callable(self.guarantee.loss) and not self.pooled:
+            raise ValueError("a loss cannot be controlled by class, since it depends on the whole set")
+        if self.pooled and self.by is None:
+            raise ValueError("pooled=True shifts the thresholds of groups or classes, so it needs by")
+
+    def _check_search(self) -> None:
+        check_option("constraint", self.constraint, ("mean", "worst"))
+        if check_option("risk", self.risk, ("data", "posterior")) == "data":
+            return
+        model = adapt(self.candidates.build({}))
+        if model.bayesian is None:
+            able = "'bayes', 'gp' or 'mixture'" if self.task == "regression" else "or 'bayes'"
+            raise ValueError(
+                f"for {self.task}, risk='posterior' needs a PyroPosterior, {able}: "
+                f"{model.name!r} has no posterior to simulate these targets from; use risk='data'"
+            )
+        if self.candidates.model_space:
+            raise ValueError(
+                f"space has {next(iter(self.candidates.model_space))!r}, but under its own posterior every "
+                "model looks right; tune a model's knobs with risk='data'"
+            )
+
+
+def grouping(by: object, task: str) -> Grouping:
+    """What gets a threshold of its own, given the `by` argument of `tune`."""
+    if not isinstance(by, str):
+        return None if by is None else "group"
+    if by != "class" or task == "regression":
+        raise ValueError(f"by must hold one group a row, such as X[{by!r}], or be 'class' for classification")
+    return "class"

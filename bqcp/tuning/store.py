@@ -1,0 +1,105 @@
+"""What `tune` stores beside its study: which call this is, its split, and the fits that were paid for."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bqcp.storage.database import Database
+from bqcp.storage.state import pack, unpack
+from bqcp.tuning import identity
+from bqcp.tuning.rows import LabelledRows
+from bqcp.tuning.settings import Settings
+from bqcp.tuning.split import CALIBRATION, assign_folds, calibration_count
+
+VERSION = 2
+_SCHEMA = "CREATE TABLE tuning (name TEXT PRIMARY KEY, state BLOB NOT NULL)"
+
+
+class TuningStore:
+    """States by name, in the file `settings.storage`. Without a file it keeps nothing.
+
+    Opening refuses the file of any other call. `folds` is the split, which a resumed run never draws anew.
+    """
+
+    def __init__(self, settings: Settings, rows: LabelledRows) -> None:
+        self.path = settings.storage
+        count = calibration_count(settings, rows)
+        self._database = None if self.path is None else _open_database(self.path, settings, rows, count)
+        self.folds: np.ndarray = self._first_stored("folds", assign_folds(rows, count, settings.seed))
+        if self.path is not None:
+            behaviour = identity.behaviour(settings, rows[np.flatnonzero(self.folds != CALIBRATION)])
+            identity.check_behaviour(self._first_stored("behaviour", behaviour), behaviour, self.path)
+
+    def get(self, name: str) -> Any:
+        """The state of that name, or None."""
+        if self._database is None:
+            return None
+        with self._database.transaction() as connection:
+            row = connection.execute("SELECT state FROM tuning WHERE name = ?", [name]).fetchone()
+        return None if row is None else unpack(row[0])
+
+    def put(self, name: str, make_state: Callable[[], Any]) -> None:
+        """Store a state, unless there is one of that name. It is only made if there is a file."""
+        if self._database is not None:
+            data = pack(make_state())
+            with self._database.transaction() as connection:
+                connection.execute("INSERT OR IGNORE INTO tuning VALUES (?, ?)", [name, data])
+
+    def delete_if_no_work(self) -> None:
+        """Remove a file that holds no fit and no successful trial, since it could only block another call."""
+        if self._database is None or self._database.path is None or not self._database.path.exists():
+            return
+        with self._database.transaction() as connection:
+            kinds = {kind for (kind,) in connection.execute("SELECT kind FROM formats")}
+            names = {name for (name,) in connection.execute("SELECT name FROM tuning")}
+            if kinds - {"tuning", "study"} or names - {"folds", "behaviour"}:
+                return
+            if (
+                "study" in kinds
+                and connection.execute("SELECT 1 FROM trials WHERE state = 'done'").fetchone()
+            ):
+                return
+        self._database.path.unlink()
+
+    def _first_stored(self, name: str, state: Any) -> Any:
+        """What the first run stored under the name. If this is the first run, that is `state`."""
+        self.put(name, lambda: state)
+        return state if self._database is None else self.get(name)
+
+
+@contextmanager
+def open_store(settings: Settings, rows: LabelledRows) -> Iterator[TuningStore]:
+    """The store of this call. A failure before any paid work leaves no file behind."""
+    store = TuningStore(settings, rows)
+    try:
+        yield store
+    except BaseException:
+        store.delete_if_no_work()
+        raise
+
+
+def _open_database(path: str | os.PathLike, settings: Settings, rows: LabelledRows, count: int) -> Database:
+    description = identity.describe_call(settings, rows, count)
+    try:
+        database = Database(path, "tuning", VERSION, _SCHEMA, description)
+    except ValueError as refusal:
+        if rows.outputs is None or not Path(path).is_file():
+            raise
+        try:
+            database = Database(
+                path, "tuning", VERSION, _SCHEMA, description | identity.version_1(settings, rows)
+            )
+        except ValueError:
+            raise refusal from None
+    with database.transaction() as connection:
+        has_study = connection.execute("SELECT 1 FROM formats WHERE kind = 'study'").fetchone()
+        if has_study and not connection.execute("SELECT 1 FROM tuning").fetchone():
+            raise ValueError(
+                f"{path} holds a study but no record of its data, so tune cannot resume it: "
+                "its trials may have seen the calibration rows. Use another file"
+            )
+    return database

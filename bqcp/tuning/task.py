@@ -1,0 +1,48 @@
+"""Whether a call of `tune` is about regression, classification or several labels a row."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bqcp.checks import check_option, to_numpy
+from bqcp.conformal.scores import CLASS_SCORES, REGRESSION_SCORES
+from bqcp.models.adapt import adapt
+from bqcp.models.protocols import UserModel
+from bqcp.tables.containers import TableLike
+
+TASKS = ("regression", "classification", "multilabel")
+# A target with up to this many different whole numbers could as well be classes as a quantity.
+_MOST_AMBIGUOUS_VALUES = 20
+
+
+def infer_task(model: UserModel, X: TableLike, y: ArrayLike, score: object, task: str | None) -> str:
+    """The task that was asked for, or else the one that the model, the score or the targets imply."""
+    of_model = adapt(model).infer_task(X)
+    if y is None:
+        raise TypeError("y is required, got None")
+    if task is not None:
+        check_option("task", task, TASKS)
+        if of_model is not None and (of_model == "regression") != (task == "regression"):
+            raise ValueError(f"task is {task!r}, but the model is for {of_model}")
+    task, targets = task or of_model or _task_of_score(score), to_numpy(y)
+    if targets.ndim == 2 and targets.shape[1] > 1 and task != "regression":
+        return "multilabel"
+    return task or _task_of_targets(targets)
+
+
+def _task_of_score(score: object) -> str | None:
+    name = getattr(score, "name", score)
+    return "regression" if name in REGRESSION_SCORES else "classification" if name in CLASS_SCORES else None
+
+
+def _task_of_targets(targets: np.ndarray) -> str:
+    if targets.dtype == object:
+        targets = np.array(targets.tolist())
+    if targets.dtype.kind not in "iuf":
+        return "classification"
+    distinct = np.unique(targets)
+    if len(distinct) <= _MOST_AMBIGUOUS_VALUES and (distinct == np.round(distinct)).all():
+        raise ValueError(
+            f"y holds {len(distinct)} different whole numbers, which may be classes or quantities: "
+            "pass task='classification' or task='regression'"
+        )
+    return "regression"

@@ -1,0 +1,96 @@
+"""What the report and the terminal tell the user."""
+
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import Ridge
+
+from bqcp import Real, tune
+
+rng = np.random.default_rng(0)
+X = rng.uniform(-1, 1, (200, 2))
+y = X[:, 0] + 0.3 * rng.normal(size=200)
+SPACE = {"alpha": Real(0.01, 10, log=True)}
+
+
+class Silencing(Ridge):
+    """Each fit ends before the next, so threads restore each other's filters in the wrong order."""
+
+    def fit(self, X, y):
+        with warnings.catch_warnings(action="ignore"):
+            time.sleep(0.3)
+            return super().fit(X, y)
+
+
+def test_threads_leave_the_warning_filters_untouched():
+    before = list(warnings.filters), warnings.showwarning
+    with ThreadPoolExecutor(2) as executor:
+        tune(Silencing(), X, y, space=SPACE, budget=2, executor=executor)
+    assert (warnings.filters, warnings.showwarning) == before
+
+
+class Complaining(Ridge):
+    def fit(self, X, y):
+        warnings.warn("did not <converge>", stacklevel=1)
+        return super().fit(X, y)
+
+
+def test_a_models_warning_is_shown_and_reaches_the_report_once():
+    with pytest.warns(UserWarning, match="converge"):
+        report = tune(Complaining(), X, y, space=SPACE, budget=2).report
+    assert report.notes == ["Warning: did not <converge>"] and "did not &lt;converge&gt;" in report.html()
+
+
+def test_rows_in_time_order_warn():
+    table = pd.DataFrame({"day": np.arange(200) // 4, "x": X[:, 0]})
+    with pytest.warns(UserWarning, match="ordered in time"):
+        report = tune(Ridge(), table, y).report
+    assert "ordered in time" in repr(report)
+    order = np.random.default_rng(0).permutation(200)
+    assert tune(Ridge(), table.iloc[order], y[order]).report.notes == []
+
+
+def test_a_rare_class_that_is_badly_covered_is_named():
+    rng = np.random.default_rng(0)
+    chance = rng.uniform(0.01, 0.09, 1000)
+    table = pd.DataFrame({"common": 1 - chance, "rare": chance})
+    labels = np.where(rng.random(1000) < chance, "rare", "common")
+    overall, each = (tune("precomputed", table, labels, by=by, space={}).report for by in (None, "class"))
+    assert "'rare' in 0 of" in repr(overall) and 'by="class"' in repr(overall)
+    assert "covered far less" not in repr(each)
+
+
+def test_classes_that_are_covered_alike_are_rarely_named():
+    named = 0
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        logits = rng.normal(size=(300, 20))
+        labels = (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
+        named += "covered far less" in repr(tune("logits", logits, labels, space={}).report)
+    assert named <= 3
+
+
+def test_the_untuned_size_is_that_of_an_untuned_run():
+    outputs = pd.DataFrame({"prediction": X[:, 0], "scale": np.exp(2 * X[:, 1])})
+    tuned, untuned = (tune("precomputed", outputs, y, space=space, budget=1).report for space in (None, {}))
+    assert tuned.size < tuned.untuned_size == pytest.approx(untuned.size)
+
+
+def test_progress_in_a_file_is_a_line_for_each_stage(capsys):
+    tune(Ridge(), X, y, space=SPACE, budget=4, progress=True)
+    lines = capsys.readouterr().err.splitlines()
+    assert len(lines) <= 3 and lines[0].startswith("Searching: 4 done")
+
+
+@pytest.mark.filterwarnings("error")
+def test_labels_stay_text_in_the_page():
+    names = ["日本語", "$5 or $\\x", "</svg><script>"]
+    table = pd.DataFrame(np.random.default_rng(0).dirichlet([1, 1, 1], 90), columns=names)
+    report = tune("precomputed", table, names * 30, space={}).report
+    page = report.html()
+    assert ">日本語</text>" in page and ">$5 or $\\x</text>" in page and "<script>" not in page
+    assert page == report.html()
