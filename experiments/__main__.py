@@ -25,6 +25,7 @@ ON_TABLES = [
     "densities",
     "set_size",
     "tuning_fits",
+    "tuning_heuristics",
     "costly_model",
     "labelling_validity",
     "labelling_sizes",

@@ -63,7 +63,8 @@ bqcp.tune(Counted(), np.load("X.npy"), np.load("y.npy"), space=space, budget=8, 
 def test_a_kill_costs_only_the_fit_in_flight(tmp_path):
     np.save(tmp_path / "X", X)
     np.save(tmp_path / "y", y)
-    assert subprocess.run([sys.executable, "-c", KILLED], cwd=tmp_path).returncode == -signal.SIGKILL
+    (tmp_path / "script.py").write_text(KILLED)
+    assert subprocess.run([sys.executable, "script.py"], cwd=tmp_path).returncode == -signal.SIGKILL
     resumed = tune(Counted(), X, y, space=SPACE, budget=8, storage=tmp_path / "study")
     assert Counted.fits == 4 + 1
     assert resumed.study.trials == tune(Counted(), X, y, space=SPACE, budget=8).study.trials

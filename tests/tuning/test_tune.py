@@ -1,5 +1,6 @@
 import json
 import pickle
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -86,11 +87,11 @@ def misjudged_scales(rows, seed):
     return outputs, scale * (rng.exponential(size=rows) - 0.3)
 
 
-def sharp_logits(rows, seed):
-    """Ten classes, with logits that are far too confident in half of the rows."""
+def misjudged_logits(factor, rows, seed):
+    """Ten classes, with logits that are `factor` times the true ones. Half of the rows are easy."""
     rng = np.random.default_rng(seed)
     logits = rng.normal(size=(rows, 10)) * rng.choice([0.5, 3], (rows, 1))
-    return 4 * logits, (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
+    return factor * logits, (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
 
 
 def assert_tuning_shrinks_new_sets(model, make_rows, score):
@@ -108,9 +109,9 @@ def test_every_regression_score_is_tunable(score):
     assert_tuning_shrinks_new_sets("precomputed", misjudged_scales, score)
 
 
-@pytest.mark.parametrize("score", ["lac", "aps", "raps", "saps"])
-def test_every_class_score_is_tunable(score):
-    assert_tuning_shrinks_new_sets("logits", sharp_logits, score)
+@pytest.mark.parametrize(("score", "factor"), [("lac", 4), ("aps", 0.25), ("raps", 0.25), ("saps", 4)])
+def test_every_class_score_is_tunable(score, factor):
+    assert_tuning_shrinks_new_sets("logits", partial(misjudged_logits, factor), score)
 
 
 def test_a_score_without_knobs_is_calibrated_for_each_class():
