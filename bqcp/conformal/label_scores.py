@@ -1,10 +1,9 @@
 """Scores for classification and for multilabel tasks."""
 
 from abc import abstractmethod
-from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from scipy.special import expit, logit
@@ -13,10 +12,17 @@ from bqcp.conformal.blocks import row_blocks
 from bqcp.conformal.nested import Score, Thresholds, knob
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.sets import LabelSets
+from bqcp.conformal.tail import TAIL, complement, least_float, plain_threshold
+
+# With many classes, `RankScore` first looks for a row's set among this many of the likeliest.
+_HEAD = 64
 
 
 class LabelScore(Score):
     """A score for each of K labels. All work is done on blocks of rows, in float64."""
+
+    # False only in a score from a folder of format version 1, whose thresholds are on the plain 1 - p.
+    _resolves_tail = True
 
     @abstractmethod
     def _table(self, p: np.ndarray, seed: int) -> np.ndarray:
@@ -55,6 +61,19 @@ class LabelScore(Score):
                 sizes[rows, column] = np.count_nonzero(table <= threshold, axis=1)
         return sizes
 
+    def shown(self, threshold: float) -> float:
+        return plain_threshold(threshold) if self._resolves_tail and self.name != "custom" else threshold
+
+    def to_state(self) -> dict[str, Any]:
+        return super().to_state() | {"resolves_tail": self._resolves_tail}
+
+    def restore(self, state: dict[str, Any]) -> Self:
+        self._resolves_tail = state.get("resolves_tail", False)
+        return super().restore(state)
+
+    def _complement(self, p: np.ndarray) -> np.ndarray:
+        return complement(p) if self._resolves_tail else 1 - p
+
     def _blocks(self, outputs: Outputs) -> Iterator[tuple[Self, slice, np.ndarray]]:
         probabilities, score = self._output(outputs, "probabilities"), self._for_classes_of(outputs)
         for rows in row_blocks(*probabilities.shape):
@@ -88,22 +107,20 @@ class LAC(LabelScore):
     def scores(self, outputs: Outputs, y: np.ndarray, seed: int = 0) -> np.ndarray:
         if self.temperature != 1:
             return super().scores(outputs, y, seed)
-        return 1 - self._output(outputs, "probabilities")[np.arange(len(y)), y].astype(np.float64)
+        return self._complement(
+            self._output(outputs, "probabilities")[np.arange(len(y)), y].astype(np.float64)
+        )
 
     def sets(self, outputs: Outputs, thresholds: Thresholds, seed: int = 0) -> LabelSets:
         if self.temperature != 1 or np.ndim(thresholds) or thresholds >= 1:
             return super().sets(outputs, thresholds, seed)
-        # One pass over the probabilities, against the least whose rounded score is within the threshold.
-        # Floats that are not negative are ordered as their bits are.
-        everything = range(np.float64(np.inf).view(np.int64))
-        bits = bisect_left(
-            everything, True, key=lambda bits: 1 - np.int64(bits).view(np.float64) <= thresholds
-        )
-        mask = self._output(outputs, "probabilities") >= np.int64(bits).view(np.float64)
+        # The scores need not be formed: one pass compares the probabilities with the least that is let in.
+        least = least_float(lambda p: self._complement(p) <= thresholds)
+        mask = self._output(outputs, "probabilities") >= least
         return LabelSets(mask, outputs.labels)
 
     def _table(self, p: np.ndarray, seed: int) -> np.ndarray:
-        return 1 - _temper(p, self.temperature)
+        return self._complement(_temper(p, self.temperature))
 
 
 @dataclass(kw_only=True)
@@ -120,7 +137,7 @@ class Multilabel(LabelScore):
     def _table(self, p: np.ndarray, seed: int) -> np.ndarray:
         if self.temperature != 1:
             p = expit(logit(np.clip(p, 0, 1)) / self.temperature)
-        return 1 - p / np.maximum(p.sum(axis=1, keepdims=True), 1e-300) ** self.count_power
+        return self._complement(p / np.maximum(p.sum(axis=1, keepdims=True), 1e-300) ** self.count_power)
 
 
 @dataclass(kw_only=True)
@@ -133,8 +150,10 @@ class RankScore(LabelScore):
     def _by_rank(self, ordered: np.ndarray, u: np.ndarray | None) -> np.ndarray:
         """(b, K) falling probabilities and (b, 1) uniforms, if randomised -> (b, K) scores."""
 
-    def _ranked(self, p: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
-        ordered = np.sort(p, axis=1)[:, ::-1]
+    def _ranked(self, p: np.ndarray, seed: int, head: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The falling probabilities and their scores, of all classes or of the `head` likeliest."""
+        kept = p if head is None else np.partition(p, -head, axis=1)[:, -head:]
+        ordered = np.sort(kept, axis=1)[:, ::-1]
         return ordered, self._by_rank(ordered, row_uniforms(p, seed)[:, None] if self.randomized else None)
 
     def _table(self, p: np.ndarray, seed: int) -> np.ndarray:
@@ -157,9 +176,17 @@ class RankScore(LabelScore):
     def _mask(self, p: np.ndarray, limits: np.ndarray, seed: int) -> np.ndarray:
         if limits.shape[1] > 1:
             return super()._mask(p, limits, seed)
-        ordered, scores = self._ranked(p, seed)
-        counts = np.count_nonzero(scores <= limits, axis=1)
-        return p >= np.where(counts > 0, ordered[np.arange(len(p)), counts - 1], np.inf)[:, None]
+        # Tempering needs the sum over all classes, so only an untempered score can be computed on the head.
+        is_wide = p.shape[1] > 2 * _HEAD and self.get_params().get("temperature", 1) == 1
+        ordered, scores = self._ranked(p, seed, _HEAD if is_wide else None)
+        least = _least_included(ordered, scores, limits)
+        if is_wide:
+            # A set may run on past the head, or into the tail, whose scores depend on the classes left out.
+            last = ordered[:, -1]
+            unsettled = (least <= last) | ((last > 0) & (last < TAIL))
+            if unsettled.any():
+                least[unsettled] = _least_included(*self._ranked(p[unsettled], seed), limits[unsettled])
+        return p >= least[:, None]
 
 
 @dataclass(kw_only=True)
@@ -170,22 +197,37 @@ class APS(RankScore):
     temperature: float = knob(1.0, 0.1, 4.0, log=True)
 
     def _by_rank(self, ordered: np.ndarray, u: np.ndarray | None) -> np.ndarray:
-        own = _summable(_temper(ordered, self.temperature))
+        tempered = _temper(ordered, self.temperature)
+        own = _summable(tempered)
         before = np.cumsum(own, axis=1)
         before -= own
-        return self._combine(before, own, np.arange(1, own.shape[1] + 1), u)
+        mass = self._mass(before, own, u)
+        if self._resolves_tail and (tempered[:, -1] < TAIL).any():
+            # Near 1, a mass is known precisely only as the complement of the mass that is left.
+            left = np.cumsum(tempered[:, ::-1], axis=1)[:, ::-1]
+            mass = np.where(left < TAIL, complement(left if u is None else left - u * tempered), mass)
+        return self._penalised(mass, np.arange(1, own.shape[1] + 1))
 
     def _pick(self, p: np.ndarray, y: np.ndarray, seed: int) -> np.ndarray:
         if self.temperature != 1:
             return super()._pick(p, y, seed)
+        # The mass ahead of a label is a sum, which needs no sorting.
         own = p[np.arange(len(y)), y]
-        ahead, u = p > own[:, None], row_uniforms(p, seed) if self.randomized else None
-        return self._combine(np.vecdot(_summable(p), ahead), _summable(own), 1 + ahead.sum(axis=1), u)
+        ahead = np.flatnonzero(p > own[:, None])
+        rows = ahead // p.shape[1]
+        before = np.bincount(rows, _summable(p.ravel()[ahead]), len(y)).astype(np.float64)
+        mass = self._mass(before, _summable(own), row_uniforms(p, seed) if self.randomized else None)
+        scores = self._penalised(mass, 1 + np.bincount(rows, minlength=len(y)))
+        if (in_tail := own < TAIL).any():
+            scores[in_tail] = super()._pick(p[in_tail], y[in_tail], seed)
+        return scores
 
-    def _combine(
-        self, before: np.ndarray, own: np.ndarray, rank: np.ndarray, u: np.ndarray | None
-    ) -> np.ndarray:
-        return before if u is None else before + u * own
+    def _mass(self, before: np.ndarray, own: np.ndarray, u: np.ndarray | None) -> np.ndarray:
+        mass = before if u is None else before + u * own
+        return np.minimum(mass, 1 - TAIL) if self._resolves_tail else mass
+
+    def _penalised(self, mass: np.ndarray, rank: np.ndarray) -> np.ndarray:
+        return mass
 
 
 @dataclass(kw_only=True)
@@ -196,10 +238,8 @@ class RAPS(APS):
     penalty: float = knob(0.01, 0.0, 0.3)
     free_ranks: float = knob(1.0, 0.0, 8.0)
 
-    def _combine(
-        self, before: np.ndarray, own: np.ndarray, rank: np.ndarray, u: np.ndarray | None
-    ) -> np.ndarray:
-        return super()._combine(before, own, rank, u) + self.penalty * np.maximum(rank - self.free_ranks, 0)
+    def _penalised(self, mass: np.ndarray, rank: np.ndarray) -> np.ndarray:
+        return mass + self.penalty * np.maximum(rank - self.free_ranks, 0)
 
 
 @dataclass(kw_only=True)
@@ -211,7 +251,11 @@ class SAPS(RankScore):
     penalty: float = knob(0.2, 0.01, 1.0, log=True)
 
     def _by_rank(self, ordered: np.ndarray, u: np.ndarray | None) -> np.ndarray:
-        top, share = _temper(ordered, self.temperature)[:, :1], 0.0 if u is None else u
+        tempered, share = _temper(ordered, self.temperature), 0.0 if u is None else u
+        top = tempered[:, :1]
+        if self._resolves_tail:
+            left = np.ascontiguousarray(tempered[:, 1:]).sum(axis=1, keepdims=True)
+            top = np.where(left < TAIL, complement(left), np.minimum(top, 1 - TAIL))
         later = top + self.penalty * (np.arange(ordered.shape[1] - 1) + share)
         return np.hstack([share * top, later])
 
@@ -240,6 +284,12 @@ def row_uniforms(p: np.ndarray, seed: int) -> np.ndarray:
     rng = np.random.default_rng(seed)
     phase, direction = 2 * rng.random(), 512 * rng.standard_normal(p.shape[1])
     return np.abs((phase + (np.sqrt(np.abs(p)) * direction).sum(axis=1)) % 2 - 1)
+
+
+def _least_included(ordered: np.ndarray, scores: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    """(b,) the least of each row's falling probabilities whose score is within its limit; inf for none."""
+    counts = np.count_nonzero(scores <= limits, axis=1)
+    return np.where(counts > 0, ordered[np.arange(len(ordered)), counts - 1], np.inf)
 
 
 def _summable(p: np.ndarray) -> np.ndarray:

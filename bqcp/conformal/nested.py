@@ -104,6 +104,15 @@ class Score(ABC):
     def to_state(self) -> dict[str, Any]:
         return {"name": self.name, "params": self.get_params(), "anchor": dict(self._anchor)}
 
+    def restore(self, state: dict[str, Any]) -> Self:
+        """Take from the result of `to_state` what the parameters do not hold."""
+        self._anchor = dict(state["anchor"])
+        return self
+
+    def shown(self, threshold: float) -> float:
+        """A threshold as users see it, on the scale of the score's documented formula."""
+        return threshold
+
     def __sklearn_clone__(self) -> Self:
         """A clone keeps its anchor, without which its knobs would mean something else."""
         return copy.deepcopy(self)

@@ -60,9 +60,14 @@ def resolve_score(score: Any, outputs: Outputs) -> Score:
 
 
 def score_from_state(state: dict[str, Any]) -> Score:
-    score = make_score(state["name"], **state["params"])
-    score._anchor = dict(state["anchor"])
-    return score
+    return make_score(state["name"], **state["params"]).restore(state)
+
+
+def shown_thresholds(score: Score, thresholds: float | dict) -> float | dict:
+    """One threshold, or one for each label, as users see them."""
+    if isinstance(thresholds, dict):
+        return {label: score.shown(threshold) for label, threshold in thresholds.items()}
+    return score.shown(thresholds)
 
 
 def score_identity(score: Score) -> list:

@@ -14,6 +14,7 @@ from sklearn.exceptions import NotFittedError
 from bqcp.conformal.calibration import Calibration, Guarantee
 from bqcp.conformal.labels import as_labels
 from bqcp.conformal.nested import Score
+from bqcp.conformal.scores import shown_thresholds
 from bqcp.conformal.sets import Sets
 from bqcp.conformal.threshold import check_weights
 from bqcp.models.adapt import adapt
@@ -209,7 +210,7 @@ class ConformalPredictor(BaseEstimator):
         if parts.calibration is None:
             assert parts.calibrator is not None
             raise AttributeError(f"method={parts.calibrator.name!r} has no single threshold")
-        return parts.calibration.thresholds
+        return shown_thresholds(parts.score, parts.calibration.thresholds)
 
     @property
     def model_(self) -> Any:

@@ -23,7 +23,7 @@ _TOLERANCE = 1e-6  # the same fit on another machine differs in the last digits
 
 def migrate(state: dict[str, Any]) -> dict[str, Any]:
     """The state of version 1 in the layout of version 2."""
-    state = state | {"probe": None, "features": None, "score": state["score"] | {"resolves_tail": False}}
+    state = state | {"probe": None, "features": None}
     if state["method"] == "split":
         state["calibration"] |= {"scores": None, "codes": None, "had_quantiles": state["had_quantiles"]}
         if state["loss"] is not None or "loss" in state["own"]:
