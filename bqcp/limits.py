@@ -1,10 +1,14 @@
-"""The largest inputs that bqcp accepts. Each is checked before any work that grows with it."""
+"""The largest inputs that bqcp accepts. Each is checked before any work that grows with it.
+
+A limit sits above real use. It is there to turn a mistake, such as an id column taken for the class, into a
+quick error. The limits on cells and bytes are those that bound a job's memory.
+"""
 
 LIMITS = {
-    "rows": 10_000_000,
-    "columns": 10_000,
-    "classes": 10_000,
-    "groups": 10_000,
+    "rows": 250_000_000,  # one float64 a row is 2 GB
+    "columns": 300_000,  # a file of precomputed outputs has one for each class
+    "classes": 300_000,  # above ImageNet-21k and the vocabularies of language models
+    "groups": 300_000,
     "trials": 2_000,
     "knobs": 200,
     "options": 1_000,

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bqcp.conformal.fitted import Calibration, WeightedScores, add_offsets
 from bqcp.conformal.guarantee import Guarantee
@@ -23,7 +24,7 @@ __all__ = ["Calibration", "Guarantee", "calibrate", "fewest_rows", "tail_levels"
 
 
 @dataclass(frozen=True)
-class _Cells:
+class _Strata:
     """The L groups or classes, and the entries that belong to them. A multilabel row may have several."""
 
     by: str | None
@@ -33,8 +34,12 @@ class _Cells:
     offsets: np.ndarray | None  # (L,) if one correction is shared
 
     @property
+    def shared(self) -> bool:
+        return self.offsets is not None
+
+    @property
     def separate(self) -> bool:
-        return self.by is not None and self.offsets is None
+        return self.by is not None and not self.shared
 
     @property
     def shifts(self) -> np.ndarray:
@@ -51,9 +56,9 @@ def calibrate(
     y: np.ndarray,
     guarantee: Guarantee,
     *,
-    groups: Any = None,
+    groups: ArrayLike | None = None,
     per_class: bool = False,
-    weights: Any = None,
+    weights: ArrayLike | None = None,
     offsets: Mapping | None = None,
     floor: float | Mapping | None = None,
     warn: bool = True,
@@ -74,34 +79,36 @@ def calibrate(
         guarantee = replace(guarantee, allow_empty=False)
     if len(y) != len(outputs):
         raise ValueError(f"X has {len(outputs):,} rows but y has {len(y):,}")
-    cells = _cells(outputs, y, groups, per_class, offsets)
-    floors = _per_label(floor, cells.labels, -math.inf)
-    counts = np.bincount(cells.codes, minlength=len(cells.labels)) if cells.by else np.array([len(y)])
-    scores, weighted = _scores(score, outputs, y, guarantee.seed, cells), None
+    strata = _strata(outputs, y, groups, per_class, offsets)
+    floors = _per_label(floor, strata.labels, -math.inf)
+    counts = np.bincount(strata.codes, minlength=len(strata.labels)) if strata.by else np.array([len(y)])
+    scores, weighted = _scores(score, outputs, y, guarantee.seed, strata), None
     if weights is not None:
         weighted = _weighted(
-            score, scores, guarantee, cells, check_weights("weights", weights, len(y)), floors
+            score, scores, guarantee, strata, check_weights("weights", weights, len(y)), floors
         )
         table = weighted.thresholds(np.arange(len(counts)), np.full(len(counts), weighted.weights.mean()))
     else:
         if guarantee.loss is None:
-            deltas = _cover(score, scores, guarantee, cells)
+            deltas = _cover(score, scores, guarantee, strata)
         else:
-            deltas = _control_risk(score, outputs, y, scores.max(axis=1), guarantee, cells)
+            deltas = _control_risk(score, outputs, y, scores.max(axis=1), guarantee, strata)
         deltas = np.broadcast_to(deltas, (len(counts), deltas.shape[1]))
-        table = np.maximum(add_offsets(deltas, cells.shifts), floors[:, None])
+        table = np.maximum(add_offsets(deltas, strata.shifts), floors[:, None])
     if warn and np.isposinf(table).any():
-        sizes = counts if cells.separate else np.array([len(y)])
+        sizes = counts if strata.separate else np.array([len(y)])
         warnings.warn(
-            _why_infinite(score, guarantee, cells, table, sizes, weighted is not None), stacklevel=4
+            _why_infinite(score, guarantee, strata, table, sizes, weighted is not None), stacklevel=4
         )
     if weighted is not None:  # it holds the scores itself
-        return Calibration(cells.by, cells.labels, table, counts, weighted)
-    codes = cells.codes if cells.separate else None
-    return Calibration(cells.by, cells.labels, table, counts, scores=scores, codes=codes)
+        return Calibration(strata.by, strata.labels, table, counts, weighted)
+    codes = strata.codes if strata.separate else None
+    return Calibration(strata.by, strata.labels, table, counts, scores=scores, codes=codes)
 
 
-def _cells(outputs: Outputs, y: np.ndarray, groups: Any, per_class: bool, offsets: Mapping | None) -> _Cells:
+def _strata(
+    outputs: Outputs, y: np.ndarray, groups: ArrayLike | None, per_class: bool, offsets: Mapping | None
+) -> _Strata:
     rows: np.ndarray | slice = slice(None)
     if per_class:
         if groups is not None or outputs.probabilities is None:
@@ -115,12 +122,12 @@ def _cells(outputs: Outputs, y: np.ndarray, groups: Any, per_class: bool, offset
         extra = [plain(label) for label in offsets or ()]
         labels += [label for label, code in zip(extra, positions(extra, labels), strict=True) if code < 0]
     else:
-        return _Cells(None, [None], np.zeros(len(y), dtype=np.intp), rows, None)
+        return _Strata(None, [None], np.zeros(len(y), dtype=np.intp), rows, None)
     if offsets is None:
-        return _Cells(by, labels, codes, rows, None)
+        return _Strata(by, labels, codes, rows, None)
     usable = {label: value for label, value in offsets.items() if math.isfinite(value)}
     typical = float(np.median(list(usable.values()))) if usable else 0.0
-    return _Cells(by, labels, codes, rows, _per_label(usable, labels, typical))
+    return _Strata(by, labels, codes, rows, _per_label(usable, labels, typical))
 
 
 def _per_label(values: float | Mapping | None, labels: list, default: float) -> np.ndarray:
@@ -145,27 +152,23 @@ def fewest_rows(score: Any, guarantee: Guarantee, shared: bool) -> int:
     return guarantee.rows_needed if len(confidences) == 1 else rows_needed(max(confidences), assurance)
 
 
-def _confidences(score: Score, guarantee: Guarantee, cells: _Cells) -> tuple[list, float | None]:
-    return tail_levels(score, guarantee, cells.offsets is not None)
-
-
-def _scores(score: Score, outputs: Outputs, y: np.ndarray, seed: int, cells: _Cells) -> np.ndarray:
+def _scores(score: Score, outputs: Outputs, y: np.ndarray, seed: int, strata: _Strata) -> np.ndarray:
     """(m, tails) scores of the entries, or of the rows if the correction is shared, less their offsets."""
-    if isinstance(score, TwoTailed) and cells.offsets is None:
+    if isinstance(score, TwoTailed) and strata.offsets is None:
         return np.column_stack([check_scores(tail) for tail in score.tail_scores(outputs, y).T])
-    if isinstance(score, LabelScore) and outputs.multilabel and cells.by == "class":
+    if isinstance(score, LabelScore) and outputs.multilabel and strata.by == "class":
         table = score.label_scores(outputs, seed)
-        return check_scores(table[y] if cells.separate else worst_true(table - cells.shifts, y))[:, None]
+        return check_scores(table[y] if strata.separate else worst_true(table - strata.shifts, y))[:, None]
     scores = check_scores(score.scores(outputs, y, seed))
-    return (scores if cells.offsets is None else scores - cells.offsets[cells.codes])[:, None]
+    return (scores if strata.offsets is None else scores - strata.offsets[strata.codes])[:, None]
 
 
-def _cover(score: Score, scores: np.ndarray, guarantee: Guarantee, cells: _Cells) -> np.ndarray:
+def _cover(score: Score, scores: np.ndarray, guarantee: Guarantee, strata: _Strata) -> np.ndarray:
     """(L, tails) order statistics, or (1, tails) if shared."""
-    confidences, assurance = _confidences(score, guarantee, cells)
+    confidences, assurance = tail_levels(score, guarantee, strata.shared)
     found = [
         order_statistic(scores[members, tail], confidence, assurance)
-        for members in cells.members()
+        for members in strata.members()
         for tail, confidence in enumerate(confidences)
     ]
     return np.reshape(found, (-1, len(confidences)))
@@ -175,7 +178,7 @@ def _weighted(
     score: Score,
     scores: np.ndarray,
     guarantee: Guarantee,
-    cells: _Cells,
+    strata: _Strata,
     weights: np.ndarray,
     floors: np.ndarray,
 ) -> WeightedScores:
@@ -185,25 +188,25 @@ def _weighted(
         raise ValueError("weights are all zero")
     return WeightedScores(
         scores=scores,
-        weights=np.array(weights[cells.rows] if cells.separate else weights),
-        confidences=[float(confidence) for confidence in _confidences(score, guarantee, cells)[0]],
+        weights=np.array(weights[strata.rows] if strata.separate else weights),
+        confidences=[float(confidence) for confidence in tail_levels(score, guarantee, strata.shared)[0]],
         floors=floors,
-        codes=cells.codes if cells.separate else None,
-        offsets=cells.shifts,
+        codes=strata.codes if strata.separate else None,
+        offsets=strata.shifts,
     )
 
 
 def _control_risk(
-    score: Score, outputs: Outputs, y: np.ndarray, scores: np.ndarray, guarantee: Guarantee, cells: _Cells
+    score: Score, outputs: Outputs, y: np.ndarray, scores: np.ndarray, guarantee: Guarantee, strata: _Strata
 ) -> np.ndarray:
     """(L, 1) smallest thresholds that control the loss, or (1, 1) if shared."""
-    if cells.by == "class" and cells.separate and (callable(guarantee.loss) or outputs.multilabel):
+    if strata.by == "class" and strata.separate and (callable(guarantee.loss) or outputs.multilabel):
         raise ValueError("a loss cannot be controlled by class, since it depends on the whole set")
     shifts: Any = 0.0
-    if cells.offsets is not None:
-        shifts = cells.offsets[None] if cells.by == "class" else cells.offsets[cells.codes]
+    if strata.offsets is not None:
+        shifts = strata.offsets[None] if strata.by == "class" else strata.offsets[strata.codes]
     # With a threshold a class, filling only the empty sets is not nested. Leaving them errs on the safe side.
-    if cells.by == "class":
+    if strata.by == "class":
         guarantee = replace(guarantee, allow_empty=True)
 
     def solve(members: Any) -> float:
@@ -217,18 +220,18 @@ def _control_risk(
             guarantee.max_loss,
         )
 
-    return np.array([solve(members) for members in cells.members()]).reshape(-1, 1)
+    return np.array([solve(members) for members in strata.members()]).reshape(-1, 1)
 
 
 def _why_infinite(
-    score: Score, guarantee: Guarantee, cells: _Cells, table: np.ndarray, sizes: np.ndarray, weighted: bool
+    score: Score, guarantee: Guarantee, strata: _Strata, table: np.ndarray, sizes: np.ndarray, weighted: bool
 ) -> str:
-    infinite = np.flatnonzero(np.isposinf(table).any(axis=1)) if cells.separate else np.zeros(1, dtype=int)
-    where = f"{cells.by} {name_labels([cells.labels[i] for i in infinite])}: " if cells.separate else ""
+    infinite = np.flatnonzero(np.isposinf(table).any(axis=1)) if strata.separate else np.zeros(1, dtype=int)
+    where = f"{strata.by} {name_labels([strata.labels[i] for i in infinite])}: " if strata.separate else ""
     fewest = int(sizes[infinite].min())
     if guarantee.loss is not None:
         return where + no_threshold_holds(fewest, *guarantee.risk_rule)
-    confidences, assurance = _confidences(score, guarantee, cells)
+    confidences, assurance = tail_levels(score, guarantee, strata.shared)
     if fewest < rows_needed(max(confidences), assurance):
         tail = "in one tail, " * (len(confidences) > 1)
         return where + tail + too_few_rows(fewest, max(confidences), assurance)

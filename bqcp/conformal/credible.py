@@ -12,6 +12,8 @@ from bqcp.conformal.outputs import Density, Outputs
 from bqcp.conformal.sets import Sets, join_intervals
 
 _PIECES = 4  # of each gap between knots
+_DEEPEST = 16.0  # the root of the largest drop in log density that is searched: 22 standard deviations
+_BISECTIONS = 36  # leave an error of 2e-10 in that root
 
 
 def credible_sets(outputs: Outputs, confidence: float) -> Sets:
@@ -37,8 +39,8 @@ def _levels(profile: Profile, mass: float) -> np.ndarray:
     rise = np.maximum(np.abs(np.diff(depth))[left], 1e-8)
     factor = np.diff(profile.y)[left] * np.exp(profile.peak[rows]) * np.sqrt(np.pi) / (2 * rise)
     whole = erfc(near)
-    low, high = np.zeros(len(profile.peak)), np.full(len(profile.peak), 16.0)
-    for _ in range(36):
+    low, high = np.zeros(len(profile.peak)), np.full(len(profile.peak), _DEEPEST)
+    for _ in range(_BISECTIONS):
         middle = (low + high) / 2
         pieces = factor * (whole - erfc(np.clip(middle[rows], near, near + rise)))
         enough = np.bincount(rows, pieces, len(middle)) >= mass
@@ -65,6 +67,3 @@ class _Refined:
         knots = self.density.knots()
         between = knots[:, :-1, None] + np.diff(knots)[:, :, None] * (np.arange(_PIECES) / _PIECES)
         return np.column_stack([between.reshape(len(knots), -1), knots[:, -1]])
-
-    def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        return self.density.sample(count, rng)

@@ -4,23 +4,35 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy.special import betaincinv
+from numpy.typing import ArrayLike
+from scipy.special import bdtr, betaincinv
 
 from bqcp.checks import check_count, check_probability
 from bqcp.conformal import plots
 from bqcp.conformal.labels import factorize, plain, rows_by_code
-from bqcp.conformal.sets import IntervalSets, LabelSets, Sets
+from bqcp.conformal.sets import (
+    IntervalSets,
+    LabelSets,
+    Sets,
+    distances,
+    false_negative_rates,
+    multilabel_truth,
+    true_columns,
+)
 from bqcp.conformal.slab import read_features, worst_slab
-from bqcp.conformal.targets import check_targets, label_table
+from bqcp.conformal.targets import check_targets
 from bqcp.limits import check_limit
+from bqcp.tables.containers import TableLike
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _SIZE_BINS = 5
-_SLAB_ROWS = 40
+_SLAB_ROWS = 40  # half find the slab, and half measure it
 _PRINTED_GROUPS = 20
+_CLASS_SHORTFALL = 0.1  # classes always differ a little; a note is for one this far below the confidence
+_CLASS_TEST_LEVEL = 0.05
 
 
 @dataclass(frozen=True)
@@ -53,10 +65,21 @@ class Diagnostics(Coverage):
     by_size: dict[str, Coverage]
     by_group: dict[Any, Coverage] | None
     worst_slab: Slab | None
+    _class_note: str | None = None
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
-        """Each coverage with its interval against the confidence, and beside it each mean size."""
-        return plots.diagnostics(self, ax)
+        """Draw each coverage with its interval against the confidence, and beside it each mean size.
+
+        Args:
+            ax: where to draw the coverages alone; a new figure with both panels by default.
+
+        Returns:
+            The figure.
+
+        Example:
+            >>> figure = diagnose(IntervalSets(np.array([[0.0, 2.0]] * 4)), [1, 1, 1, 3]).plot()
+        """
+        return plots.diagnostics(self, self._parts(), ax)
 
     def _parts(self) -> list[tuple[str, Coverage]]:
         """Everything to show, by name. Of many groups, those that are most surely short."""
@@ -90,11 +113,18 @@ class Diagnostics(Coverage):
             "false-negative rate": self.false_negative_rate,
         }
         lines.append(", ".join(f"{name} {value:.4g}" for name, value in totals.items() if value is not None))
+        lines += [self._class_note] if self._class_note else []
         return "\n".join(lines)
 
 
 def diagnose(
-    sets: Sets, y: Any, *, by: Any = None, X: Any = None, confidence: float = 0.9, seed: int = 0
+    sets: Sets,
+    y: ArrayLike,
+    *,
+    by: ArrayLike | str | None = None,
+    X: TableLike = None,
+    confidence: float = 0.9,
+    seed: int = 0,
 ) -> Diagnostics:
     """Measure the coverage and size of sets.
 
@@ -105,6 +135,15 @@ def diagnose(
         X: (n, d) features, to search for the slab with the worst coverage.
         confidence: the coverage that was asked for; it also sets the interval score's penalty.
         seed: for the slab's search.
+
+    Returns:
+        `Diagnostics`, which print as a table, with a note if some class is covered badly.
+
+    Example:
+        >>> from bqcp import ConformalRegressor
+        >>> predictor = ConformalRegressor("precomputed").conformalize([0] * 9, range(1, 10))
+        >>> diagnose(predictor.predict_set([0, 0, 0, 0]), [1, -5, 8, 12]).coverage
+        0.75
     """
     if not isinstance(sets, IntervalSets | LabelSets):
         raise TypeError(f"sets must be a result of predict_set, got {type(sets).__name__}")
@@ -112,10 +151,11 @@ def diagnose(
     covered, size = sets.contains(y), sets.size.astype(np.float64)
     if not len(sets):
         raise ValueError("there are no sets to diagnose")
-    truth = label_table(y, sets.classes) if isinstance(sets, LabelSets) and sets._multilabel else None
-    missed_share = None
+    truth, missed_share, class_note = multilabel_truth(sets, y), None, None
     if isinstance(sets, LabelSets) and truth is not None:
-        missed_share = float(((truth & ~sets.mask).sum(axis=1) / np.maximum(truth.sum(axis=1), 1)).mean())
+        missed_share = float(false_negative_rates(sets, truth).mean())
+    elif isinstance(sets, LabelSets):
+        class_note = note_on_classes(sets.classes, true_columns(sets, y), covered, confidence)
     return Diagnostics(
         **vars(_measure(covered, size)),
         confidence=confidence,
@@ -126,6 +166,31 @@ def diagnose(
         by_size=_by_size(covered, size),
         by_group=None if by is None else _by_group(sets, y, truth, by, covered),
         worst_slab=None if X is None else _slab(X, covered, size, seed),
+        _class_note=class_note,
+    )
+
+
+def note_on_classes(
+    classes: np.ndarray, columns: np.ndarray, covered: np.ndarray, confidence: float
+) -> str | None:
+    """A sentence on the classes that are covered far less often than asked, and not by chance; or None.
+
+    `columns` holds each row's true column, which is -1 for a label that is not among the classes.
+    """
+    known = columns >= 0
+    rows = np.bincount(columns[known], minlength=len(classes))
+    hits = np.bincount(columns[known & covered], minlength=len(classes))
+    coverage = hits / np.maximum(rows, 1)
+    # A binomial test of each class that has rows, with Bonferroni's correction.
+    is_sure = bdtr(hits, rows, confidence) * np.count_nonzero(rows) < _CLASS_TEST_LEVEL
+    short = np.flatnonzero((rows > 0) & is_sure & (coverage < confidence - _CLASS_SHORTFALL))
+    if not len(short):
+        return None
+    worst = short[coverage[short].argmin()]
+    others = f" (one of {len(short):,} classes that fall short)" * (len(short) > 1)
+    return (
+        f"class {plain(classes[worst])!r} is covered in {coverage[worst]:.0%} of its {rows[worst]:,} rows"
+        f'{others}; the guarantee is an average over classes, and by="class" gives it to each'
     )
 
 
@@ -139,7 +204,7 @@ def _measure(covered: np.ndarray, size: np.ndarray) -> Coverage:
     return Coverage(n, hits / n, (float(low), float(high)), float(size.mean()))
 
 
-def _by_group(sets: Sets, y: Any, truth: np.ndarray | None, by: Any, covered: np.ndarray) -> dict:
+def _by_group(sets: Sets, y: ArrayLike, truth: np.ndarray | None, by: ArrayLike, covered: np.ndarray) -> dict:
     if isinstance(by, str):
         if by != "class" or not isinstance(sets, LabelSets):
             raise ValueError(f"by must hold one group a row, or be 'class' for sets of labels; got {by!r}")
@@ -169,17 +234,16 @@ def _by_size(covered: np.ndarray, size: np.ndarray) -> dict[str, Coverage]:
     return {name: _measure(covered[rows], size[rows]) for name, rows in bins.items()}
 
 
-def _interval_score(sets: IntervalSets, y: Any, confidence: float) -> float:
+def _interval_score(sets: IntervalSets, y: ArrayLike, confidence: float) -> float:
     """Winkler's score, with the distance to the nearest interval. Empty sets have none and are left out."""
-    values, held = check_targets(y, "regression")[sets._rows], ~sets.empty
+    held = ~sets.empty
     if not held.any():
         return np.nan
-    outside = np.maximum(np.maximum(sets._bounds[:, 0] - values, values - sets._bounds[:, 1]), 0)
-    distance = np.minimum.reduceat(outside, sets._starts[:-1][held])
+    distance = distances(sets, check_targets(y, "regression"))
     return float((sets.size[held] + 2 / (1 - confidence) * distance).mean())
 
 
-def _slab(X: Any, covered: np.ndarray, size: np.ndarray, seed: int) -> Slab:
+def _slab(X: TableLike, covered: np.ndarray, size: np.ndarray, seed: int) -> Slab:
     if len(covered) < _SLAB_ROWS:
         raise ValueError(f"the search for a slab needs at least {_SLAB_ROWS} rows, got {len(covered)}")
     features, names = read_features(X, len(covered))

@@ -1,4 +1,4 @@
-"""The law of a Dirichlet-weighted mean, computed without random draws."""
+"""The distribution of a Dirichlet-weighted mean, computed without random draws."""
 
 import numpy as np
 from scipy.optimize import brentq
@@ -6,6 +6,7 @@ from scipy.special import betainc
 
 from bqcp.conformal.blocks import row_blocks
 
+# The midpoint rule in t, where the line is followed to a height of sinh(t) widths; by t = 20 nothing is left.
 _STEP = 1 / 16
 _NODES = np.arange(0.5, 320) * _STEP
 

@@ -1,15 +1,18 @@
 """The thresholds that calibration found, and which of them a new row gets."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from bqcp.conformal.labels import factorize, name_labels, plain, positions, rows_by_code
-from bqcp.conformal.nested import raise_until
+from bqcp.conformal.labels import factorize, matching_positions, name_labels, plain, positions, rows_by_code
+from bqcp.conformal.nested import Thresholds, raise_until
 from bqcp.conformal.outputs import Outputs
-from bqcp.conformal.threshold import check_weights, warn_if_outweighed, weighted_thresholds
+from bqcp.conformal.threshold import WeightedQuantiles, check_weights, warn_if_outweighed
+from bqcp.tables.spelling import closest_label
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,17 +26,24 @@ class WeightedScores:
     codes: np.ndarray | None  # (n,) each row's label, if each label has its own threshold
     offsets: np.ndarray  # (L,)
 
+    @cached_property
+    def _quantiles(self) -> list[list[WeightedQuantiles]]:
+        """One for each tail of each label that has its own threshold."""
+        strata = [slice(None)] if self.codes is None else rows_by_code(self.codes, len(self.floors))
+        return [
+            [WeightedQuantiles(tail, self.weights[rows]) for tail in self.scores[rows].T] for rows in strata
+        ]
+
+    def to_state(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
     def thresholds(self, codes: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """(m, tails) thresholds of test rows with (m,) label codes and weights."""
-        cells: Any = [(slice(None), slice(None))]
-        if self.codes is not None:
-            cells = zip(*(rows_by_code(c, len(self.floors)) for c in (self.codes, codes)), strict=True)
         found = np.empty((len(codes), len(self.confidences)))
-        for known, asked in cells:
-            for tail, confidence in enumerate(self.confidences):
-                found[asked, tail] = weighted_thresholds(
-                    self.scores[known, tail], self.weights[known], weights[asked], confidence
-                )
+        strata = np.zeros_like(codes) if self.codes is None else codes
+        for tails, asked in zip(self._quantiles, rows_by_code(strata, len(self._quantiles)), strict=True):
+            for tail, confidence in enumerate(self.confidences if len(asked) else ()):
+                found[asked, tail] = tails[tail].thresholds(weights[asked], confidence)
         return np.maximum(add_offsets(found, self.offsets[codes]), self.floors[codes, None])
 
 
@@ -66,8 +76,13 @@ class Calibration:
         return self._by_label(self.rows)
 
     def thresholds_for(
-        self, outputs: Outputs, groups: Any = None, weights: Any = None, *, warn: bool = True
-    ) -> Any:
+        self,
+        outputs: Outputs,
+        groups: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        *,
+        warn: bool = True,
+    ) -> Thresholds:
         """The thresholds of these rows, as `Score.sets` takes them. `warn` is for sets that are full."""
         if (groups is None) == (self.by == "group"):
             raise ValueError(
@@ -100,7 +115,7 @@ class Calibration:
 
     def to_state(self) -> dict[str, Any]:
         labels = [_as_json(label) for label in self.labels]
-        return vars(self) | {"labels": labels, "weighted": self.weighted and dict(vars(self.weighted))}
+        return vars(self) | {"labels": labels, "weighted": self.weighted and self.weighted.to_state()}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
@@ -115,13 +130,16 @@ class Calibration:
     def _by_label(self, values: np.ndarray) -> Any:
         return values[0].item() if self.by is None else dict(zip(self.labels, values.tolist(), strict=True))
 
-    def _group_codes(self, groups: Any, n: int, warn: bool) -> np.ndarray:
+    def _group_codes(self, groups: ArrayLike, n: int, warn: bool) -> np.ndarray:
         codes, labels = factorize("by", groups, n)
-        known = positions(labels, self.labels)
+        known = matching_positions(labels, self.labels)
         unseen = [label for label, code in zip(labels, known, strict=True) if code < 0]
         if unseen and warn:
+            close = closest_label(unseen[0], self.labels)
+            hint = "" if close is None else f"; is {unseen[0]!r} a misspelling of {close!r}?"
             warnings.warn(
-                f"calibration saw no row of group {name_labels(unseen)}, so its sets are full", stacklevel=5
+                f"calibration saw no row of group {name_labels(unseen)}, so its sets are full{hint}",
+                stacklevel=5,
             )
         return known[codes]
 

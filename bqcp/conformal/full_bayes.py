@@ -11,6 +11,7 @@ from typing import Protocol, Self
 import numpy as np
 
 from bqcp.checks import name_rows
+from bqcp.conformal.blocks import row_blocks
 from bqcp.conformal.level_sets import profiles
 from bqcp.conformal.outputs import Density
 from bqcp.conformal.sets import IntervalSets, join_intervals
@@ -20,7 +21,7 @@ _CELLS = 1 << 20  # draws by candidates, at one time
 _TIE = 1e-6  # a candidate that repeats a fitted row ties with it, also in a float32 model
 
 
-class Likelihoods(Protocol):
+class DrawLikelihoods(Protocol):
     """The likelihood of each of n rows' targets under each of S posterior draws."""
 
     exact: bool
@@ -42,11 +43,11 @@ class FittedRows:
     rank: int
 
     @classmethod
-    def of(cls, likelihoods: Likelihoods, y: np.ndarray, rank: int) -> Self:
+    def of(cls, likelihoods: DrawLikelihoods, y: np.ndarray, rank: int) -> Self:
         draws = len(likelihoods[:1].log_prob(y[:1, None]))
         check_limit("likelihoods", draws * len(y))
         table = np.empty((len(y), draws))
-        for rows in _slices(len(y), _CELLS // draws):
+        for rows in row_blocks(len(y), draws, _CELLS):
             table[rows] = likelihoods[rows].log_prob(y[rows, None])[:, :, 0].T
         peaks = table.max(axis=1)
         if not np.isfinite(peaks).all():
@@ -57,21 +58,21 @@ class FittedRows:
         table -= peaks[:, None]
         return cls(np.exp(table, out=table), peaks, rank)
 
-    def judge(self, likelihoods: Likelihoods, y: np.ndarray) -> np.ndarray:
+    def margins(self, likelihoods: DrawLikelihoods, y: np.ndarray) -> np.ndarray:
         """(m, c) candidates -> (2, m, c) margins, which are at least 0 inside the set, and effective draws.
 
         A candidate that is clearly out under every single draw does not rest on the weights: all draws count.
         """
         result = np.empty((2, *y.shape))
         room = _CELLS // max(self.relative.shape)
-        for rows in _slices(len(y), room // max(1, y.shape[1])):
-            for columns in _slices(y.shape[1], room):
+        for rows in row_blocks(len(y), y.shape[1], room):
+            for columns in row_blocks(y.shape[1], 1, room):
                 table = likelihoods[rows].log_prob(y[rows, columns])
-                judged = self._judge(np.array(table, dtype=float).reshape(len(table), -1))
-                result[:, rows, columns] = judged.reshape(2, *table.shape[1:])
+                found = self._margins(np.array(table, dtype=float).reshape(len(table), -1))
+                result[:, rows, columns] = found.reshape(2, *table.shape[1:])
         return result
 
-    def _judge(self, table: np.ndarray) -> np.ndarray:
+    def _margins(self, table: np.ndarray) -> np.ndarray:
         """(S, c) log likelihoods, which are overwritten -> (2, c)."""
         top = table.max(axis=0)
         possible = top > -np.inf
@@ -88,17 +89,19 @@ class FittedRows:
         return np.stack([margin, np.where(top + 1 >= cut, total**2 / squares, len(table))])
 
 
-def full_mask(fitted: FittedRows, likelihoods: Likelihoods, classes: int) -> tuple[np.ndarray, np.ndarray]:
+def full_mask(
+    fitted: FittedRows, likelihoods: DrawLikelihoods, classes: int
+) -> tuple[np.ndarray, np.ndarray]:
     """(m, K) whether each class is in the set, and (m,) least effective sample sizes over the classes."""
     shape = len(likelihoods), classes
     if fitted.rank > len(fitted.peaks):
         return np.ones(shape, dtype=bool), np.full(shape[0], float(fitted.relative.shape[1]))
-    margins, sizes = fitted.judge(likelihoods, np.tile(np.arange(classes), (shape[0], 1)))
+    margins, sizes = fitted.margins(likelihoods, np.tile(np.arange(classes), (shape[0], 1)))
     return margins >= 0, sizes.min(axis=1)
 
 
 def full_intervals(
-    fitted: FittedRows, likelihoods: Likelihoods, density: Density
+    fitted: FittedRows, likelihoods: DrawLikelihoods, density: Density
 ) -> tuple[IntervalSets, np.ndarray]:
     """The sets, with ends found as roots, and (m,) least effective sample sizes at those ends.
 
@@ -113,7 +116,7 @@ def full_intervals(
         parts.append(profile.intervals(margin[rows], np.zeros(len(profile.mode))))
         ends = parts[-1].hull()
         ends = np.where(np.isfinite(ends), ends, profile.mode[:, None])
-        sizes[rows] = fitted.judge(likelihoods[rows], ends)[1].min(axis=1)
+        sizes[rows] = fitted.margins(likelihoods[rows], ends)[1].min(axis=1)
     return join_intervals(parts), sizes
 
 
@@ -133,7 +136,7 @@ class _Margin:
     """A candidate's margin in the place of a log density, so that the set is its level set at 0."""
 
     fitted: FittedRows
-    likelihoods: Likelihoods
+    likelihoods: DrawLikelihoods
     density: Density
 
     def __len__(self) -> int:
@@ -143,14 +146,7 @@ class _Margin:
         return replace(self, likelihoods=self.likelihoods[rows], density=self.density[rows])
 
     def log_prob(self, y: np.ndarray) -> np.ndarray:
-        return self.fitted.judge(self.likelihoods, y)[0]
+        return self.fitted.margins(self.likelihoods, y)[0]
 
     def knots(self) -> np.ndarray:
         return self.density.knots()
-
-    def sample(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        return self.density.sample(count, rng)
-
-
-def _slices(count: int, step: int) -> list[slice]:
-    return [slice(start, start + max(1, step)) for start in range(0, count, max(1, step))]

@@ -10,7 +10,7 @@ from bqcp.checks import check_count, check_option, check_probability, to_numpy
 from bqcp.conformal.nested import Score, Thresholds
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.risk import RISK_METHODS, check_losses, check_positive, check_risk, rows_for_risk
-from bqcp.conformal.sets import LabelSets, Sets, fill_empty
+from bqcp.conformal.sets import LabelSets, Sets, false_negative_rates, fill_empty
 from bqcp.conformal.threshold import rows_needed
 
 
@@ -107,7 +107,5 @@ class Guarantee:
             return 1.0 - sets.contains(y)
         if y.ndim == 1:
             return 1.0 - sets.mask[np.arange(len(y)), y]
-        missed = (y & ~sets.mask).sum(axis=1)
-        if self.loss is None:
-            return (missed > 0).astype(np.float64)
-        return missed / np.maximum(y.sum(axis=1), 1)
+        missed = false_negative_rates(sets, y)
+        return (missed > 0).astype(np.float64) if self.loss is None else missed

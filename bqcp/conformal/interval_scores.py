@@ -1,6 +1,7 @@
 """Regression scores whose set is one interval."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -131,7 +132,7 @@ class TwoTailed(IntervalScore):
         low, high, _ = self._band(outputs)
         return high + self._margins((low - high) / 2)[1]
 
-    def _check(self, key: str, value: Any, metadata: Any) -> Any:
+    def _check(self, key: str, value: Any, metadata: Mapping) -> Any:
         share = super()._check(key, value, metadata)
         if share in (0, 1):
             raise ValueError(f"{key} must be strictly between 0 and 1, got {value}")

@@ -1,12 +1,13 @@
 """Labels of classes, groups and clusters, as integer codes and plain Python values."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from bqcp.checks import to_numpy
+from bqcp.tables.spelling import match_labels
 
 
 def plain(label: Any) -> Hashable:
@@ -24,7 +25,7 @@ def plain(label: Any) -> Hashable:
     return label if isinstance(label, str | int | float) else str(label)
 
 
-def plain_list(labels: Any) -> list:
+def plain_list(labels: Iterable) -> list:
     if isinstance(labels, np.ndarray) and labels.dtype.kind in "iubU":
         return labels.tolist()
     return [plain(label) for label in labels]
@@ -50,10 +51,16 @@ def factorize(name: str, values: Any, rows: int | None = None) -> tuple[np.ndarr
     return positions(found, labels)[codes], labels
 
 
-def positions(labels: list, among: Any) -> np.ndarray:
+def positions(labels: list, among: Iterable) -> np.ndarray:
     """Where each plain label stands in `among`, or -1."""
     place = {label: position for position, label in enumerate(plain_list(among))}
     return np.array([place.get(label, -1) for label in labels], dtype=np.intp)
+
+
+def matching_positions(labels: list, among: Iterable) -> np.ndarray:
+    """As `positions`, but a label that is spelt differently, as "NORTH" for "north", is found too."""
+    found = positions(labels, among)
+    return found if (found >= 0).all() else positions(match_labels(labels, plain_list(among)), among)
 
 
 def rows_by_code(codes: np.ndarray, count: int) -> list[np.ndarray]:

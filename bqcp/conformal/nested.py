@@ -3,14 +3,14 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from bqcp.conformal.outputs import Outputs
+from bqcp.conformal.outputs import Outputs, given_fields
 from bqcp.conformal.sets import Sets
 
 Thresholds = float | np.ndarray
@@ -62,9 +62,35 @@ class Score(ABC):
         return {item.name: item.metadata["range"] for item in fields(self) if "range" in item.metadata}
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The score's parameters.
+
+        Args:
+            deep: ignored; scikit-learn passes it.
+
+        Returns:
+            The value of each parameter, by name.
+
+        Example:
+            >>> from bqcp import make_score
+            >>> make_score("lac").get_params()
+            {'temperature': 1.0}
+        """
         return {item.name: getattr(self, item.name) for item in fields(self)}
 
     def set_params(self, **params: Any) -> Self:
+        """Check some parameters, and set them in place.
+
+        Args:
+            params: new values, by name.
+
+        Returns:
+            This score.
+
+        Example:
+            >>> from bqcp import make_score
+            >>> make_score("lac").set_params(temperature=2)
+            LAC(temperature=2.0)
+        """
         known = {item.name: item for item in fields(self)}
         checked = {}
         for key, value in params.items():
@@ -125,11 +151,11 @@ class Score(ABC):
         if values is None:
             raise ValueError(
                 f"the score {self.name!r} needs the model's {name}, but the model gives only "
-                f"{', '.join(outputs._by_row())}"
+                f"{', '.join(given_fields(outputs))}"
             )
         return values
 
-    def _check(self, key: str, value: Any, metadata: Any) -> Any:
+    def _check(self, key: str, value: Any, metadata: Mapping) -> Any:
         if "range" not in metadata:
             if not isinstance(value, bool | np.bool_):
                 raise TypeError(f"{key} must be True or False, got {value!r}")

@@ -35,7 +35,14 @@ _BY_ROW = ("prediction", "scale", "lower", "upper", "density", "probabilities")
 
 @dataclass(frozen=True, eq=False)
 class Outputs:
-    """A model's outputs for n rows. A field that the model does not give is None."""
+    """A model's outputs for n rows, as a score of your own receives them. What is not given is None.
+
+    Example:
+        >>> import numpy as np
+        >>> outputs = Outputs(prediction=np.array([1.0, 2.0, 3.0]))
+        >>> outputs[1:].prediction.tolist(), outputs.scale
+        ([2.0, 3.0], None)
+    """
 
     prediction: np.ndarray | None = None  # (n,)
     scale: np.ndarray | None = None  # (n,)
@@ -47,10 +54,10 @@ class Outputs:
     multilabel: bool = False  # each column is its own yes or no, so rows need not sum to 1
 
     def __len__(self) -> int:
-        return len(next(iter(self._by_row().values())))
+        return len(next(iter(given_fields(self).values())))
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Outputs":
-        return replace(self, **{name: values[rows] for name, values in self._by_row().items()})
+        return replace(self, **{name: values[rows] for name, values in given_fields(self).items()})
 
     @property
     def labels(self) -> np.ndarray:
@@ -61,7 +68,7 @@ class Outputs:
 
     def to_state(self) -> dict[str, Any]:
         """Plain arrays. Raises TypeError for a density that is not a NormalMixture."""
-        state = self._by_row() | {"multilabel": self.multilabel}
+        state = given_fields(self) | {"multilabel": self.multilabel}
         if isinstance(self.density, NormalMixture):
             state["density"] = [self.density.weights, self.density.means, self.density.scales]
         elif self.density is not None:
@@ -80,14 +87,16 @@ class Outputs:
             fields["classes"] = np.array(fields["classes"], dtype=object)
         return cls(**fields)
 
-    def _by_row(self) -> dict:
-        return {name: getattr(self, name) for name in _BY_ROW if getattr(self, name) is not None}
+
+def given_fields(outputs: Outputs) -> dict[str, Any]:
+    """The fields that the model gave and that have one entry a row, by name."""
+    return {name: getattr(outputs, name) for name in _BY_ROW if getattr(outputs, name) is not None}
 
 
 def concatenate(parts: Sequence[Outputs]) -> Outputs:
     """The rows of several outputs of one kind. A density must have a `concatenate` class method."""
     joined: dict[str, Any] = {}
-    for name, first in parts[0]._by_row().items():
+    for name, first in given_fields(parts[0]).items():
         join = type(first).concatenate if name == "density" else np.concatenate
         joined[name] = join([getattr(part, name) for part in parts])
     return replace(parts[0], **joined)

@@ -9,11 +9,14 @@ from scipy.special import betainc, betaincc, betaincinv, ndtr
 
 from bqcp.checks import check_count, check_probability
 from bqcp.conformal.threshold import conformal_rank, coverage_range, rows_needed
-from bqcp.limits import LIMITS, check_limit
+from bqcp.limits import check_limit
+
+_MOST_LABELS = 10_000_000  # that `labels_needed` tries one by one, which takes a few seconds
+_BLOCK = 1 << 16  # counts tried at a time
 
 
 @dataclass(frozen=True)
-class Plan:
+class LabelPlan:
     """What calibration on `labels` rows gives. Coverage is that of new rows, if scores do not tie."""
 
     labels: int
@@ -33,17 +36,17 @@ class LabelsNeeded:
     always: int  # this many, and any more, are enough
 
 
-def plan_for_labels(labels: int, confidence: float = 0.9, *, assurance: float | None = None) -> Plan:
+def plan_for_labels(labels: int, confidence: float = 0.9, *, assurance: float | None = None) -> LabelPlan:
     """What `conformal_threshold` gives with these arguments on this many labels."""
     n, confidence = check_count("labels", labels), check_probability("confidence", confidence)
     check_limit("rows", n)
     assurance = None if assurance is None else check_probability("assurance", assurance)
     rank, fewest = conformal_rank(n, confidence, assurance), rows_needed(confidence, assurance)
     if rank > n:
-        return Plan(n, None, 1.0, (1.0, 1.0), 1.0, 1.0, fewest)
+        return LabelPlan(n, None, 1.0, (1.0, 1.0), 1.0, 1.0, fewest)
     assured = float(betaincinv(rank, n + 1 - rank, 1 - (assurance or 0.95)))
     chance = float(betaincc(rank, n + 1 - rank, confidence))
-    return Plan(n, rank, rank / (n + 1), coverage_range(n, rank), assured, chance, fewest)
+    return LabelPlan(n, rank, rank / (n + 1), coverage_range(n, rank), assured, chance, fewest)
 
 
 def labels_needed(min_coverage: float, confidence: float = 0.9, *, assurance: float = 0.95) -> LabelsNeeded:
@@ -63,12 +66,12 @@ def labels_needed(min_coverage: float, confidence: float = 0.9, *, assurance: fl
     divergence += (1 - confidence) * math.log((1 - confidence) / (1 - lowest))
     start = rows_needed(confidence)
     stop = max(start, -math.log1p(-assurance) / max(divergence, 1e-300))
-    if stop > LIMITS["rows"]:
-        raise ValueError(f"this could take more labels than the limit of {LIMITS['rows']:,} rows")
+    if stop > _MOST_LABELS:
+        raise ValueError(f"this could take more labels than the limit of {_MOST_LABELS:,} rows")
 
     level, failures, first = Fraction(str(confidence)), start - 1, None
-    for low in range(start, math.ceil(stop) + 1, 1 << 16):
-        counts = np.arange(low, min(low + (1 << 16), math.ceil(stop) + 1))
+    for low in range(start, math.ceil(stop) + 1, _BLOCK):
+        counts = np.arange(low, min(low + _BLOCK, math.ceil(stop) + 1))
         ranks = (-(-(counts + 1).astype(object) * level.numerator // level.denominator)).astype(np.int64)
         enough = _is_enough(counts, ranks, lowest, assurance)
         if first is None and enough.any():
@@ -87,3 +90,6 @@ def _is_enough(counts: np.ndarray, ranks: np.ndarray, lowest: float, assurance: 
     close = np.abs(chance - assurance) <= 0.5 / spread
     chance[close] = 1 - betainc(ranks[close], (counts + 1 - ranks)[close], lowest)
     return chance >= assurance
+
+
+Plan = LabelPlan  # TRANSITIONAL

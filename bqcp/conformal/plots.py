@@ -1,18 +1,25 @@
-"""Pictures of sets, diagnostics and the posterior of a loss."""
+"""Pictures of sets, diagnostics and the posterior of a loss.
 
-from typing import Any
+The classes that are drawn import this module for their `plot` methods, so it cannot name their types.
+"""
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bqcp.checks import to_numpy
-from bqcp.conformal.labels import factorize, positions
-from bqcp.conformal.targets import check_targets, label_table
+from bqcp.conformal.targets import check_targets
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _BLUE, _RED, _GREY = "#2b6cb0", "#c53030", "#718096"
 _MOST_INTERVAL_ROWS, _MOST_LABEL_ROWS, _MOST_NAMES = 500, 80, 40
 
 
-def interval_sets(sets: Any, ax: Any, x: Any, y: Any) -> Any:
+def interval_sets(sets: Any, ax: "Axes | None", x: ArrayLike | None, y: ArrayLike | None) -> "Figure":
     """Unbounded ends run to the edge of the picture. Without `x`, rows are ordered by their sets' middles."""
     if x is not None and to_numpy(x).shape not in ((len(sets),), (len(sets), 1)):
         raise ValueError(f"x must have shape ({len(sets)},), got {to_numpy(x).shape}")
@@ -26,16 +33,18 @@ def interval_sets(sets: Any, ax: Any, x: Any, y: Any) -> Any:
         place = to_numpy(x).reshape(-1)[rows]
         place = np.array([_text(value) for value in place]) if place.dtype.kind in "OU" else place
     targets = np.empty(0) if y is None else check_targets(y, "regression")[rows]
-    finite = np.append(shown._bounds[np.isfinite(shown._bounds)], targets)
+    owners = np.array([row for row, intervals in enumerate(shown) for _ in intervals], dtype=np.intp)
+    bounds = np.reshape([interval for intervals in shown for interval in intervals], (-1, 2))
+    finite = np.append(bounds[np.isfinite(bounds)], targets)
     low, high = (finite.min(), finite.max()) if len(finite) else (0.0, 0.0)
     margin = 0.05 * (high - low) or 1.0
-    bounds = np.clip(shown._bounds, low - margin, high + margin)
+    bounds = np.clip(bounds, low - margin, high + margin)
 
     ax = _axes(ax, (8, 4.5))
     width = float(np.clip(300 / max(len(rows), 1), 1.2, 6))
-    ax.vlines(place[shown._rows], *bounds.T, color=_BLUE, alpha=0.45, lw=width, label="set")
+    ax.vlines(place[owners], *bounds.T, color=_BLUE, alpha=0.45, lw=width, label="set")
     if (points := bounds[:, 0] == bounds[:, 1]).any():
-        ax.plot(place[shown._rows[points]], bounds[points, 0], "_", color=_BLUE)
+        ax.plot(place[owners[points]], bounds[points, 0], "_", color=_BLUE)
     if shown.empty.any():
         ax.plot(
             place[shown.empty], np.full(shown.empty.sum(), low), "o", color=_GREY, mfc="none", label="empty"
@@ -47,10 +56,12 @@ def interval_sets(sets: Any, ax: Any, x: Any, y: Any) -> Any:
     return _finish(ax, _sets_title(sets, len(rows), covered))
 
 
-def label_sets(sets: Any, ax: Any, y: Any) -> Any:
+def label_sets(
+    sets: Any, ax: "Axes | None", truth: np.ndarray | None, covered: np.ndarray | None
+) -> "Figure":
+    """`truth` holds each row's true column, or is the (n, K) table of a multilabel task."""
     from matplotlib.colors import ListedColormap
 
-    covered = None if y is None else sets.contains(y)
     rows = _spread_rows(len(sets), _MOST_LABEL_ROWS)
     rows = rows[np.lexsort((sets.size[rows], sets.mask[rows].argmax(axis=1)))]
     mask, count = sets.mask[rows], len(sets.classes)
@@ -58,12 +69,8 @@ def label_sets(sets: Any, ax: Any, y: Any) -> Any:
     colours = ListedColormap(["white", "#9fc0e4"])
     if len(rows):
         ax.imshow(mask.T, cmap=colours, vmin=0, vmax=1, aspect="auto", interpolation="nearest")
-    if y is not None:
-        if sets._multilabel:
-            truth = label_table(y, sets.classes)[rows]
-        else:
-            codes, labels = factorize("y", y)
-            truth = positions(labels, sets.classes)[codes[rows], None] == np.arange(count)
+    if truth is not None:
+        truth = truth[rows] if truth.ndim == 2 else truth[rows, None] == np.arange(count)
         places, columns = np.nonzero(truth)
         _mark_targets(ax, places, columns, mask[truth])
     ticks = _spread_rows(count, _MOST_NAMES)
@@ -72,9 +79,9 @@ def label_sets(sets: Any, ax: Any, y: Any) -> Any:
     return _finish(ax, _sets_title(sets, len(rows), covered))
 
 
-def diagnostics(result: Any, ax: Any) -> Any:
+def diagnostics(result: Any, named_parts: list[tuple], ax: "Axes | None") -> "Figure":
     """On a given `ax` there is room for the coverages only."""
-    names, parts = zip(*result._parts(), strict=True)
+    names, parts = zip(*named_parts, strict=True)
     beside = None
     if ax is None:
         ax, beside = _axes(None, (9, 1.6 + 0.3 * len(parts)), ncols=2, sharey=True, width_ratios=(2, 1))
@@ -97,7 +104,7 @@ def diagnostics(result: Any, ax: Any) -> Any:
     return _finish(ax, f"asked for {result.confidence:g}; {result.empty_share:.1%} of sets are empty")
 
 
-def loss_posterior(posterior: Any, ax: Any, max_risk: float | None, assurance: float) -> Any:
+def loss_posterior(posterior: Any, ax: "Axes | None", max_risk: float | None, assurance: float) -> "Figure":
     bound = posterior.quantile(assurance)
     edges = np.linspace(posterior.quantile(1e-4), posterior.quantile(1 - 1e-4), 101)
     ax = _axes(ax, (7, 3.8))
@@ -114,7 +121,7 @@ def loss_posterior(posterior: Any, ax: Any, max_risk: float | None, assurance: f
     return _finish(ax, "")
 
 
-def _axes(ax: Any, size: tuple[float, float], **layout: Any) -> Any:
+def _axes(ax: "Axes | None", size: tuple[float, float], **layout: Any) -> Any:
     if ax is not None:
         return ax
     import matplotlib.pyplot as plt
@@ -122,7 +129,7 @@ def _axes(ax: Any, size: tuple[float, float], **layout: Any) -> Any:
     return plt.subplots(figsize=size, layout="constrained", **layout)[1]
 
 
-def _finish(ax: Any, title: str) -> Any:
+def _finish(ax: "Axes", title: str) -> "Figure":
     ax.set_title(title, loc="left", fontsize=10)
     ax.spines[["top", "right"]].set_visible(False)
     if ax.get_legend_handles_labels()[0]:
@@ -130,7 +137,7 @@ def _finish(ax: Any, title: str) -> Any:
     return ax.figure
 
 
-def _mark_targets(ax: Any, x: np.ndarray, y: np.ndarray, covered: np.ndarray) -> None:
+def _mark_targets(ax: "Axes", x: np.ndarray, y: np.ndarray, covered: np.ndarray) -> None:
     ax.plot(x[covered], y[covered], ".", color="black", ms=3, label="covered")
     ax.plot(x[~covered], y[~covered], "x", color=_RED, ms=5, label="missed")
 

@@ -8,6 +8,7 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.optimize import brentq
 
 from bqcp.checks import check_count, check_option, check_probability, name_rows, to_numpy
@@ -38,8 +39,19 @@ class LossPosterior:
         self._values, self._counts = np.unique(cells, return_counts=True)
         self.mean, self.std = float(cells.mean()), math.sqrt(cells.var() / (len(cells) + 1))
 
-    def cdf(self, risk: Any) -> Any:
-        """The probability that the bound is at most `risk`, a number or an array."""
+    def cdf(self, risk: ArrayLike) -> Any:
+        """The probability that the bound is at most `risk`.
+
+        Args:
+            risk: a number or an array.
+
+        Returns:
+            A probability for each risk.
+
+        Example:
+            >>> round(loss_posterior([0] * 28).cdf(0.1), 3)
+            0.948
+        """
         risks = to_numpy(risk).astype(np.float64)
         if np.isnan(risks).any():
             raise ValueError("risk must not be NaN")
@@ -47,7 +59,18 @@ class LossPosterior:
         return np.reshape(levels, risks.shape) if risks.ndim else levels[0]
 
     def quantile(self, assurance: float = 0.95) -> float:
-        """The risk that the bound stays under with this probability."""
+        """The risk that the bound stays under with a given probability.
+
+        Args:
+            assurance: that probability.
+
+        Returns:
+            The risk.
+
+        Example:
+            >>> round(loss_posterior([0] * 29).quantile(0.95), 3)
+            0.098
+        """
         assurance = check_probability("assurance", assurance)
         low, high = float(self._values[0]), float(self._values[-1])
         return (
@@ -57,15 +80,39 @@ class LossPosterior:
     def plot(
         self, ax: "Axes | None" = None, *, max_risk: float | None = None, assurance: float = 0.95
     ) -> "Figure":
-        """The density of the bound, with its mean, its quantile at `assurance`, and `max_risk` if given."""
+        """Draw the density of the bound, with its mean.
+
+        Args:
+            ax: where to draw; a new figure by default.
+            max_risk: a limit to mark.
+            assurance: the quantile to mark.
+
+        Returns:
+            The figure.
+
+        Example:
+            >>> figure = loss_posterior([0] * 29).plot(max_risk=0.1)
+        """
         return plots.loss_posterior(self, ax, max_risk, assurance)
 
     def __repr__(self) -> str:
         return f"<LossPosterior: mean {self.mean:.4g}, at most {self.quantile():.4g} with probability 0.95>"
 
 
-def loss_posterior(losses: Any, *, max_loss: float = 1.0) -> LossPosterior:
-    """What (n,) calibration losses at one threshold, each between 0 and `max_loss`, say about the risk."""
+def loss_posterior(losses: ArrayLike, *, max_loss: float = 1.0) -> LossPosterior:
+    """What the calibration losses at one threshold say about the risk, which is the expected loss.
+
+    Args:
+        losses: (n,) losses, each between 0 and `max_loss`.
+        max_loss: the largest loss possible.
+
+    Returns:
+        A `LossPosterior`.
+
+    Example:
+        >>> loss_posterior([0, 0, 0, 0, 0, 0, 0, 0, 1]).mean
+        0.2
+    """
     max_loss, values = check_positive("max_loss", max_loss), to_numpy(losses)
     if values.ndim != 1:
         raise ValueError(f"losses must have shape (rows,), got {values.shape}")
@@ -74,8 +121,8 @@ def loss_posterior(losses: Any, *, max_loss: float = 1.0) -> LossPosterior:
 
 
 def risk_threshold(
-    losses: Any,
-    thresholds: Any,
+    losses: ArrayLike,
+    thresholds: ArrayLike,
     max_risk: float,
     *,
     method: str = "bq",
@@ -93,6 +140,14 @@ def risk_threshold(
         assurance: the probability that the risk is within `max_risk`; "crc" ignores it.
         max_loss: the largest loss possible.
         seed: changes nothing, since each of the methods is computed without random draws.
+
+    Returns:
+        One of the thresholds, or infinity.
+
+    Example:
+        >>> losses = [[1, 0, 0]] * 95 + [[1, 1, 0]] * 5
+        >>> risk_threshold(losses, [0.1, 0.2, 0.3], max_risk=0.15)
+        0.2
     """
     check_option("method", method, RISK_METHODS)
     check_count("seed", seed, 0)
@@ -161,6 +216,7 @@ def smallest_threshold(
     finite = scores[np.isfinite(scores)]
     grid = np.unique(np.quantile(finite, np.linspace(0, 1, 9), method="lower") if len(finite) else [0.0])
     spread = float(grid[-1] - grid[0]) or abs(float(grid[0])) or 1.0
+    # If the answer lies outside the scores, step away from them sixteen times as far each time.
     reach = spread * 16.0 ** np.arange(12)
     low, high = -math.inf, math.inf
     seen: dict[float, np.ndarray] = {}
@@ -205,7 +261,7 @@ def check_positive(name: str, value: Any) -> float:
     return float(str(value)) if isinstance(value, np.floating) else float(value)
 
 
-def check_risk(max_risk: Any, max_loss: Any) -> tuple[float, float]:
+def check_risk(max_risk: float, max_loss: float) -> tuple[float, float]:
     max_risk, max_loss = check_positive("max_risk", max_risk), check_positive("max_loss", max_loss)
     if max_risk >= max_loss:
         raise ValueError(f"max_risk must be below max_loss, which is {max_loss:g}, got {max_risk:g}")

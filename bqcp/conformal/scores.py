@@ -1,5 +1,6 @@
 """Scores by name, from a user's object, or from a stored state."""
 
+from collections.abc import Callable
 from typing import Any
 
 from bqcp.checks import check_option
@@ -10,26 +11,35 @@ from bqcp.conformal.label_scores import APS, LAC, RAPS, SAPS, LabelScore, Multil
 from bqcp.conformal.nested import Score
 from bqcp.conformal.outputs import Outputs
 
-REGRESSION_SCORES = ("absolute", "normalized", "quantile", "two_tailed", "density")
-CLASS_SCORES = ("lac", "aps", "raps", "saps", "top_k")
+# A new score is a subclass of `Score` with a `name`, and an entry here under its task.
+_BY_TASK: dict[str, tuple[type[Score], ...]] = {
+    "regression": (Absolute, Normalized, Quantile, TwoTailed, NegativeLogDensity),
+    "classification": (LAC, APS, RAPS, SAPS, TopK),
+    "multilabel": (Multilabel,),
+}
+SCORES = {kind.name: kind for kinds in _BY_TASK.values() for kind in kinds}
+REGRESSION_SCORES = tuple(kind.name for kind in _BY_TASK["regression"])
+CLASS_SCORES = tuple(kind.name for kind in _BY_TASK["classification"])
 
-_KINDS: tuple[type[Score], ...] = (
-    *(Absolute, Normalized, Quantile, TwoTailed, NegativeLogDensity),
-    *(LAC, APS, RAPS, SAPS, TopK, Multilabel),
-)
-SCORES = {kind.name: kind for kind in _KINDS}
 
-
-def make_score(name: str, **knobs: Any) -> Score:
+def make_score(name: str, **knobs: float | bool) -> Score:
     """A built-in score with its parameters set, to pass as `conformity_score`.
 
-    >>> make_score("raps", penalty=0.05, randomized=True)
-    RAPS(randomized=True, temperature=1.0, penalty=0.05, free_ranks=1.0)
+    Args:
+        name: the score's name, such as "normalized" or "raps".
+        knobs: its parameters, by name.
+
+    Returns:
+        A `Score`.
+
+    Example:
+        >>> make_score("raps", penalty=0.05, randomized=True)
+        RAPS(randomized=True, temperature=1.0, penalty=0.05, free_ranks=1.0)
     """
     return SCORES[check_option("conformity_score", name, SCORES)]().set_params(**knobs)
 
 
-def resolve_score(score: Any, outputs: Outputs) -> Score:
+def resolve_score(score: str | Score | Callable, outputs: Outputs) -> Score:
     """The score that a name, a built-in score or a user's callable stands for, given a model's outputs."""
     if isinstance(score, str):
         check_option("conformity_score", score, ("auto", *SCORES))
@@ -46,13 +56,14 @@ def resolve_score(score: Any, outputs: Outputs) -> Score:
     if outputs.multilabel and isinstance(score, LAC):
         return Multilabel(temperature=score.temperature)
 
-    fitting: tuple[str, ...]
-    if outputs.probabilities is None:
-        task, fitting = "regression", REGRESSION_SCORES
-    else:
-        task, fitting = (
-            ("multilabel", ("multilabel",)) if outputs.multilabel else ("classification", CLASS_SCORES)
-        )
+    task = (
+        "regression"
+        if outputs.probabilities is None
+        else "multilabel"
+        if outputs.multilabel
+        else "classification"
+    )
+    fitting = [kind.name for kind in _BY_TASK[task]]
     custom_fits = score.name == "custom" and isinstance(score, LabelScore) == (task != "regression")
     if score.name not in fitting and not custom_fits:
         raise ValueError(f"the score {score.name!r} is not for {task}; use {', '.join(map(repr, fitting))}")

@@ -6,9 +6,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bqcp.conformal import plots
-from bqcp.conformal.labels import factorize, positions
+from bqcp.conformal.labels import factorize, matching_positions
 from bqcp.conformal.targets import check_targets, label_table
 
 if TYPE_CHECKING:
@@ -21,6 +22,11 @@ class IntervalSets:
 
     Built from (m, 2) bounds, ordered by row and then by position, and the (m,) row that each belongs to
     among `count` rows. Without `rows`, there is one interval a row. A crossed interval is no interval.
+
+    Example:
+        >>> sets = IntervalSets(np.array([[0.0, 2.0], [5.0, 6.0]]), np.array([0, 0]), 2)
+        >>> list(sets), sets.size.tolist()
+        ([[(0.0, 2.0), (5.0, 6.0)], []], [3.0, 0.0])
     """
 
     def __init__(self, bounds: np.ndarray, rows: np.ndarray | None = None, count: int = 0) -> None:
@@ -51,15 +57,34 @@ class IntervalSets:
         """(n,) whether each set holds nothing. A single point has size 0 but is not empty."""
         return np.diff(self._starts) == 0
 
-    def contains(self, y: Any) -> np.ndarray:
-        """(n,) whether each row's set holds its target."""
+    def contains(self, y: ArrayLike) -> np.ndarray:
+        """Whether each row's set holds its target.
+
+        Args:
+            y: (n,) targets.
+
+        Returns:
+            (n,) booleans.
+
+        Example:
+            >>> IntervalSets(np.array([[0.0, 2.0], [5.0, 6.0]])).contains([1, 1]).tolist()
+            [True, False]
+        """
         y = _one_a_row(check_targets(y, "regression"), len(self))
         values = y if self._owners is None else y[self._rows]
         inside = (self._bounds[:, 0] <= values) & (values <= self._bounds[:, 1])
         return inside if self._owners is None else np.bincount(self._rows[inside], minlength=len(self)) > 0
 
     def hull(self) -> np.ndarray:
-        """(n, 2) lowest and highest points; NaN for an empty set."""
+        """The one interval that spans each set.
+
+        Returns:
+            (n, 2) lowest and highest points; NaN for an empty set.
+
+        Example:
+            >>> IntervalSets(np.array([[0.0, 2.0], [5.0, 6.0]]), np.array([0, 0]), 1).hull().tolist()
+            [[0.0, 6.0]]
+        """
         if self._owners is None:
             return self._bounds.copy(order="K")
         hull, held = np.full((len(self), 2), np.nan), ~self.empty
@@ -67,8 +92,22 @@ class IntervalSets:
         hull[held, 1] = self._bounds[self._starts[1:][held] - 1, 1]
         return hull
 
-    def plot(self, ax: "Axes | None" = None, *, x: Any = None, y: Any = None) -> "Figure":
-        """Each set as bars, against the feature `x` if given, with the targets `y` if given."""
+    def plot(
+        self, ax: "Axes | None" = None, *, x: ArrayLike | None = None, y: ArrayLike | None = None
+    ) -> "Figure":
+        """Draw each set as bars.
+
+        Args:
+            ax: where to draw; a new figure by default.
+            x: (n,) a feature to draw the sets against.
+            y: (n,) targets, which are marked as covered or missed.
+
+        Returns:
+            The figure.
+
+        Example:
+            >>> figure = IntervalSets(np.array([[0.0, 2.0], [5.0, 6.0]])).plot(y=[1, 1])
+        """
         return plots.interval_sets(self, ax, x, y)
 
     def __len__(self) -> int:
@@ -98,9 +137,13 @@ class LabelSets:
     Attributes:
         mask: (n, K) whether each class is in each row's set.
         classes: (K,) the label of each column.
+
+    Example:
+        >>> list(LabelSets(np.array([[True, True], [False, True]]), ["cat", "dog"]))
+        [['cat', 'dog'], ['dog']]
     """
 
-    def __init__(self, mask: np.ndarray, classes: np.ndarray, multilabel: bool = False) -> None:
+    def __init__(self, mask: np.ndarray, classes: ArrayLike, multilabel: bool = False) -> None:
         self.mask, self.classes, self._multilabel = mask, np.asarray(classes), multilabel
 
     @cached_property
@@ -113,17 +156,45 @@ class LabelSets:
         """(n,) whether each set holds nothing."""
         return self.size == 0
 
-    def contains(self, y: Any) -> np.ndarray:
-        """(n,) whether each row's set holds its label, or all its labels. An unknown label is in no set."""
-        if self._multilabel:
-            return ~(_one_a_row(label_table(y, self.classes), len(self)) & ~self.mask).any(axis=1)
-        codes, labels = factorize("y", _one_a_row(check_targets(y, "classification"), len(self)))
-        columns = positions(labels, self.classes)[codes]
+    def contains(self, y: ArrayLike) -> np.ndarray:
+        """Whether each row's set holds its label, or all its labels. An unknown label is in no set.
+
+        Args:
+            y: (n,) labels, or the (n, K) table of a multilabel task.
+
+        Returns:
+            (n,) booleans.
+
+        Example:
+            >>> LabelSets(np.eye(2, dtype=bool), ["cat", "dog"]).contains(["cat", "cat"]).tolist()
+            [True, False]
+        """
+        if (truth := multilabel_truth(self, y)) is not None:
+            return false_negative_rates(self, truth) == 0
+        columns = true_columns(self, y)
         return self.mask[np.arange(len(self)), columns] & (columns >= 0)
 
-    def plot(self, ax: "Axes | None" = None, *, y: Any = None) -> "Figure":
-        """Which classes are in which sets, with the true labels `y` if given."""
-        return plots.label_sets(self, ax, y)
+    def plot(self, ax: "Axes | None" = None, *, y: ArrayLike | None = None) -> "Figure":
+        """Draw which classes are in which sets.
+
+        Args:
+            ax: where to draw; a new figure by default.
+            y: the true labels, which are marked as covered or missed.
+
+        Returns:
+            The figure.
+
+        Example:
+            >>> figure = LabelSets(np.eye(2, dtype=bool), ["cat", "dog"]).plot(y=["cat", "cat"])
+        """
+        if y is None:
+            return plots.label_sets(self, ax, None, None)
+        return plots.label_sets(
+            self,
+            ax,
+            label_table(y, self.classes) if self._multilabel else true_columns(self, y),
+            self.contains(y),
+        )
 
     def __len__(self) -> int:
         return len(self.mask)
@@ -161,6 +232,31 @@ def fill_empty(sets: Sets, rows: np.ndarray, targets: np.ndarray) -> Sets:
     places = sets._starts[rows]
     bounds = np.insert(sets._bounds, places, targets[:, None], axis=0)
     return IntervalSets(bounds, np.insert(sets._rows, places, rows), len(sets))
+
+
+def true_columns(sets: LabelSets, y: ArrayLike) -> np.ndarray:
+    """(n,) the column of each row's label, or -1 for an unknown one."""
+    codes, labels = factorize("y", _one_a_row(check_targets(y, "classification"), len(sets)))
+    return matching_positions(labels, sets.classes)[codes]
+
+
+def multilabel_truth(sets: Sets, y: ArrayLike) -> np.ndarray | None:
+    """(n, K) whether each label is true, if these are the sets of a multilabel task."""
+    if isinstance(sets, LabelSets) and sets._multilabel:
+        return _one_a_row(label_table(y, sets.classes), len(sets))
+    return None
+
+
+def false_negative_rates(sets: LabelSets, truth: np.ndarray) -> np.ndarray:
+    """(n,) the share of each row's true labels that its set misses."""
+    return (truth & ~sets.mask).sum(axis=1) / np.maximum(truth.sum(axis=1), 1)
+
+
+def distances(sets: IntervalSets, y: np.ndarray) -> np.ndarray:
+    """The distance from each target to its nearest interval, for the rows whose sets are not empty."""
+    values = y[sets._rows]
+    outside = np.maximum(np.maximum(sets._bounds[:, 0] - values, values - sets._bounds[:, 1]), 0)
+    return np.minimum.reduceat(outside, sets._starts[:-1][~sets.empty])
 
 
 def _is_one(rows: Any) -> bool:

@@ -1,25 +1,25 @@
 """The search for a slab of feature space, low <= direction . x <= high, that sets cover badly."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
-from bqcp.checks import to_numpy
 from bqcp.conformal.labels import factorize
 from bqcp.limits import check_limit
+from bqcp.tables.containers import TableLike, as_frame
 
-_SEARCH_ROWS = 5_000
-_DIRECTIONS = 200
-_MOST_CATEGORIES = 30
-_SMALLEST_SHARE = 0.1
+_SEARCH_ROWS = 5_000  # the most that the search looks at; all others measure the slab
+_DIRECTIONS = 200  # single features that are tried, and as many random directions
+_MOST_CATEGORIES = 30  # a column with more distinct texts is taken for free text
+_SMALLEST_SHARE = 0.1  # of the rows, in a slab
+_CUTS = 40  # quantiles along a direction at which a slab may end
 
 
-def read_features(X: Any, rows: int) -> tuple[np.ndarray, list[str]]:
+def read_features(X: TableLike, rows: int) -> tuple[np.ndarray, list[str]]:
     """(n, d) floats, NaN where missing, and their names. Categories become 0/1; free text is left out."""
-    if hasattr(X, "toarray"):
+    if sparse.issparse(X):
         raise TypeError("X must be dense to search for a slab; pass a few of its columns, or an embedding")
-    frame = X if isinstance(X, pd.DataFrame) else pd.DataFrame(to_numpy(X)).infer_objects()
+    frame = as_frame(X).infer_objects()
     if len(frame) != rows:
         raise ValueError(f"there are {rows:,} sets but X has {len(frame):,} rows")
     check_limit("columns", frame.shape[1])
@@ -75,7 +75,9 @@ def _worst_range(position: np.ndarray, misses: np.ndarray) -> tuple[float, float
     """The range whose coverage is most surely low: that upper bound on its coverage, and its two ends."""
     order = np.argsort(position)
     ordered, n = position[order], len(position)
-    cuts = np.unique(np.searchsorted(ordered, ordered[np.linspace(0, n - 1, 40).astype(int)], side="right"))
+    cuts = np.unique(
+        np.searchsorted(ordered, ordered[np.linspace(0, n - 1, _CUTS).astype(int)], side="right")
+    )
     cuts = np.union1d(cuts, [0, n])
     ends = np.concatenate([[-np.inf], (ordered[:-1] + ordered[1:]) / 2, [np.inf]])[cuts]
     missed = np.concatenate([[0], np.cumsum(misses[order])])[cuts]

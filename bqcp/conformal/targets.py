@@ -1,17 +1,17 @@
 """A user's targets in the form that scores use: floats, column indices, or a table of booleans."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from bqcp.checks import name_rows, to_numpy
-from bqcp.conformal.labels import as_labels, factorize, name_labels, plain, positions
+from bqcp.conformal.labels import as_labels, factorize, matching_positions, name_labels, plain, plain_list
 from bqcp.conformal.outputs import Outputs
 from bqcp.limits import check_limit
+from bqcp.tables.containers import column_names
 
 
-def check_targets(y: Any, task: str) -> np.ndarray:
+def check_targets(y: ArrayLike, task: str) -> np.ndarray:
     """Finite float64 (n,) for regression, labels (n,) for classification, bool (n, K) for multilabel."""
     if y is None:
         raise TypeError("y is required, got None")
@@ -36,7 +36,7 @@ def check_targets(y: Any, task: str) -> np.ndarray:
     return values
 
 
-def encode_targets(y: Any, outputs: Outputs) -> np.ndarray:
+def encode_targets(y: ArrayLike, outputs: Outputs) -> np.ndarray:
     """Checked targets for these outputs, with labels replaced by the columns of their classes."""
     if outputs.probabilities is None:
         encoded = check_targets(y, "regression")
@@ -44,7 +44,7 @@ def encode_targets(y: Any, outputs: Outputs) -> np.ndarray:
         encoded = label_table(y, outputs.labels)
     else:
         codes, labels = factorize("y", check_targets(y, "classification"))
-        columns = positions(labels, outputs.labels)
+        columns = matching_positions(labels, outputs.labels)
         if (columns < 0).any():
             unknown = [label for label, column in zip(labels, columns, strict=True) if column < 0]
             raise ValueError(
@@ -57,13 +57,15 @@ def encode_targets(y: Any, outputs: Outputs) -> np.ndarray:
     return encoded
 
 
-def label_table(y: Any, classes: np.ndarray) -> np.ndarray:
+def label_table(y: ArrayLike, classes: np.ndarray) -> np.ndarray:
     """(n, K) booleans. A frame whose columns are the classes is matched by name, any other by position."""
     table = check_targets(y, "multilabel")
     if table.shape[1] != len(classes):
         raise ValueError(f"y has {table.shape[1]} columns but the model has {len(classes)} labels")
-    columns = positions([plain(label) for label in classes], getattr(y, "columns", ()))
-    return table[:, columns] if (columns >= 0).all() else table
+    columns = matching_positions(
+        plain_list(classes), y.columns if isinstance(y, pd.DataFrame) else column_names(y) or ()
+    )
+    return table[:, columns] if (columns >= 0).all() and len(set(columns)) == len(columns) else table
 
 
 def _numbers(values: np.ndarray) -> np.ndarray:

@@ -4,23 +4,26 @@ import math
 import warnings
 from bisect import bisect_left
 from fractions import Fraction
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.special import betaincc, betaincinv
 
 from bqcp.checks import check_probability, name_rows, to_numpy
 from bqcp.limits import check_limit
 
+# From this many scores on, every 199th is a sample of 500 or more, whose quantiles are mostly within 0.03.
+_MANY_SCORES, _SAMPLE_STEP, _SAMPLE_MARGIN = 100_000, 199, 0.03
+
 
 def conformal_threshold(
-    scores: Any,
+    scores: ArrayLike,
     confidence: float = 0.9,
     *,
     assurance: float | None = None,
-    weights: Any = None,
-    test_weight: Any = None,
-) -> Any:
+    weights: ArrayLike | None = None,
+    test_weight: ArrayLike | None = None,
+) -> float | np.ndarray:
     """The smallest threshold that a new row's score stays at or below with probability `confidence`.
 
     Args:
@@ -33,6 +36,10 @@ def conformal_threshold(
     Returns:
         A float, or (m,) floats for an array of test weights. Infinite, with a warning, if the rows are
         too few.
+
+    Example:
+        >>> conformal_threshold(range(1, 20), 0.9)
+        18.0
     """
     confidence = check_probability("confidence", confidence)
     assurance = None if assurance is None else check_probability("assurance", assurance)
@@ -51,7 +58,7 @@ def conformal_threshold(
     if not weights.any():
         raise ValueError("weights are all zero")
     test = check_weights("test_weight", np.atleast_1d(to_numpy(test_weight)))
-    thresholds = weighted_thresholds(scores, weights, test, confidence)
+    thresholds = WeightedQuantiles(scores, weights).thresholds(test, confidence)
     if not np.isposinf(scores).any():
         warn_if_outweighed(np.isposinf(thresholds))
     return thresholds if np.ndim(to_numpy(test_weight)) else float(thresholds[0])
@@ -98,28 +105,33 @@ def order_statistic(
     above = len(scores) - rank
     if above < 0:
         return math.inf
-    if len(scores) > 100_000:  # a sample's quantile rules out most of the scores, unless it came out too high
-        highest = scores[
-            scores >= np.quantile(scores[::199], max(rank / len(scores) - 0.03, 0), method="lower")
-        ]
+    if len(scores) > _MANY_SCORES:
+        # A sample's quantile rules out most of the scores before the partition, unless it came out too high.
+        level = max(rank / len(scores) - _SAMPLE_MARGIN, 0)
+        highest = scores[scores >= np.quantile(scores[::_SAMPLE_STEP], level, method="lower")]
         scores = highest if len(highest) > above else scores
     return float(np.partition(scores, -above - 1)[-above - 1])
 
 
-def weighted_thresholds(
-    scores: np.ndarray, weights: np.ndarray, test_weights: np.ndarray, confidence: float | Fraction
-) -> np.ndarray:
-    """(m,) weighted quantiles of (n,) scores, each with one test row's weight placed at infinity."""
-    if not weights.any():
-        return np.full(len(test_weights), np.inf)
-    order = np.argsort(scores)
-    unit = weights.max()  # equal weights become exact ones, and so give the unweighted rank
-    mass = np.cumsum(weights[order] / unit)
-    wanted = float(confidence) * (mass[-1] + test_weights / unit) * (1 - 4 * np.finfo(float).eps)
-    return np.append(scores[order], np.inf)[np.searchsorted(mass, wanted)]
+class WeightedQuantiles:
+    """Scores sorted once with their weights, so that each test row's threshold is a binary search."""
+
+    def __init__(self, scores: np.ndarray, weights: np.ndarray) -> None:
+        order = np.argsort(scores)
+        # Equal weights become exact ones, and so give the unweighted rank.
+        self._unit = weights.max(initial=0)
+        self._mass = np.cumsum(weights[order] / (self._unit or 1))
+        self._scores = np.append(scores[order], np.inf)
+
+    def thresholds(self, test_weights: np.ndarray, confidence: float) -> np.ndarray:
+        """(m,) weighted quantiles of the scores, each with one test row's weight placed at infinity."""
+        if not self._unit:
+            return np.full(len(test_weights), np.inf)
+        wanted = confidence * (self._mass[-1] + test_weights / self._unit) * (1 - 4 * np.finfo(float).eps)
+        return self._scores[np.searchsorted(self._mass, wanted)]
 
 
-def check_scores(scores: Any) -> np.ndarray:
+def check_scores(scores: ArrayLike) -> np.ndarray:
     """(n,) float64 scores. They may be infinite."""
     values = _vector("scores", scores)
     if np.isnan(values).any():
@@ -127,7 +139,7 @@ def check_scores(scores: Any) -> np.ndarray:
     return values
 
 
-def check_weights(name: str, weights: Any, rows: int | None = None) -> np.ndarray:
+def check_weights(name: str, weights: ArrayLike, rows: int | None = None) -> np.ndarray:
     """(n,) finite float64 weights, none negative."""
     values = _vector(name, weights)
     if rows not in (None, len(values)):
@@ -156,7 +168,7 @@ def warn_if_outweighed(infinite: np.ndarray, stacklevel: int = 3) -> None:
         )
 
 
-def _vector(name: str, values: Any) -> np.ndarray:
+def _vector(name: str, values: ArrayLike) -> np.ndarray:
     array = to_numpy(values)
     if array.ndim != 1:
         raise ValueError(f"{name} must have shape (rows,), got {array.shape}")

@@ -1,6 +1,7 @@
 """What both predictors share: scikit-learn's interface around a model, a score and a calibrator."""
 
 import copy
+import warnings
 from collections.abc import Callable
 from dataclasses import fields, replace
 from os import PathLike
@@ -18,12 +19,14 @@ from bqcp.conformal.scores import shown_thresholds
 from bqcp.conformal.sets import Sets
 from bqcp.conformal.threshold import check_weights
 from bqcp.models.adapt import adapt
+from bqcp.models.protocols import UserModel
 from bqcp.predictors.arguments import check_by, check_labelled, rows_hash, table_length
 from bqcp.predictors.calibrators import choose_calibrator, split_calibrator
 from bqcp.predictors.fitted_model import FittedModel, FoldModels
 from bqcp.predictors.parts import Batch, Parts, ScoreChoice
 from bqcp.predictors.saving import write_folder
 from bqcp.tables.containers import TableLike
+from bqcp.tables.suspects import find_time_order
 
 if TYPE_CHECKING:
     from bqcp.report.report import Report
@@ -41,7 +44,7 @@ class ConformalPredictor(BaseEstimator):
 
     def __init__(
         self,
-        model: Any,
+        model: UserModel,
         *,
         conformity_score: ScoreChoice = "auto",
         confidence: float = 0.9,
@@ -91,9 +94,9 @@ class ConformalPredictor(BaseEstimator):
             classes = getattr(y, "columns", None)
         elif task == "classification":
             classes = adapt(estimator).classes
-        self._become(
-            FittedModel(estimator, task, None if classes is None else np.asarray(classes), fitted_on)
-        )
+        classes = None if classes is None else np.asarray(classes)
+        fitted = FittedModel(estimator, task, classes, fitted_on)
+        self._become(fitted if model.is_frozen else fitted.remembering(X))
         return self
 
     def conformalize(
@@ -139,6 +142,10 @@ class ConformalPredictor(BaseEstimator):
             folds=folds,
         )
         parts = choose_calibrator(method, parts, batch).calibrate(parts, batch)
+        # A table of class probabilities is wide, and cannot hold a time.
+        columns = None if parts.is_precomputed and parts.task != "regression" else X
+        for text in find_time_order(columns, y, parts.task, clustered=clusters is not None):
+            warnings.warn(text, stacklevel=2)
         self._become(parts.model, parts)
         return self
 

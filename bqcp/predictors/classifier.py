@@ -1,12 +1,15 @@
 """Prediction sets of class labels."""
 
+from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
 from sklearn.base import ClassifierMixin
 
-from bqcp.checks import to_numpy
+from bqcp.models.protocols import UserModel
 from bqcp.predictors.base import ConformalPredictor
+from bqcp.predictors.parts import ScoreChoice
+from bqcp.tables.containers import TableLike
 
 
 class ConformalClassifier(ClassifierMixin, ConformalPredictor):
@@ -34,20 +37,28 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor):
         model_: the fitted model; after "cv+", a list with one for each fold.
         score_, threshold_: the score, and the threshold on it.
         report, study: set by `tune`, otherwise None.
+
+    Example:
+        >>> from sklearn.datasets import load_iris
+        >>> from sklearn.naive_bayes import GaussianNB
+        >>> X, y = load_iris(return_X_y=True)
+        >>> predictor = ConformalClassifier(GaussianNB()).fit(X[::2], y[::2]).conformalize(X[1::2], y[1::2])
+        >>> predictor.predict_set([[5.0, 3.4, 1.5, 0.2]])[0]
+        [0]
     """
 
     _default_task = "classification"
 
     def __init__(
         self,
-        model: Any,
+        model: UserModel,
         *,
-        conformity_score: Any = "lac",
+        conformity_score: ScoreChoice = "lac",
         confidence: float = 0.9,
         assurance: float | None = None,
         seed: int = 0,
         allow_empty: bool = True,
-        loss: Any = None,
+        loss: str | Callable | None = None,
         max_risk: float | None = None,
         max_loss: float = 1.0,
         risk_method: str = "bq",
@@ -72,12 +83,34 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor):
             raise AttributeError("classes_ is not known yet: call fit or conformalize first")
         return self._fitted.classes
 
-    def predict_proba(self, X: Any) -> np.ndarray:
-        """(n, K) the model's own probabilities, in the order of `classes_`."""
+    def predict_proba(self, X: TableLike) -> np.ndarray:
+        """The model's own probabilities. This needs no calibration.
+
+        Args:
+            X: n rows.
+
+        Returns:
+            (n, K) probabilities, in the order of `classes_`.
+
+        Example:
+            >>> ConformalClassifier("logits").predict_proba([[0.0, 0.0]]).tolist()
+            [[0.5, 0.5]]
+        """
         return cast(np.ndarray, self._parts().outputs(X).probabilities)
 
-    def predict(self, X: Any) -> np.ndarray:
-        """(n,) likeliest classes; if multilabel, (n, K) of 1 where a label is more likely than not."""
+    def predict(self, X: TableLike) -> np.ndarray:
+        """The model's own likeliest classes. This needs no calibration.
+
+        Args:
+            X: n rows.
+
+        Returns:
+            (n,) classes; if multilabel, (n, K) of 1 where a label is more likely than not.
+
+        Example:
+            >>> ConformalClassifier("precomputed").predict([[0.2, 0.8]]).tolist()
+            [1]
+        """
         outputs = self._parts().outputs(X)
         probabilities = cast(np.ndarray, outputs.probabilities)
         if outputs.multilabel:
@@ -85,5 +118,5 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor):
         return outputs.labels[probabilities.argmax(axis=1)]
 
     def _task_of(self, y: Any) -> str:
-        shape = y.shape if hasattr(y, "shape") else to_numpy(y).shape
+        shape = np.shape(y)
         return "multilabel" if len(shape) == 2 and shape[1] > 1 else "classification"

@@ -1,5 +1,6 @@
 """A model as a predictor holds it: with its task, its classes, and what it was fitted on."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -9,6 +10,8 @@ from sklearn.exceptions import NotFittedError
 from bqcp.conformal.outputs import Outputs
 from bqcp.models.adapt import adapt
 from bqcp.models.conversions import with_classes
+from bqcp.models.protocols import UserModel
+from bqcp.predictors.features import Features
 from bqcp.tables.containers import TableLike
 
 
@@ -16,14 +19,21 @@ from bqcp.tables.containers import TableLike
 class FittedModel:
     """One model, whose outputs always have the classes in the same order."""
 
-    estimator: Any  # the user's object, a built-in model, "precomputed" or "logits"
+    estimator: UserModel  # the user's object, a built-in model, "precomputed" or "logits"
     task: str
     classes: np.ndarray | None = None
     fitted_on: str | None = None  # the hash of the rows that `fit` or `tune` had
+    features: Features | None = None  # the named columns that a user's model is given
 
     @property
     def members(self) -> list["FittedModel"]:
         return [self]
+
+    @property
+    def is_users(self) -> bool:
+        """Whether this is the user's own code, which can change and cannot be saved."""
+        adapter = adapt(self.members[0].estimator)
+        return not (adapter.is_precomputed or adapter.is_builtin)
 
     def outputs(self, X: TableLike, confidence: float, want: str | None) -> Outputs:
         """What the model says about the rows. `want` names the score that will read it."""
@@ -35,16 +45,30 @@ class FittedModel:
             raise ValueError(f"expected {len(self.classes)} class columns, got {len(outputs.labels)}")
         return with_classes(outputs, self.classes)
 
-    def meet(self, X: TableLike, y: Any, confidence: float, want: str | None) -> tuple[Self, Outputs]:
+    def on_calibration_rows(
+        self, X: TableLike, y: Any, confidence: float, want: str | None
+    ) -> tuple[Self, Outputs]:
         """This model with its classes settled by calibration rows, and its outputs for those rows."""
-        outputs = self._ask(X, confidence, want)
+        # A model that was fitted elsewhere may have been fitted anew, on other columns.
+        model = self if self.fitted_on is not None else replace(self, features=None)
+        outputs = model._ask(X, confidence, want)
         if outputs.probabilities is not None:
             outputs = self._name_classes(outputs, y)
-        return replace(self, classes=outputs.classes), outputs
+        return replace(model, classes=outputs.classes), outputs
+
+    def remembering(self, X: TableLike) -> Self:
+        """This model, which from now on is given its columns as X has them, unless it knows some already."""
+        if self.features is not None or not self.is_users:
+            return self
+        return replace(self, features=Features.of(X))
+
+    def arrange(self, X: TableLike) -> TableLike:
+        return X if self.features is None else self.features.arrange(X)
 
     def _ask(self, X: TableLike, confidence: float, want: str | None) -> Outputs:
         try:
-            return adapt(self.estimator).outputs(X, self.task, confidence=confidence, score=want)
+            with nullcontext(X) if self.features is None else self.features.matched(X) as rows:
+                return adapt(self.estimator).outputs(rows, self.task, confidence=confidence, score=want)
         except NotFittedError as error:
             raise NotFittedError(
                 "the model is not fitted: call fit on other rows first, pass a fitted model (in a "
@@ -67,7 +91,10 @@ class FoldModels(FittedModel):
 
     @property
     def members(self) -> list[FittedModel]:
-        return [FittedModel(estimator, self.task, self.classes) for estimator in self.estimator]
+        return [
+            FittedModel(estimator, self.task, self.classes, features=self.features)
+            for estimator in self.estimator
+        ]
 
     def outputs(self, X: TableLike, confidence: float, want: str | None) -> Outputs:
         field = "prediction" if self.task == "regression" else "probabilities"

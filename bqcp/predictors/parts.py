@@ -15,6 +15,7 @@ from bqcp.conformal.outputs import Outputs, concatenate
 from bqcp.conformal.scores import resolve_score
 from bqcp.conformal.sets import Sets
 from bqcp.models.adapt import adapt
+from bqcp.models.protocols import UserModel
 from bqcp.predictors.fitted_model import FittedModel
 from bqcp.predictors.probe import Probe
 from bqcp.predictors.version1 import AttributeSums
@@ -32,7 +33,7 @@ class Batch:
     by: np.ndarray | str | None = None  # (n,) groups, or "class"
     weights: np.ndarray | None = None
     clusters: np.ndarray | None = None
-    folds: Any = None  # a number, or a scikit-learn splitter
+    folds: int = 5
 
     @property
     def groups(self) -> np.ndarray | None:
@@ -71,7 +72,7 @@ class Calibrator(Protocol):
 class Parts:
     """A predictor's parts. Before calibration it has no `calibrator`, and its score is not yet resolved."""
 
-    template: Any  # the predictor's parameter `model`, which `fit` clones
+    template: UserModel  # the predictor's parameter `model`, which `fit` clones
     model: FittedModel
     guarantee: Guarantee
     conformity_score: ScoreChoice  # as the user chose it
@@ -90,11 +91,7 @@ class Parts:
 
     @property
     def is_precomputed(self) -> bool:
-        return isinstance(self.model.estimator, str)
-
-    @property
-    def has_users_model(self) -> bool:
-        return not self.is_precomputed and not adapt(self.model.members[0].estimator).is_builtin
+        return adapt(self.model.members[0].estimator).is_precomputed
 
     @property
     def calibration(self) -> Calibration | None:
@@ -135,8 +132,10 @@ class Parts:
         outputs: Outputs | None = None,
     ) -> Self:
         """These parts after calibration on X. The model's `outputs` for X, if given, save a call."""
-        parts = replace(self, model=model, resolved_score=score, calibrator=calibrator, probe=None)
-        if not parts.has_users_model:
+        parts = replace(
+            self, model=model.remembering(X), resolved_score=score, calibrator=calibrator, probe=None
+        )
+        if not model.is_users:
             return parts
         scores = None if calibrator.calibration is None else calibrator.calibration.scores
         return replace(parts, probe=Probe.take(parts.member_outputs, X, outputs, scores))

@@ -1,12 +1,14 @@
 """Prediction sets for a real target."""
 
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin
 
 from bqcp.conformal.sets import IntervalSets
 from bqcp.predictors.base import ConformalPredictor
+from bqcp.tables.containers import TableLike
 
 
 class ConformalRegressor(RegressorMixin, ConformalPredictor):
@@ -31,17 +33,52 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor):
         model_: the fitted model; after "cv+", a list with one for each fold.
         score_, threshold_: the score, and the threshold on it.
         report, study: set by `tune`, otherwise None.
+
+    Example:
+        >>> from sklearn.datasets import load_diabetes
+        >>> from sklearn.linear_model import LinearRegression
+        >>> X, y = load_diabetes(return_X_y=True)
+        >>> predictor = ConformalRegressor(LinearRegression()).fit(X[:250], y[:250])
+        >>> predictor.conformalize(X[250:400], y[250:400]).predict_interval(X[400:]).shape
+        (42, 2)
     """
 
     _default_task = "regression"
 
-    def predict(self, X: Any) -> np.ndarray:
-        """(n,) point predictions."""
+    def predict(self, X: TableLike) -> np.ndarray:
+        """The model's own point predictions. This needs no calibration.
+
+        Args:
+            X: n rows.
+
+        Returns:
+            (n,) predictions; after "cv+", the mean of the folds' models.
+
+        Example:
+            >>> ConformalRegressor("precomputed").predict({"lower": [1.0], "upper": [3.0]}).tolist()
+            [2.0]
+        """
         prediction = self._parts().outputs(X).prediction
         if prediction is None:
             raise ValueError("the model gives no point prediction; use predict_set")
         return prediction
 
-    def predict_interval(self, X: Any, *, by: Any = None, weights: Any = None) -> np.ndarray:
-        """(n, 2) lowest and highest points of each set; NaN for an empty one."""
+    def predict_interval(
+        self, X: TableLike, *, by: ArrayLike | None = None, weights: ArrayLike | None = None
+    ) -> np.ndarray:
+        """The one interval that spans each row's set.
+
+        Args:
+            X: n new rows.
+            by: (n,) their groups, if `conformalize` had groups.
+            weights: (n,) their likelihood ratios, if `conformalize` had weights.
+
+        Returns:
+            (n, 2) lowest and highest points; NaN for an empty set.
+
+        Example:
+            >>> predictor = ConformalRegressor("precomputed").conformalize([0] * 9, range(1, 10))
+            >>> predictor.predict_interval([100]).tolist()
+            [[91.0, 109.0]]
+        """
         return cast(IntervalSets, self.predict_set(X, by=by, weights=weights)).hull()

@@ -19,16 +19,21 @@ from bqcp.conformal.scores import resolve_score, score_from_state
 from bqcp.models.adapt import adapt
 from bqcp.models.builtin import model_from_state
 from bqcp.predictors.calibrators import CALIBRATORS
+from bqcp.predictors.features import Features
 from bqcp.predictors.fitted_model import FittedModel, FoldModels
 from bqcp.predictors.parts import Parts
 from bqcp.predictors.probe import Probe
 from bqcp.predictors.version1 import AttributeSums, migrate
+from bqcp.report import report as reports
+from bqcp.report.report import Report
 from bqcp.storage.files import is_free, lock_folder, write_safely
 from bqcp.storage.state import newer_format, pack, unpack
 
 if TYPE_CHECKING:
-    from bqcp.report.report import Report
     from bqcp.search.study import Study
+
+report_to_state = getattr(reports, "report_to_state", lambda report: report._to_state())  # TRANSITIONAL
+report_from_state = getattr(reports, "report_from_state", None) or Report._from_state  # TRANSITIONAL
 
 VERSION = 2
 PREDICTOR, REPORT, STUDY = "predictor.npz", "report.html", "study.sqlite"
@@ -36,14 +41,12 @@ PREDICTOR, REPORT, STUDY = "predictor.npz", "report.html", "study.sqlite"
 _USERS_CODE = {"model": "a model", "conformity_score": "a score", "loss": "a loss"}
 
 
-def write_folder(
-    folder: str | PathLike, parts: Parts, report: "Report | None", study: "Study | None"
-) -> None:
+def write_folder(folder: str | PathLike, parts: Parts, report: Report | None, study: "Study | None") -> None:
     """All that `load` needs is one file, which is renamed into place last."""
     folder, state = Path(folder), _to_state(parts)
     if folder.is_file():
         raise NotADirectoryError(f"a predictor is saved as a folder, but {folder} is a file")
-    state["report"] = None if report is None else report._to_state()
+    state["report"] = None if report is None else report_to_state(report)
     files = {} if report is None else {REPORT: report.html().encode()}
     with lock_folder(folder):
         ours = _written_earlier(folder)
@@ -64,14 +67,17 @@ def write_folder(
 
 def read_folder(
     folder: str | PathLike, model: Any, conformity_score: Any, loss: Any
-) -> tuple[Parts, "Report | None"]:
+) -> tuple[Parts, Report | None]:
     """The saved parts, completed with the user's own model, score and loss, and the saved report."""
     path = Path(folder) / PREDICTOR
     state = _read(path)
     _check_users_code(state, folder, {"model": model, "conformity_score": conformity_score, "loss": loss})
     try:
         state = migrate(state) if state["version"] == 1 else state
-        parts, report = _from_state(state, model, conformity_score, loss), _report_from_state(state["report"])
+        parts, report = (
+            _from_state(state, model, conformity_score, loss),
+            state["report"] and report_from_state(state["report"]),
+        )
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(
             f"{path} cannot be loaded: it is damaged, or newer than this bqcp ({error!r})"
@@ -91,7 +97,7 @@ def read_folder(
 def _to_state(parts: Parts) -> dict[str, Any]:
     assert parts.calibrator is not None
     score, loss, classes, own = parts.score, parts.guarantee.loss, parts.classes, {}
-    if parts.has_users_model:
+    if parts.model.is_users:
         own["model"] = type(parts.model.estimator).__name__
     if isinstance(score, CustomScore):
         own["conformity_score"] = _name(score.function)
@@ -109,7 +115,7 @@ def _to_state(parts: Parts) -> dict[str, Any]:
         "models": None
         if "model" in own
         else [adapt(each.estimator).to_state() for each in parts.model.members],
-        "features": None,
+        "features": parts.model.features and vars(parts.model.features),
         "probe": _probe_to_state(parts),
         "sketch": sums and {"class": sums.kind, "sums": sums.sums},
         "classes": list(map(plain, classes)) if classes is not None and classes.dtype == object else classes,
@@ -133,7 +139,10 @@ def _from_state(state: dict[str, Any], estimator: Any, function: Any, loss: Any)
     else:
         estimators = [model_from_state(each) for each in state["models"]]
         estimator, template = estimators if by_fold else estimators[0], state["models"][0]["name"]
-    model = (FoldModels if by_fold else FittedModel)(estimator, state["task"], classes, state["fitted_on"])
+    features = state["features"] and Features.from_state(state["features"])
+    model = (FoldModels if by_fold else FittedModel)(
+        estimator, state["task"], classes, state["fitted_on"], features
+    )
     score = _score_from_state(state, model, function)
     return Parts(
         template=template,
@@ -190,14 +199,6 @@ def _score_from_state(state: dict[str, Any], model: FittedModel, function: Any) 
     table = None if model.classes is None else np.empty((0, len(model.classes)))
     no_rows = Outputs(probabilities=table, classes=model.classes, multilabel=model.task == "multilabel")
     return resolve_score(function, no_rows).set_params(**state["score"]["params"])
-
-
-def _report_from_state(state: dict[str, Any] | None) -> "Report | None":
-    if state is None:
-        return None
-    from bqcp.report.report import Report
-
-    return Report._from_state(state)
 
 
 def _study_file(study: "Study", path: Path, may_replace: bool) -> dict[str, bytes]:

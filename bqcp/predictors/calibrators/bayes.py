@@ -35,9 +35,11 @@ class FullBayesCalibrator:
         if posterior is None:
             kind = type(model.estimator).__name__
             raise TypeError(f"method='full' needs posterior draws, as a PyroPosterior has; got {kind}")
-        if model.fitted_on is not None and model.fitted_on != rows_hash(batch.X, batch.y, parts.task):
+        if model.fitted_on is not None and model.fitted_on != rows_hash(
+            model.arrange(batch.X), batch.y, parts.task
+        ):
             raise ValueError("method='full' needs the very rows that the model was fitted on")
-        targets, likelihoods = encode_targets(batch.y, outputs), posterior.likelihoods(batch.X)
+        targets, likelihoods = encode_targets(batch.y, outputs), posterior.likelihoods(model.arrange(batch.X))
         if not likelihoods.exact:
             warnings.warn(
                 "method='full' has its guarantee only for draws from the true posterior, such as MCMC's, and "
@@ -49,7 +51,7 @@ class FullBayesCalibrator:
 
     def sets(self, parts: Parts, batch: Batch) -> Sets:
         outputs: Any = parts.outputs(batch.X)
-        likelihoods = parts.model.estimator.likelihoods(batch.X)
+        likelihoods = parts.model.estimator.likelihoods(parts.model.arrange(batch.X))
         sets: Any
         if outputs.density is not None:
             sets, sizes = full_intervals(self.fitted, likelihoods, outputs.density)
@@ -101,7 +103,7 @@ def _posterior_predictive(method: str, parts: Parts, batch: Batch) -> tuple[Fitt
         raise ValueError(
             f"method={method!r} ranks targets by the posterior predictive: leave out conformity_score"
         )
-    model, outputs = parts.model.meet(batch.X, batch.y, parts.guarantee.confidence, name)
+    model, outputs = parts.model.on_calibration_rows(batch.X, batch.y, parts.guarantee.confidence, name)
     if outputs.density is None and outputs.probabilities is None:
         raise TypeError(f"method={method!r} needs a model with a predictive density, such as a PyroPosterior")
     return model, outputs, resolve_score(name, outputs)

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from scipy import sparse
 from sklearn.base import clone
 from sklearn.model_selection import KFold
 
 from bqcp.checks import check_count
+from bqcp.conformal.blocks import row_blocks
 from bqcp.conformal.cross import cross_bounds, cross_mask
 from bqcp.conformal.labels import factorize
 from bqcp.conformal.sets import IntervalSets, LabelSets, Sets, join_intervals
@@ -40,7 +40,7 @@ class CrossCalibrator:
         if template.is_frozen:
             raise ValueError("method='cv+' fits the model once a fold, so it cannot be frozen or precomputed")
         task, seed, confidence = parts.task, parts.guarantee.seed, parts.guarantee.confidence
-        X, y = _indexable(batch.X), check_targets(batch.y, task)
+        X, y = batch.X, check_targets(batch.y, task)
         classes = np.unique(y) if task == "classification" else None
         estimators, held_out = [], []
         for fitting, scored in _folds(len(y), batch.clusters, batch.folds, seed):
@@ -63,8 +63,8 @@ class CrossCalibrator:
     def sets(self, parts: Parts, batch: Batch) -> Sets:
         if parts.classes is not None:
             return self._label_sets(parts, parts.classes, batch.X)
-        X, step = _indexable(batch.X), max(1, _OUTPUTS_AT_ONCE // len(self.held_out))
-        blocks = (slice(start, start + step) for start in range(0, table_length(X), step))
+        X = batch.X
+        blocks = row_blocks(table_length(X), len(self.held_out), _OUTPUTS_AT_ONCE)
         return join_intervals([self._intervals(parts, take_rows(X, rows)) for rows in blocks])
 
     def to_state(self) -> dict[str, Any]:
@@ -102,7 +102,9 @@ class CrossCalibrator:
         )
 
 
-def _folds(rows: int, clusters: Any, folds: int, seed: int) -> list[tuple[np.ndarray, np.ndarray]]:
+def _folds(
+    rows: int, clusters: np.ndarray | None, folds: int, seed: int
+) -> list[tuple[np.ndarray, np.ndarray]]:
     """For each fold, the rows to fit on and the rows to score. A cluster lies in one fold and scores once."""
     units = np.arange(rows) if clusters is None else factorize("clusters", clusters)[0]
     scored = units if clusters is None else one_per_cluster(clusters, seed)
@@ -115,7 +117,3 @@ def _folds(rows: int, clusters: Any, folds: int, seed: int) -> list[tuple[np.nda
         fold_of[held] = fold
     fold_of = fold_of[units]
     return [(np.flatnonzero(fold_of != fold), scored[fold_of[scored] == fold]) for fold in range(folds)]
-
-
-def _indexable(X: TableLike) -> Any:
-    return X.tocsr() if sparse.issparse(X) else X

@@ -26,9 +26,13 @@ class SplitCalibrator:
     @classmethod
     def calibrate(cls, parts: Parts, batch: Batch) -> Parts:
         guarantee = parts.guarantee
-        model, outputs = parts.model.meet(batch.X, batch.y, guarantee.confidence, parts.score_name)
+        model, outputs = parts.model.on_calibration_rows(
+            batch.X, batch.y, guarantee.confidence, parts.score_name
+        )
         targets, score = encode_targets(batch.y, outputs), parts.resolve_score(outputs)
-        if model.fitted_on is not None and model.fitted_on == rows_hash(batch.X, batch.y, parts.task):
+        if model.fitted_on is not None and model.fitted_on == rows_hash(
+            model.arrange(batch.X), batch.y, parts.task
+        ):
             warnings.warn(
                 "these are the rows that the model was fitted on, or the score tuned on, so the sets will be "
                 "too small and have no guarantee; conformalize on other rows, or use method='cv+'",
