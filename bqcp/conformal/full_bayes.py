@@ -21,7 +21,7 @@ _CELLS = 1 << 20  # draws by candidates, at one time
 _TIE = 1e-6  # a candidate that repeats a fitted row ties with it, also in a float32 model
 
 
-class DrawLikelihoods(Protocol):
+class LikelihoodTable(Protocol):
     """The likelihood of each of n rows' targets under each of S posterior draws."""
 
     exact: bool
@@ -43,7 +43,7 @@ class FittedRows:
     rank: int
 
     @classmethod
-    def of(cls, likelihoods: DrawLikelihoods, y: np.ndarray, rank: int) -> Self:
+    def of(cls, likelihoods: LikelihoodTable, y: np.ndarray, rank: int) -> Self:
         draws = len(likelihoods[:1].log_prob(y[:1, None]))
         check_limit("likelihoods", draws * len(y))
         table = np.empty((len(y), draws))
@@ -58,7 +58,7 @@ class FittedRows:
         table -= peaks[:, None]
         return cls(np.exp(table, out=table), peaks, rank)
 
-    def margins(self, likelihoods: DrawLikelihoods, y: np.ndarray) -> np.ndarray:
+    def margins(self, likelihoods: LikelihoodTable, y: np.ndarray) -> np.ndarray:
         """(m, c) candidates -> (2, m, c) margins, which are at least 0 inside the set, and effective draws.
 
         A candidate that is clearly out under every single draw does not rest on the weights: all draws count.
@@ -90,7 +90,7 @@ class FittedRows:
 
 
 def full_mask(
-    fitted: FittedRows, likelihoods: DrawLikelihoods, classes: int
+    fitted: FittedRows, likelihoods: LikelihoodTable, classes: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """(m, K) whether each class is in the set, and (m,) least effective sample sizes over the classes."""
     shape = len(likelihoods), classes
@@ -101,7 +101,7 @@ def full_mask(
 
 
 def full_intervals(
-    fitted: FittedRows, likelihoods: DrawLikelihoods, density: Density
+    fitted: FittedRows, likelihoods: LikelihoodTable, density: Density
 ) -> tuple[IntervalSets, np.ndarray]:
     """The sets, with ends found as roots, and (m,) least effective sample sizes at those ends.
 
@@ -136,7 +136,7 @@ class _Margin:
     """A candidate's margin in the place of a log density, so that the set is its level set at 0."""
 
     fitted: FittedRows
-    likelihoods: DrawLikelihoods
+    likelihoods: LikelihoodTable
     density: Density
 
     def __len__(self) -> int:

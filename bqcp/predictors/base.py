@@ -29,6 +29,8 @@ from bqcp.tables.containers import TableLike
 from bqcp.tables.suspects import find_time_order
 
 if TYPE_CHECKING:
+    from sklearn.model_selection import BaseCrossValidator
+
     from bqcp.report.report import Report
     from bqcp.search.study import Study
 
@@ -108,7 +110,7 @@ class ConformalPredictor(BaseEstimator):
         clusters: ArrayLike | None = None,
         method: str = "split",
         weights: ArrayLike | None = None,
-        folds: int = 5,
+        folds: "int | BaseCrossValidator" = 5,
     ) -> Self:
         """Calibrate on labelled rows, with the model as it is. If this fails, nothing has changed.
 
@@ -121,7 +123,7 @@ class ConformalPredictor(BaseEstimator):
                 for a weaker guarantee. "full" is full conformal Bayes, on the rows that the posterior was
                 fitted on. "credible" gives the model's own credible sets, which have no guarantee.
             weights: (n,) likelihood ratios of test rows to these rows, for a known covariate shift.
-            folds: the number of folds of "cv+".
+            folds: the number of folds of "cv+", or a scikit-learn splitter that holds out each row once.
 
         Returns:
             This predictor.

@@ -5,7 +5,7 @@ The workflows read a predictor through its `Parts`, and make new predictors from
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from bqcp.predictors.probe import Probe
 from bqcp.predictors.version1 import AttributeSums
 from bqcp.tables.containers import TableLike
 
+if TYPE_CHECKING:
+    from sklearn.model_selection import BaseCrossValidator
+
 ScoreChoice = str | Score | Callable
 
 
@@ -33,7 +36,7 @@ class Batch:
     by: np.ndarray | str | None = None  # (n,) groups, or "class"
     weights: np.ndarray | None = None
     clusters: np.ndarray | None = None
-    folds: int = 5
+    folds: "int | BaseCrossValidator" = 5
 
     @property
     def groups(self) -> np.ndarray | None:

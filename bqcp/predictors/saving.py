@@ -60,7 +60,7 @@ def write_folder(folder: str | PathLike, parts: Parts, report: Report | None, st
             del files[REPORT]
         state["files"] = ours | {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
         files[PREDICTOR] = pack(state)
-        write_safely({folder / name: data for name, data in files.items()}, is_ours=lambda path: True)
+        write_safely({folder / name: data for name, data in files.items()}, is_ours=_may_replace)
         if REPORT in ours and REPORT not in files:  # it describes the predictor that was just replaced
             (folder / REPORT).unlink()
 
@@ -262,6 +262,17 @@ def _written_earlier(folder: Path) -> dict[str, str]:
     present = [name for name in (REPORT, STUDY) if name in recorded and (folder / name).is_file()]
     hashes = {name: hashlib.sha256((folder / name).read_bytes()).hexdigest() for name in present}
     return {name: digest for name, digest in hashes.items() if digest == recorded[name]}
+
+
+def _may_replace(path: Path) -> bool:
+    """The report and the study were checked already. A predictor's file is known by how it starts.
+
+    That is a zip header of 30 bytes and the name of a state's first member, which a cut-off file still has.
+    """
+    if path.name != PREDICTOR:
+        return True
+    with path.open("rb") as file:
+        return file.read(40)[30:] == b"state.json"
 
 
 def _name(function: Any) -> str:

@@ -10,7 +10,7 @@ from mapie.regression import CrossConformalRegressor
 from sklearn.datasets import make_classification, make_regression
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import BayesianRidge, LinearRegression, LogisticRegression, QuantileRegressor
-from sklearn.model_selection import KFold
+from sklearn.model_selection import GroupKFold, KFold, RepeatedKFold, ShuffleSplit, TimeSeriesSplit
 from sklearn.neighbors import KNeighborsRegressor
 
 from bqcp import ConformalClassifier, ConformalRegressor
@@ -131,3 +131,27 @@ def test_no_folds_rows_choose_the_score(monkeypatch):
     monkeypatch.setattr("bqcp.models.stack.shape._is_gain", lambda gains: True)
     predictor = ConformalRegressor("auto").conformalize(X[:60], Y[:60], method="cv+", folds=2)
     assert predictor.model_[0].default_score == "density" and predictor.score_.name == "normalized"
+
+
+def cross_intervals(folds, **options):
+    predictor = ConformalRegressor(LinearRegression(), seed=options.pop("seed", 0))
+    return predictor.conformalize(X, Y, method="cv+", folds=folds, **options).predict_interval(X[:5])
+
+
+def test_a_splitter_without_a_seed_takes_the_predictors():
+    splitter = KFold(4, shuffle=True)
+    np.testing.assert_array_equal(cross_intervals(splitter), cross_intervals(4))
+    assert splitter.random_state is None
+    assert (cross_intervals(splitter, seed=1) != cross_intervals(splitter)).any()
+    own = KFold(4, shuffle=True, random_state=1)
+    np.testing.assert_array_equal(cross_intervals(own), cross_intervals(4, seed=1))
+
+
+def test_a_splitter_must_hold_out_each_row_once_and_keep_clusters_whole():
+    for splitter in (ShuffleSplit(), TimeSeriesSplit(), RepeatedKFold()):
+        with pytest.raises(ValueError, match="hold out each row once"):
+            cross_intervals(splitter)
+    clusters = np.arange(len(Y)) % 35
+    assert np.isfinite(cross_intervals(GroupKFold(), clusters=clusters)).all()
+    with pytest.warns(UserWarning, match="ignored"), pytest.raises(ValueError, match="use GroupKFold"):
+        cross_intervals(KFold(), clusters=clusters)

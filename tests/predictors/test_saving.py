@@ -176,8 +176,14 @@ def test_a_damaged_or_newer_file_is_named(tmp_path, damage, message):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(ValueError, match=f"predictor.npz.*{message}"):
         load(tmp_path)
-    simple().save(tmp_path)
-    assert load(tmp_path).threshold_ == simple().threshold_
+    if "not written" in message:
+        before = path.read_bytes()
+        with pytest.raises(FileExistsError, match="did not write this file"):
+            simple().save(tmp_path)
+        assert path.read_bytes() == before
+    else:
+        simple().save(tmp_path)
+        assert load(tmp_path).threshold_ == simple().threshold_
 
 
 def test_a_folder_without_a_predictor_is_named(tmp_path):

@@ -32,7 +32,7 @@ RETURNED = [
 INTERNAL = {
     "ConformalClassifier": {"calibration_"},
     "ConformalRegressor": {"calibration_"},
-    "Score": {"anchored", "best", "scores", "sets", "sizes", "to_state"},
+    "Score": {"anchored", "best", "restore", "scores", "sets", "shown", "sizes", "to_state"},
     "Outputs": {"labels", "to_state", "from_state"},
 }
 

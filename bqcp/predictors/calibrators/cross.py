@@ -6,18 +6,15 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import clone
-from sklearn.model_selection import KFold
 
-from bqcp.checks import check_count
 from bqcp.conformal.blocks import row_blocks
 from bqcp.conformal.cross import cross_bounds, cross_mask
-from bqcp.conformal.labels import factorize
 from bqcp.conformal.sets import IntervalSets, LabelSets, Sets, join_intervals
-from bqcp.conformal.splits import one_per_cluster
 from bqcp.conformal.targets import check_targets, encode_targets
 from bqcp.conformal.threshold import check_scores, checked_rank
 from bqcp.models.adapt import adapt
 from bqcp.predictors.arguments import table_length
+from bqcp.predictors.calibrators.folds import assign_folds
 from bqcp.predictors.fitted_model import FittedModel, FoldModels
 from bqcp.predictors.parts import Batch, Parts
 from bqcp.tables.containers import TableLike, take_rows
@@ -43,7 +40,7 @@ class CrossCalibrator:
         X, y = batch.X, check_targets(batch.y, task)
         classes = np.unique(y) if task == "classification" else None
         estimators, held_out = [], []
-        for fitting, scored in _folds(len(y), batch.clusters, batch.folds, seed):
+        for fitting, scored in assign_folds(batch, y, seed):
             estimator = template.fit(
                 take_rows(X, fitting), y[fitting], task, seed=seed, confidence=confidence
             )
@@ -100,20 +97,3 @@ class CrossCalibrator:
         return parts.guarantee.fill(
             sets, lambda rows: stacked.prediction.reshape(-1, count).mean(axis=0)[rows]
         )
-
-
-def _folds(
-    rows: int, clusters: np.ndarray | None, folds: int, seed: int
-) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For each fold, the rows to fit on and the rows to score. A cluster lies in one fold and scores once."""
-    units = np.arange(rows) if clusters is None else factorize("clusters", clusters)[0]
-    scored = units if clusters is None else one_per_cluster(clusters, seed)
-    if check_count("folds", folds, 2) > len(scored):
-        raise ValueError(
-            f"{folds} folds need as many {'rows' if clusters is None else 'clusters'}, got {len(scored)}"
-        )
-    fold_of = np.empty(len(scored), dtype=np.intp)
-    for fold, (_, held) in enumerate(KFold(folds, shuffle=True, random_state=seed % 2**32).split(scored)):
-        fold_of[held] = fold
-    fold_of = fold_of[units]
-    return [(np.flatnonzero(fold_of != fold), scored[fold_of[scored] == fold]) for fold in range(folds)]
