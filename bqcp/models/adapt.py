@@ -158,7 +158,7 @@ class EstimatorAdapter(Adapter):
         if not hasattr(self.model, "fit"):
             raise _not_a_model(self.model)
         if settings.task == "classification" and needs_label_encoding(self.model, y):
-            return LabelEncodedClassifier(self._seeded_clone(settings.seed)).fit(X, y)
+            return LabelEncodedClassifier(self._seeded_clone(settings.seed)).fit(X, y, **settings.fit_params)
         return super()._fit(X, y, settings)
 
 
@@ -189,7 +189,10 @@ class QuantilePairAdapter(Adapter):
         return Outputs(lower=lower, upper=upper)
 
     def _fit(self, X: TableLike, y: TableLike, settings: FitSettings) -> UserModel:
-        return tuple(member.fit(X, y, settings.task, seed=settings.seed) for member in self._members)
+        return tuple(
+            member.fit(X, y, settings.task, seed=settings.seed, fit_params=settings.fit_params)
+            for member in self._members
+        )
 
 
 class FactoryAdapter(Adapter):

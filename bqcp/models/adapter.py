@@ -33,6 +33,7 @@ class FitSettings:
     confidence: float
     clusters: np.ndarray | None
     executor: Executor | None
+    fit_params: Params  # keyword arguments for the `fit` of a user's model
 
 
 class Adapter(ABC):
@@ -130,11 +131,12 @@ class Adapter(ABC):
         confidence: float = 0.9,
         clusters: np.ndarray | None = None,
         executor: Executor | None = None,
+        fit_params: Params | None = None,
     ) -> UserModel:
         """A fitted clone, in which every unset seed was set. A frozen model is returned as it is."""
         if self.is_frozen:
             return self.model
-        return self._fit(X, y, FitSettings(task, seed, confidence, clusters, executor))
+        return self._fit(X, y, FitSettings(task, seed, confidence, clusters, executor, fit_params or {}))
 
     def outputs(
         self, X: TableLike, task: str | None, *, confidence: float = 0.9, score: str | None = None
@@ -153,7 +155,7 @@ class Adapter(ABC):
 
     def _fit(self, X: TableLike, y: TableLike, settings: FitSettings) -> UserModel:
         model = self._seeded_clone(settings.seed)
-        model.fit(X, y)
+        model.fit(X, y, **settings.fit_params)
         return model
 
     def _seeded_clone(self, seed: int) -> UserModel:

@@ -1,6 +1,6 @@
 """Fit a classifier that accepts only the labels 0 to K - 1, as XGBoost's does, on any labels."""
 
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
@@ -10,7 +10,7 @@ from sklearn.pipeline import Pipeline
 
 from bqcp.checks import to_numpy
 from bqcp.models.protocols import UserModel
-from bqcp.tables.containers import TableLike
+from bqcp.tables.containers import TableLike, take_rows
 
 
 class LabelEncodedClassifier(ClassifierMixin, BaseEstimator):
@@ -19,9 +19,12 @@ class LabelEncodedClassifier(ClassifierMixin, BaseEstimator):
     def __init__(self, estimator: UserModel) -> None:
         self.estimator = estimator
 
-    def fit(self, X: TableLike, y: TableLike) -> Self:
+    def fit(self, X: TableLike, y: TableLike, **params: Any) -> Self:
         self.classes_, codes = np.unique(to_numpy(y).ravel(), return_inverse=True)
-        self.estimator.fit(X, codes)
+        for name, pairs in params.items():
+            if name.endswith("eval_set") and pairs is not None:
+                params[name] = [self._encoded(*pair) for pair in pairs]
+        self.estimator.fit(X, codes, **params)
         return self
 
     def predict_proba(self, X: TableLike) -> np.ndarray:
@@ -31,6 +34,12 @@ class LabelEncodedClassifier(ClassifierMixin, BaseEstimator):
 
     def predict(self, X: TableLike) -> np.ndarray:
         return self.classes_[self.predict_proba(X).argmax(axis=1)]
+
+    def _encoded(self, X: TableLike, y: TableLike) -> tuple[TableLike, np.ndarray]:
+        """Validation rows with their labels as positions. Rows of a class that is not fitted are left out."""
+        labels = to_numpy(y).ravel()
+        known = np.flatnonzero(np.isin(labels, self.classes_))
+        return take_rows(X, known), np.searchsorted(self.classes_, labels[known])
 
 
 def needs_label_encoding(model: UserModel, y: TableLike) -> bool:
