@@ -1,7 +1,8 @@
 """`bqcp calibrate`: sets for a model from anywhere, given its outputs on labelled rows."""
 
+import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -10,7 +11,13 @@ from bqcp.cli import options
 from bqcp.cli.label import STORAGE as LABELS
 from bqcp.cli.messages import note
 from bqcp.cli.output import write_fields, write_json
+from bqcp.tables.reading import Reading
 
+if TYPE_CHECKING:
+    from bqcp.conformal.sets import Sets
+    from bqcp.predictors.base import ConformalPredictor
+
+# Named here so that the help loads no numerical library. A test compares them with the library's.
 _SCORES = [
     "absolute",
     "normalized",
@@ -61,7 +68,7 @@ def calibrate(
     cluster: str | None,
     drop: tuple[str, ...],
     as_json: bool,
-    reading: options.Reading,
+    reading: Reading,
     **settings: Any,
 ) -> None:
     """Calibrate a model's outputs in the table DATA, on rows that the model was not fitted or tuned on.
@@ -70,28 +77,30 @@ def calibrate(
     For classification, give one column of probabilities for each class, named after it: cat, or p_cat.
     Then run `bqcp predict DIR` on a table of outputs for new rows.
     """
-    from bqcp.cli.labelled import Roles, with_outputs
-    from bqcp.cli.layout import REGRESSION_OUTPUTS
-    from bqcp.cli.suspects import warn_of_suspects
-    from bqcp.cli.table import read_table
+    from bqcp.tables.labelled import Roles, with_outputs
+    from bqcp.tables.layout import REGRESSION_OUTPUTS
+    from bqcp.tables.suspects import find_suspects
+    from bqcp.tables.table import read_table
 
     names = [name for name in (target, by, cluster, *drop) if name]
     table = read_table(data, reading, [*names, *REGRESSION_OUTPUTS])
     rows = with_outputs(table, Roles.find(table, target, by, cluster, drop), task, model == "logits")
     del table
-    warn_of_suspects(rows, features=False)
+    for message in find_suspects(rows.X, rows.y, rows.task, features=False, clustered=cluster is not None):
+        warnings.warn(message, stacklevel=1)
 
+    # Imported only now, so that a bad file is refused without waiting for scikit-learn.
+    from bqcp.cli.saved import output_folder, save_with_layout
     from bqcp.predictors.saving import STUDY
 
-    if (out / STUDY).exists() or (out / LABELS).exists():
-        raise ValueError(f"{out} holds the work of `bqcp tune` or `bqcp label`; choose another --out")
     kind = bqcp.ConformalRegressor if rows.task == "regression" else bqcp.ConformalClassifier
-    predictor = kind(model, **settings).conformalize(rows.X, rows.y, by=rows.by, clusters=rows.clusters)
-    summary = _summary(
-        predictor, predictor.predict_set(rows.X, by=None if rows.layout.by is None else rows.by)
-    )
-    rows.layout.attach(predictor)
-    predictor.save(out)
+    with output_folder(out):
+        if (out / STUDY).exists() or (out / LABELS).exists():
+            raise ValueError(f"{out} holds the work of `bqcp tune` or `bqcp label`; choose another --out")
+        predictor = kind(model, **settings).conformalize(rows.X, rows.y, by=rows.by, clusters=rows.clusters)
+        sets = predictor.predict_set(rows.X, by=None if rows.layout.by is None else rows.by)
+        save_with_layout(predictor, rows.layout, out)
+    summary = _summary(predictor, rows.task, sets)
     if as_json:
         write_json(summary)
     else:
@@ -99,15 +108,15 @@ def calibrate(
     note(f"Saved in {out}")
 
 
-def _summary(predictor: Any, sets: Any) -> dict[str, Any]:
-    """Named as in the report of `tune`."""
+def _summary(predictor: "ConformalPredictor", task: str, sets: "Sets") -> dict[str, Any]:
+    """What `--json` prints, under the names that the report of `tune` has."""
     from bqcp.conformal.threshold import conformal_rank, coverage_range
 
     counts = predictor.calibration_.counts
     fewest = min(counts.values()) if isinstance(counts, dict) else counts
     rank = conformal_rank(fewest, predictor.confidence, predictor.assurance)
     return {
-        "task": predictor._task,
+        "task": task,
         "score": predictor.score_.name,
         "confidence": predictor.confidence,
         "assurance": predictor.assurance,

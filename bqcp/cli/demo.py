@@ -9,6 +9,7 @@ from bqcp.cli import options
 from bqcp.cli.messages import note
 from bqcp.cli.output import write_fields
 from bqcp.cli.tune import tune_and_save
+from bqcp.tables.reading import Reading
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -54,14 +55,17 @@ def _simulate(rows: int) -> "pd.DataFrame":
 
 def _show(table: "pd.DataFrame", labelled: int, out: Path, **settings: Any) -> None:
     """Tune on the first rows as `bqcp tune` would, and measure on the others."""
-    from bqcp.cli.labelled import Roles, with_features
-    from bqcp.cli.table import read_table
+    from bqcp.cli.saved import output_folder
+    from bqcp.storage.files import write_safely
+    from bqcp.tables.labelled import Roles, with_features
+    from bqcp.tables.table import read_table
 
-    out.mkdir(parents=True, exist_ok=True)
     held_out = table[labelled:]
-    table[:labelled].to_csv(out / "labelled.csv", index=False)
-    held_out.to_csv(out / "held-out.csv", index=False)
-    read = read_table(out / "labelled.csv", options.Reading())
+    parts = {out / "labelled.csv": table[:labelled], out / "held-out.csv": held_out}
+    files = {path: part.to_csv(index=False).encode() for path, part in parts.items()}
+    with output_folder(out):
+        write_safely(files, is_ours=lambda path: path.read_bytes() == files[path])
+    read = read_table(out / "labelled.csv", Reading())
     rows = with_features(read, Roles.find(read, "target", None, None, ()), "regression", ())
     predictor = tune_and_save(rows, out, **settings)
     sets = predictor.predict_set(held_out)

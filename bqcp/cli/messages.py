@@ -2,12 +2,23 @@
 
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import click
 
-_WRONG_PATH = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError)
+from bqcp.tables.spelling import quote, quote_all  # noqa: F401  # TRANSITIONAL
+
+# Errors that another path would cure. A TimeoutError says that another command has locked the folder.
+_WRONG_PATH = (
+    FileNotFoundError,
+    FileExistsError,
+    IsADirectoryError,
+    NotADirectoryError,
+    PermissionError,
+    TimeoutError,
+)
+# The library's advice, and how it is worded for the command line.
 _WORDING = {
     r"(?<=use )(model|task)='(\w+)'": r"--\1 \2",
     r"the hash of X was '\w+' and is now '\w+'": "the features have changed",
@@ -22,17 +33,8 @@ class BadInput(click.ClickException):
 
 
 def note(message: str) -> None:
+    """Tell the user something on stderr, which keeps stdout for results."""
     click.echo(message, err=True)
-
-
-def quote(text: str) -> str:
-    """A user's text for a message: short, and with control characters escaped."""
-    return repr(text if len(text) <= 60 else text[:57] + "...")
-
-
-def quote_all(texts: Sequence[str], most: int = 12) -> str:
-    more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
-    return ", ".join(map(quote, texts[:most])) + more
 
 
 def plain_warnings() -> Callable[..., None]:

@@ -2,27 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import click
 
+from bqcp.tables.reading import Reading
+
 TABLE = click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path)
 SAVED = click.Path(exists=True, file_okay=False, path_type=Path)
 FOLDER = click.Path(file_okay=False, writable=True, path_type=Path)
-
-
-@dataclass(frozen=True)
-class Reading:
-    """What the user has settled about a file. None leaves it to the file's contents."""
-
-    separator: str | None = None
-    decimal: str | None = None
-    date_order: str | None = None
-    encoding: str | None = None
-    header_line: int | None = None
-    sheet: str | None = None
 
 
 def _separator(_: click.Context, __: click.Parameter, value: str | None) -> str | None:
@@ -54,6 +44,8 @@ _READING = [
     click.option("--date-order", type=click.Choice(["dmy", "mdy", "ymd"]), help="How to read 01/02/03."),
     click.option("--encoding", metavar="NAME", callback=_encoding, help="Of a file that is not UTF-8."),
     click.option("--header-line", type=click.IntRange(1), metavar="N", help="The line of column names."),
+    click.option("--no-header", is_flag=True, help="There are no names; call them column1, column2, ..."),
+    click.option("--missing", multiple=True, metavar="TEXT", help="Marks a missing value. Repeatable."),
     click.option("--sheet", metavar="NAME", help="The sheet of a workbook that has several."),
 ]
 
@@ -64,6 +56,8 @@ def reading_options(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def gathered(**arguments: Any) -> None:
         reading = Reading(**{field.name: arguments.pop(field.name) for field in fields(Reading)})
+        if reading.no_header and reading.header_line:
+            raise click.UsageError("give --no-header or --header-line, not both")
         command(reading=reading, **arguments)
 
     for option in reversed(_READING):

@@ -1,6 +1,7 @@
 """`bqcp tune`: from a labelled table to a saved predictor."""
 
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import BrokenExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,15 +10,20 @@ import click
 
 import bqcp
 from bqcp.cli import options
-from bqcp.cli.messages import note, quote
+from bqcp.cli.messages import note
 from bqcp.cli.output import write_json
 from bqcp.cli.workers import workers
 from bqcp.limits import LIMITS
+from bqcp.tables.reading import Reading
+from bqcp.tables.spelling import quote
 
 if TYPE_CHECKING:
-    from bqcp.cli.labelled import Labelled
+    from bqcp.predictors.base import ConformalPredictor
+    from bqcp.tables.labelled import LabelledRows
 
-_POOLS = 4  # a study records a trial as failed once it has killed two pools
+# How often workers are started. A trial counts as failed once it has killed two pools of workers, so this
+# gets past one such trial and one accident.
+_POOLS = 4
 
 
 @click.command(short_help="Fit a model to a table, tune its sets and calibrate them.")
@@ -60,59 +66,80 @@ def tune(
     drop: tuple[str, ...],
     categorical: tuple[str, ...],
     as_json: bool,
-    reading: options.Reading,
+    reading: Reading,
     **settings: Any,
 ) -> None:
     """Fit a model to the table DATA, search for its smallest sets, and calibrate them on rows kept aside.
 
     DIR receives the predictor, the study and report.html. Run the same command again to resume.
     """
-    from bqcp.cli.labelled import Roles, with_features
-    from bqcp.cli.suspects import warn_of_suspects
-    from bqcp.cli.table import read_table
+    from bqcp.report.notes import recorded_warnings
+    from bqcp.tables.labelled import Roles, with_features
+    from bqcp.tables.table import read_table
 
     if settings["scheduler"] and settings["jobs"] > 1:
         raise click.UsageError("give --jobs or --scheduler, not both")
-    table = read_table(data, reading, [name for name in (target, by, cluster, *drop, *categorical) if name])
-    rows = with_features(table, Roles.find(table, target, by, cluster, drop), task, categorical)
+    with recorded_warnings() as warned:
+        names = [name for name in (target, by, cluster, *drop, *categorical) if name]
+        table = read_table(data, reading, names)
+        rows = with_features(table, Roles.find(table, target, by, cluster, drop), task, categorical)
     del table
     note(_describe(rows))
-    warn_of_suspects(rows, features=True)
-    predictor = tune_and_save(rows, out, **settings)
+    with recorded_warnings() as later:
+        predictor = tune_and_save(rows, out, warned, **settings)
     if as_json:
         write_json(predictor.report.summary())
     else:
         click.echo(predictor.report)
-    note(f"Saved in {out}; the plots are in {out / 'report.html'}")
-    if predictor.study._interrupted:
+
+    from bqcp.predictors.saving import REPORT
+    from bqcp.search.study import state_of
+
+    is_page_missing = any(text.startswith(str(out / REPORT)) for text in later)  # the user's file was kept
+    note(f"Saved in {out}" + ("" if is_page_missing else f"; the plots are in {out / REPORT}"))
+    if state_of(predictor.study).interrupted:
         raise click.exceptions.Exit(130)
 
 
 def tune_and_save(
-    rows: "Labelled", out: Path, *, model: str, jobs: int = 1, scheduler: str | None = None, **settings: Any
-) -> Any:
-    """The tuned predictor. The study lives in `out`, so finished evaluations outlast any failure."""
-    from bqcp.predictors.saving import PREDICTOR, STUDY
+    rows: "LabelledRows", out: Path, warned: Sequence[str] = (), **settings: Any
+) -> "ConformalPredictor":
+    """The tuned predictor. The study lives in `out`, so finished evaluations outlast any failure.
 
-    if (out / PREDICTOR).exists() and not (out / STUDY).exists():
-        raise ValueError(f"{out} holds a predictor with no study to resume; choose another --out")
-    settings |= {"task": rows.task, "by": rows.by, "clusters": rows.clusters, "storage": out / STUDY}
-    settings |= {"risk": "posterior" if model == "bayes" else "data", "progress": True}
-    for pools_left in reversed(range(_POOLS)):
-        try:
-            with workers(jobs, scheduler) as executor:
-                predictor = bqcp.tune(model, rows.X, rows.y, executor=executor, **settings)
-            break
-        except RuntimeError as error:
-            if not (isinstance(error, BrokenExecutor) and pools_left):
-                raise click.ClickException(str(error)) from error
-            note("A worker died, perhaps for lack of memory; resuming with new workers")
-    rows.layout.attach(predictor)
-    predictor.save(out)
+    `warned` holds the warnings from reading the table, which the report repeats.
+    """
+    from bqcp.cli.saved import output_folder, save_with_layout
+    from bqcp.predictors.saving import PREDICTOR, STUDY
+    from bqcp.report.notes import add_notes
+
+    with output_folder(out):
+        if (out / PREDICTOR).exists() and not (out / STUDY).exists():
+            raise ValueError(f"{out} holds a predictor with no study to resume; choose another --out")
+        predictor = _tune(rows, storage=out / STUDY, **settings)
+        add_notes(predictor.report, warned)
+        save_with_layout(predictor, rows.layout, out)
     return predictor
 
 
-def _describe(rows: "Labelled") -> str:
+def _tune(
+    rows: "LabelledRows", *, model: str, jobs: int = 1, scheduler: str | None = None, **settings: Any
+) -> "ConformalPredictor":
+    """Call `bqcp.tune`, and resume it with new workers if one dies."""
+    settings |= {"task": rows.task, "by": rows.by, "clusters": rows.clusters}
+    settings |= {"risk": "posterior" if model == "bayes" else "data", "progress": True}
+    pools = 0
+    while True:
+        pools += 1
+        try:
+            with workers(jobs, scheduler) as executor:
+                return bqcp.tune(model, rows.X, rows.y, executor=executor, **settings)
+        except RuntimeError as error:
+            if not isinstance(error, BrokenExecutor) or pools == _POOLS:
+                raise click.ClickException(str(error)) from error
+            note("A worker died, perhaps for lack of memory; resuming with new workers")
+
+
+def _describe(rows: "LabelledRows") -> str:
     kinds = Counter(rows.layout.kinds)
     plural = {"number": "numeric", "category": "categorical", "date": "date"}
     columns = ", ".join(f"{kinds[kind]:,} {word}" for kind, word in plural.items() if kinds[kind])

@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 
 from bqcp.checks import to_numpy
 from bqcp.tables.containers import TableLike, as_frame, column_names
-from bqcp.tables.spelling import fold, quote
+from bqcp.tables.patterns import MISSING
+from bqcp.tables.spelling import fold, quote, quote_all
 
 _FEWEST_ROWS = 20  # below this, every pattern here arises by chance
 _SAMPLE = 5000  # rows that are ranked; ranking is slow, and these show a pattern as well as all would
@@ -32,6 +33,8 @@ def find_suspects(
     """
     columns, target = _named_columns(X), _as_target(y)
     found = [*_total_row([target, *columns]), *_two_spellings(target)]
+    if task == "classification":
+        found += find_missing_marks(target, "class")
     if len(target) >= _FEWEST_ROWS:
         for column in columns if features else ():
             found += [*_row_id(column), *_copy_of_target(column, target, task), *_two_spellings(column)]
@@ -43,6 +46,36 @@ def find_time_order(X: TableLike, y: ArrayLike, task: str, *, clustered: bool = 
     """The one warning of `find_suspects` about rows that are sorted or in time order, if it applies."""
     target = _as_target(y)
     return _time_order(_named_columns(X), target, task, clustered) if len(target) >= _FEWEST_ROWS else []
+
+
+def find_missing_marks(labels: pd.Series, what: str) -> list[str]:
+    """A warning's text if a label, such as NA, usually marks a missing value. It is read as a `what`."""
+    if labels.dtype.kind not in "OU":
+        return []
+    marks = [label for label in labels.unique() if isinstance(label, str) and re.fullmatch(MISSING, label)]
+    if not marks:
+        return []
+    rows = labels.isin(marks).sum()
+    return [
+        f"{_name(labels)} has {quote_all(marks)} in {rows:,} row{'s' * int(rows > 1)}, which is read as a "
+        f"{what} like any other; if it marks a missing value, remove those rows"
+    ]
+
+
+def find_no_usable_feature(X: pd.DataFrame) -> list[str]:
+    """The problem's text if every column is constant, or is a category that hardly ever repeats."""
+    if len(X) < _FEWEST_ROWS:
+        return []
+    for _, column in X.items():
+        distinct = column.nunique(dropna=False)
+        is_free_text = isinstance(column.dtype, pd.CategoricalDtype) and distinct > 0.9 * len(column)
+        if distinct > 1 and not is_free_text:
+            return []
+    return [
+        f"there is no usable feature, since every column ({quote_all(list(map(str, X.columns)), 5)}) is free "
+        "text, an id or a constant, from which the built-in models learn nothing. Turn text into columns of "
+        "numbers, or calibrate the outputs of a model of your own"
+    ]
 
 
 def _named_columns(X: TableLike) -> list[pd.Series]:

@@ -5,9 +5,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from click.testing import CliRunner
 from sklearn.linear_model import LinearRegression
 
 import bqcp
+from bqcp.cli import main
+from bqcp.conformal.scores import SCORES
 
 # The errors are 1, 2, ..., 19, so at 0.9 the threshold is the 18th.
 ERRORS = "prediction,y\n" + "".join(f"100,{100 + (-1) ** i * (i * 7 % 19 + 1)}\n" for i in range(19))
@@ -176,3 +179,75 @@ def test_a_folder_in_the_first_format_still_reads_its_columns(run, write):
     """Saved with --by site from "site;Fitted;y" and decimal commas, with errors of 1 to 19 at each site."""
     folder = Path(__file__).parents[1] / "fixtures" / "cli_v1"
     assert sets_of(run("predict", folder, write("fitted;site\n1.000;NORTH\n"))) == [[[982, 1018]]]
+
+
+@pytest.mark.parametrize("extra", [{}, {"prediction": 3}])
+@pytest.mark.parametrize("label", ["{}", "{}.0"])
+def test_many_integer_classes_with_probabilities_are_not_regression(calibrate, extra, label):
+    P, y = probabilities(300, list(range(25)))
+    table = P.add_prefix("p").assign(y=list(map(label.format, y)), **extra)
+    assert json.loads(calibrate(table, "--json").stdout)["task"] == "classification"
+    assert "has no column of probabilities" in calibrate(table.drop(columns="p3"), status=2).stderr
+
+
+def test_features_named_like_a_few_whole_targets_are_not_classes(calibrate):
+    table = pd.DataFrame({"x1": 0.9, "x2": 0.8, "prediction": 1.5, "y": [1, 2] * 10})
+    assert json.loads(calibrate(table, "--json").stdout)["task"] == "regression"
+
+
+def test_a_class_that_looks_like_a_missing_value_is_named(calibrate):
+    P, y = probabilities(60, ["a", "b", "NA"])
+    assert f"'y' has 'NA' in {(y == 'NA').sum()} rows" in calibrate(P.assign(y=y)).stderr
+    assert "'NA' is marked as --missing" in calibrate(P.assign(y=y), "--missing", "NA", status=2).stderr
+
+
+def test_predict_takes_the_groups_and_weights_of_a_predictor_from_python(predict, tmp_path):
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"prediction": 0.0, "site": rng.choice([1, 2], 200), "w": rng.uniform(1, 9, 200)})
+    predictor = bqcp.ConformalRegressor("precomputed")
+    predictor.conformalize(rows, rng.normal(size=200) * rows.site, by=rows.site, weights=rows.w)
+    predictor.save(tmp_path / "out")
+    expected = predictor.predict_interval(rows, by=rows.site, weights=rows.w)
+    np.testing.assert_allclose(np.squeeze(sets_of(predict(rows, "--by", "site", "--weights", "w"))), expected)
+    assert "name their column with --by" in predict(rows, "--weights", "w", status=2).stderr
+    assert "name their column with --weights" in predict(rows, "--by", "site", status=2).stderr
+    predictor.conformalize(rows, rows.w).save(tmp_path / "out")
+    assert "leave out --by" in predict(rows, "--by", "site", status=2).stderr
+
+
+def test_predict_reads_by_position_for_a_model_fitted_on_an_array(predict, tmp_path):
+    X = np.random.default_rng(0).normal(size=(60, 2))
+    predictor = bqcp.ConformalRegressor("bayes", conformity_score="absolute").fit(X[:30], X[:30, 0])
+    predictor.conformalize(X[30:], X[30:, 0]).save(tmp_path / "out")
+    text = pd.DataFrame(X).to_csv(header=False, index=False)
+    np.testing.assert_allclose(
+        np.squeeze(sets_of(predict(text, "--no-header"))), predictor.predict_interval(X)
+    )
+    assert "--no-header" in predict("a,b\n1,2\n", status=2).stderr
+
+
+def test_new_rows_without_a_header_may_leave_out_the_target(calibrate, predict):
+    rows = pd.read_csv(io.StringIO(ERRORS)).assign(note="a")[["y", "prediction", "note"]]
+    flags = ["--no-header", "--target", "1", "--drop", "3", "--task", "regression"]
+    calibrate(rows.to_csv(header=False, index=False), *flags)
+    assert (
+        sets_of(predict("7,0,a\n", "--no-header"))
+        == sets_of(predict("0,a\n", "--no-header"))
+        == [[[-18, 18]]]
+    )
+    assert "needs 3 or 2" in predict("0\n", "--no-header", status=2).stderr
+
+
+@pytest.mark.parametrize("name", ["predictor.npz", "report.html", "study.sqlite", "notes.txt"])
+def test_a_file_of_the_users_is_never_written_over_not_even_the_input(write, tmp_path, name):
+    path = write(ERRORS, name)
+    result = CliRunner().invoke(main, ["calibrate", str(path), "--target", "y", "--out", str(tmp_path)])
+    assert result.exit_code in (0, 2) and path.read_text() == ERRORS
+    other = write(ERRORS, "other.csv")
+    result = CliRunner().invoke(main, ["calibrate", str(other), "--target", "y", "--out", str(tmp_path)])
+    assert result.exit_code in (0, 2) and path.read_text() == ERRORS
+
+
+def test_the_scores_in_the_help_are_the_librarys():
+    (option,) = (each for each in main.commands["calibrate"].params if each.name == "conformity_score")
+    assert set(option.type.choices) == {"auto", *SCORES} - {"multilabel"}  # a file has one label a row

@@ -16,3 +16,10 @@ def test_the_demo_covers_held_out_rows_and_shows_a_gain(run, tmp_path):
     assert reports[1].size < 0.9 * reports[1].untuned_size
     suggested = printed.split("Next, try: bqcp ")[1].split()
     assert len(run(*suggested).stdout.splitlines()) == 3001
+
+
+def test_the_demo_does_not_write_over_a_table_of_the_users(run, tmp_path):
+    (tmp_path / "diabetes").mkdir()
+    (tmp_path / "diabetes" / "held-out.csv").write_text("mine")
+    assert "held-out.csv" in run("demo", "--out", tmp_path, status=2).stderr
+    assert (tmp_path / "diabetes" / "held-out.csv").read_text() == "mine"

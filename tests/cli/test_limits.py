@@ -8,9 +8,9 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from bqcp.cli.options import Reading
-from bqcp.cli.table import read_table
 from bqcp.limits import LIMITS
+from bqcp.tables.reading import Reading
+from bqcp.tables.table import read_table
 
 
 def too_many_rows(path):

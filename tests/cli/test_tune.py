@@ -3,7 +3,10 @@ import json
 import multiprocessing
 import os
 import shutil
+import sqlite3
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pandas as pd
@@ -11,6 +14,7 @@ import pytest
 
 import bqcp
 from bqcp.cli.workers import workers
+from bqcp.storage.files import LOCK_FILE, lock_folder
 
 QUICK = ["--target", "y", "--model", "gp", "--budget", 4]
 
@@ -30,7 +34,7 @@ def simulate(rows, seed):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != LOCK_FILE}
 
 
 @pytest.fixture(scope="module")
@@ -186,3 +190,42 @@ def test_ctrl_c_during_the_search_saves_a_usable_result(run, tmp_path, tuned, mo
     assert json.loads(result.stdout)["evaluations"] == 3
     assert len(run("predict", tmp_path, tuned[0] / "t.csv").stdout.splitlines()) == 161
     assert run("tune", tuned[0] / "t.csv", *QUICK, "--out", tmp_path, "--json").stdout == tuned[1].stdout
+
+
+def test_a_second_command_on_a_busy_folder_is_refused(run, tmp_path, tuned):
+    with ThreadPoolExecutor(1) as other, lock_folder(tmp_path):
+        result = other.submit(run, "tune", tuned[0] / "t.csv", *QUICK, "--out", tmp_path, status=2).result()
+    assert "another bqcp is writing" in result.stderr and contents(tmp_path) == {}
+
+
+def test_a_failed_run_does_not_block_the_next(run, write, tmp_path, tuned):
+    few = write(simulate(12, 0).to_csv(index=False))
+    run("tune", few, "--target", "y", "--out", tmp_path / "out", status=2)
+    run("tune", tuned[0] / "t.csv", *QUICK, "--out", tmp_path / "out")
+
+
+def test_the_users_files_are_kept_and_every_warning_reaches_the_report(run, write, tmp_path):
+    table = simulate(80, 0).sort_values("day").assign(blank="")
+    path, page = write("A title\n" + table.to_csv(index=False)), write("<p>mine</p>", "report.html")
+    result = run("tune", path, *QUICK, "--out", tmp_path, "--json")
+    assert page.read_text() == "<p>mine</p>" and "the plots are in" not in result.stderr
+    notes = " ".join(json.loads(result.stdout)["notes"])
+    for expected in ("taken from line 2", "no values are left out", "ordered in time"):
+        assert result.stderr.count(expected) == 1 and expected in notes
+    assert "\r" not in result.stderr and len(result.stderr.splitlines()) < 20
+
+
+@pytest.mark.parametrize("kind", ["text", "SQLite"])
+def test_a_study_file_of_the_users_is_refused_and_kept(run, write, tmp_path, tuned, kind):
+    path = write("mine" * 99 * (kind == "text"), "study.sqlite")
+    if kind == "SQLite":
+        with closing(sqlite3.connect(path)) as database:
+            database.execute("CREATE TABLE patients (name)")
+    before = path.read_bytes()
+    run("tune", tuned[0] / "t.csv", *QUICK, "--out", tmp_path, status=2)
+    assert path.read_bytes() == before
+
+
+def test_free_text_alone_is_refused(run, write, tmp_path):
+    path = write("text,site,y\n" + "".join(f"where is card {i},1,{'abc'[i % 3]}\n" for i in range(90)))
+    assert "no usable feature" in run("tune", path, "--target", "y", "--out", tmp_path / "o", status=2).stderr

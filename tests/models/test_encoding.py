@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -145,3 +147,48 @@ def test_rounding_in_the_time_of_day_is_not_taken_for_a_signal(start, step):
     encoder = TableEncoder().fit(pd.DataFrame({"at": pd.date_range(start, periods=700, freq=step)}))
     other_hour = pd.DataFrame({"at": [pd.Timestamp(start) + pd.Timedelta("100D 6h")]})
     assert np.abs(encoder.dense(other_hour)).max() < 3
+
+
+def test_pandas_default_names_count_once_they_are_in_another_order():
+    X = pd.DataFrame(np.random.default_rng(0).normal(size=(9, 3)))
+    encoder = TableEncoder().fit(X)
+    np.testing.assert_array_equal(encoder.dense(X[[2, 0, 1]]), encoder.dense(X))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("levels", [5, 600])
+def test_letter_case_matches_and_only_too_many_unseen_levels_get_a_warning(levels):
+    rng = np.random.default_rng(0)
+    X, new = (
+        pd.DataFrame({"shop": [f"Shop {i}" for i in rng.integers(levels, size=3000)]}) for _ in range(2)
+    )
+    encoder, shouted = TableEncoder().fit(X), new.shop.str.upper().to_frame()
+    np.testing.assert_array_equal(encoder.dense(shouted), encoder.dense(new))
+    np.testing.assert_array_equal(encoder.wide_codes(shouted), encoder.wide_codes(new))
+    with pytest.warns(UserWarning, match="in 100% of the rows, column 'shop' has values that were unseen"):
+        encoder.dense(new.shop.str.replace("Shop", "Store").to_frame())
+
+
+def test_codes_that_lost_their_zeros_are_matched_with_a_warning():
+    X = pd.DataFrame({"zip": ["00501", "01007", "90210", "90210"] * 10})
+    encoder = TableEncoder().fit(X)
+    with pytest.warns(UserWarning, match="in 50% of the rows, column 'zip' .* '501' as '00501'"):
+        np.testing.assert_array_equal(encoder.dense(X.astype(int)), encoder.dense(X))
+
+
+def test_a_table_of_free_text_alone_gets_a_warning():
+    with pytest.warns(UserWarning, match="no usable feature"):
+        typed_table([f"query number {i}" for i in range(50)])
+
+
+@pytest.mark.filterwarnings("ignore:.*unseen in fitting")
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_stored_version_encodes_rows_as_it_did(version):
+    """Version 1 was fitted on a list of dicts, took 01007 for a number and kept AYR apart from Ayr."""
+    stored = unpack((Path(__file__).parents[1] / "fixtures" / f"encoding-{version}.npz").read_bytes())
+    rows = dict(reversed(stored["rows"].items()))
+    np.testing.assert_allclose(
+        TableEncoder.from_state(stored["encoder"]).dense(rows), stored["dense"], atol=1e-12
+    )
+    with pytest.raises(ValueError, match="upgrade"):
+        TableEncoder.from_state(stored["encoder"] | {"version": 99})

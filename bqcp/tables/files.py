@@ -1,7 +1,7 @@
 """Delimited text, workbooks and Parquet files, each read into columns of text."""
 
-import csv
 import io
+import re
 import sys
 import warnings
 import zipfile
@@ -10,33 +10,61 @@ from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bqcp.cli.cells import HEAD, Cells, Row, fold, gather
-from bqcp.cli.messages import quote, quote_all
-from bqcp.cli.options import Reading
-from bqcp.limits import LIMITS, check_limit
+from bqcp.limits import check_limit
+from bqcp.tables.cells import HEADER_ROWS, Cells, Row, gather
+from bqcp.tables.delimited import read_delimited
+from bqcp.tables.reading import Reading
+from bqcp.tables.spelling import fold, quote, quote_all
 
-_BLOCK = 1 << 20
-_OTHER_FORMATS = {".xls", ".xlsb", ".ods", ".numbers", ".json", ".jsonl", ".gz", ".zip", ".feather", ".npy"}
+if TYPE_CHECKING:
+    from openpyxl.cell.read_only import ReadOnlyCell
+    from openpyxl.worksheet.worksheet import Worksheet
+
+_BLOCK = 1 << 20  # bytes read at a time
+_TICKS_A_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+
+# Formats that are not read are named in the error. They are known by their suffix or by how they start.
+_OTHER_SUFFIXES = re.compile(
+    r"\.(xls|xlsb|ods|numbers|jsonl?|ndjson|feather|arrow|orc|avro|np[yz]|h5|hdf5|pkl|pickle|sav|dta|sas7bdat"
+    r"|xpt|rds|rdata|sqlite|libsvm|gz|zip|bz2|xz|zst|7z)"
+)
+_OTHER_STARTS = {
+    "ARFF": rb"(?i)(?:[ \t]*(?:%[^\n]*)?\r?\n)*\s*@relation\s",
+    "JSON": rb'\s*(?:\[\s*)?\{\s*"[^"\n]*"\s*:',
+    "XML or HTML": rb"(?i)\s*<(?:\?xml|!doctype|html|table)\b",
+    "LIBSVM": rb"[-+\d.]+(?: \d+:[-+\d.eE]+){2}",
+}
 
 
-def read_cells(path: Path, reading: Reading, expect: Collection[str]) -> Cells:
+def read_cells(path: Path, reading: Reading, expect: Collection[str], *, version_1: bool = False) -> Cells:
+    """The cells of a file, or of standard input for "-". `version_1` leaves durations in the file's unit."""
     suffix = path.suffix.lower()
-    if suffix in _OTHER_FORMATS:
-        raise ValueError(f"{suffix} files are not read; save the table as CSV, Parquet or xlsx")
     with _open(path) as file:
         check_limit("bytes", file.seek(0, io.SEEK_END))
         file.seek(0)
         if suffix in (".parquet", ".pq"):
-            return _parquet(file, reading.decimal or ".")
+            return _parquet(file, reading.decimal or ".", version_1)
         if suffix in (".xlsx", ".xlsm"):
-            return gather(_sheet_rows(file, reading, expect), reading.header_line, expect)
+            return gather(_sheet_rows(file, reading, expect), reading, expect)
+        _refuse_other_formats(suffix, file.read(1 << 16))
+        file.seek(0)
         with io.TextIOWrapper(file, reading.encoding or "utf-8-sig") as text:
-            return _delimited(text, reading, expect)
+            return read_delimited(text, reading, expect)
+
+
+def _refuse_other_formats(suffix: str, start: bytes) -> None:
+    names = [name for name, pattern in _OTHER_STARTS.items() if re.match(pattern, start)]
+    if suffix == ".arff":
+        names.append("ARFF")
+    if _OTHER_SUFFIXES.fullmatch(suffix):
+        names.append(suffix)
+    if names:
+        raise ValueError(f"{names[0]} files are not read; save the table as CSV, Parquet or xlsx")
 
 
 @contextmanager
@@ -51,49 +79,6 @@ def _open(path: Path) -> Iterator[IO[bytes]]:
                 copy.write(block)
                 check_limit("bytes", copy.tell())
             yield copy
-
-
-def _delimited(text: IO[str], reading: Reading, expect: Collection[str]) -> Cells:
-    import clevercsv
-
-    try:
-        lines = sum(block.count("\n") for block in iter(lambda: text.read(_BLOCK), ""))
-    except UnicodeError as error:
-        raise ValueError(
-            f"this is not {reading.encoding or 'UTF-8'} text ({error}); give its --encoding, such as cp1252 "
-            "(Excel's CSV in Western Europe and the Americas) or utf-16 (Excel's Unicode text)"
-        ) from None
-    check_limit("rows", lines - 1)
-    text.seek(0)
-    sample = "".join(islice(io.StringIO(text.read(1 << 15)), (reading.header_line or 1) - 1, 100))
-    if "\0" in sample:
-        raise ValueError("it holds NUL characters; if it is UTF-16 text, give --encoding utf-16-le")
-    separator = reading.separator
-    if separator is None:
-        dialect = clevercsv.Sniffer().sniff(sample, delimiters=[",", ";", "\t", "|"])
-        separator = (dialect and dialect.delimiter) or ","
-    text.seek(0)
-    return gather(_text_rows(text, separator), reading.header_line, expect, separator, lines)
-
-
-def _text_rows(text: IO[str], separator: str) -> Iterator[Row]:
-    def lines() -> Iterator[str]:
-        while line := text.readline(LIMITS["characters a line"] + 1):
-            check_limit("characters a line", len(line))
-            yield line
-
-    csv.field_size_limit(LIMITS["characters a line"])
-    reader = csv.reader(lines(), delimiter=separator, skipinitialspace=True, strict=True)
-    line = 1
-    try:
-        for cells in reader:
-            yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(
-            f"the quotation marks from line {line} on do not pair up ({error}); "
-            'inside a quoted cell, a mark is written twice: "a ""b"" c"'
-        ) from None
 
 
 @contextmanager
@@ -127,14 +112,15 @@ def _sheet_rows(file: IO[bytes], reading: Reading, expect: Collection[str]) -> I
             yield line, [_cell_text(cell, reading.decimal or ".") for cell in row]
 
 
-def _sheet_merit(sheet: Any, expect: Collection[str]) -> tuple[bool, bool]:
+def _sheet_merit(sheet: "Worksheet", expect: Collection[str]) -> tuple[bool, bool]:
     """Whether a sheet shows anything, and whether its first rows name a column that is wanted."""
     sheet.reset_dimensions()  # the stated extent is often wrong
-    top = {fold(str(value)) for row in islice(sheet.values, HEAD) for value in row if value is not None}
+    rows = islice(sheet.values, HEADER_ROWS)
+    top = {fold(str(value)) for row in rows for value in row if value is not None}
     return bool(top) and sheet.sheet_state == "visible", not top.isdisjoint(map(fold, expect))
 
 
-def _cell_text(cell: Any, mark: str) -> str:
+def _cell_text(cell: "ReadOnlyCell", mark: str) -> str:
     value = cell.value
     if value is None:
         return ""
@@ -145,7 +131,7 @@ def _cell_text(cell: Any, mark: str) -> str:
     return str(value).removesuffix(" 00:00:00") if cell.is_date else str(value)
 
 
-def _parquet(file: IO[bytes], mark: str) -> Cells:
+def _parquet(file: IO[bytes], mark: str, version_1: bool) -> Cells:
     import pyarrow.parquet as pq
 
     with _damage("Parquet"):
@@ -158,11 +144,20 @@ def _parquet(file: IO[bytes], mark: str) -> Cells:
     with _damage("Parquet"):
         table = source.read(use_threads=False)
     names = ["" if name.startswith("__index_level_") else name for name in table.column_names]
-    columns = [_parquet_text(name, table[i], mark) for i, name in enumerate(table.column_names)]
+    columns = [_parquet_text(name, table[i], mark, version_1) for i, name in enumerate(table.column_names)]
     return Cells(names, columns, lines=None)
 
 
-def _parquet_text(name: str, column: pa.ChunkedArray, mark: str) -> pa.Array:
+def _parquet_text(name: str, column: pa.ChunkedArray, mark: str, version_1: bool) -> pa.Array:
+    if pa.types.is_duration(column.type) and version_1:
+        warnings.warn(
+            f"column {quote(name)} holds durations in the unit {column.type.unit!r}, and this predictor did "
+            "not record the unit of its own table; if that differed, make the predictor again",
+            stacklevel=1,
+        )
+    elif pa.types.is_duration(column.type):
+        ticks = column.cast(pa.int64()).cast(pa.float64(), safe=False)
+        column = pc.divide(ticks, _TICKS_A_SECOND[column.type.unit])
     try:
         text = column.cast(pa.large_string()).combine_chunks().fill_null("")
     except pa.ArrowException:

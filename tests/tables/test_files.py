@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bqcp.cli.options import Reading
-from bqcp.cli.table import read_table
+from bqcp.tables.reading import Reading
+from bqcp.tables.table import read_table
 
 pytestmark = pytest.mark.filterwarnings("ignore:the column names are taken")
 
@@ -270,3 +270,120 @@ def test_any_number_comes_back_exactly(tmp_path_factory, values, marks):
     pd.DataFrame(rows, columns=["a", "b"]).to_csv(path, sep=marks[0], decimal=marks[1], index=False)
     table = read_table(path, Reading())
     assert list(zip(table.numbers("a"), table.numbers("b"), strict=True)) == rows
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "540,0,2.5,79.99\n332,142,0,40.27\n198,132,1.5,44.3\n",
+        "5.1,3.5,setosa\n4.9,3.0,setosa\n7.0,3.2,versicolor\n",
+        "p,x,s\ne,x,y\np,b,s\ne,b,y\np,x,s\ne,x,y\n",
+        "T,2,8\nI,5,12\nD,4,11\n",
+        "2024-01-01,?,3.5\n2024-01-02,4,2.5\n2024-01-03,5,1.5\n",
+        " 1.5  2  3\n 4.5  5  6\n 7.5  8  9\n",
+    ],
+)
+def test_a_file_without_a_header_is_named_and_read_with_its_flag(write, text):
+    with pytest.raises(ValueError, match="no header line.*--no-header"):
+        read_table(write(text), Reading(), ["y"])
+    table = read_table(write(text), Reading(no_header=True))
+    assert (len(table), table.names[:3]) == (text.count("\n"), ["column1", "column2", "column3"])
+    assert table.find("2") == "column2"
+    assert len(read_table(write(text), Reading(header_line=1))) == len(table) - 1
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0,1,2\n1,0,0\n0,1,0\n",
+        "3,10,-1\n0.2,0.3,0.5\n0.1,0.1,0.8\n",
+        "400.5,401.5,y\n0.2,0.3,1\n0.1,0.1,2\n",
+        "2019,2020,kind\n" + "5,6,a\n7,8,b\n" * 20,
+        "name,town\nAl,Ayr\nBo,Bath\n",
+    ],
+)
+def test_names_that_are_numbers_are_still_a_header(write, text):
+    assert read_table(write(text), Reading()).names == text.split("\n")[0].split(",")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'a   b    c\tname\n18.0   8   307.5\t"ford  torino"\n 15.0   6   350.0\t"amc, rebel"\n',
+        'a b c name\n18.0 8\t307.5 "ford  torino" \n15.0   6 350 "amc, rebel"\n',
+        'a\tb\tc\tname\n18\t\t8\t307.5\t"ford  torino"\n15\t6\t350\t"amc, rebel"\n',
+        'Cars\n\n   a b      c name\n18,0 8  307,5 "ford  torino"\n15,0 6  350,0 "amc, rebel"\n',
+    ],
+)
+def test_runs_of_spaces_and_tabs_separate_columns(write, text):
+    table = read_table(write(text), Reading(), ["c"])
+    assert [table.numbers(name).tolist() for name in "abc"] == [[18, 15], [8, 6], [307.5, 350]]
+    assert table.text("name").tolist() == ["ford  torino", "amc, rebel"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["full name\tage\nAl Bo\t3\nCy Di\t4\n", "day\n3 Jan 2024\n4 Jan 2024\n", "id,room no\n1,A 5\n2,B 6\n"],
+)
+def test_spaces_inside_cells_separate_nothing(write, text):
+    assert read_table(write(text), Reading()).names == re.split("[\t,]", text.split("\n")[0])
+
+
+def test_the_users_marks_for_missing_values_are_remembered(write):
+    table = read_table(
+        write("x;c\n-200,0;n.a.\n-2000;a\n200;-200\n-200,5;b\n"), Reading(missing=("-200", "n.a."))
+    )
+    np.testing.assert_array_equal(table.numbers("x"), [np.nan, -2000, 200, -200.5])
+    assert table.text("c").tolist() == ["", "a", "", "b"]
+    with pytest.raises(ValueError, match="'-200,0' is marked as --missing, but needs to be a number"):
+        table.numbers("x", required=True)
+    assert np.isnan(read_table(write("x,c\n-200,a\n"), Reading(), habits=table.habits).numbers("x")).all()
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "format_name"),
+    [
+        ("@attribute a real\n@data\n1\n", "t.arff", "ARFF"),
+        ("% Iris\n%\n\n@RELATION iris\n@ATTRIBUTE a REAL\n@DATA\n1\n", "t.csv", "ARFF"),
+        ('[{"a": 1, "b": 2}]', "t.txt", "JSON"),
+        ("+1 1:0.5 3:2\n-1 2:1 3:4\n", "t", "LIBSVM"),
+        (b"\x80\x00", "t.sav", ".sav"),
+    ],
+)
+def test_another_format_is_named(write, content, name, format_name):
+    with pytest.raises(ValueError, match=f"{format_name} files are not read"):
+        read_table(write(content, name), Reading())
+
+
+@pytest.mark.parametrize(
+    ("cell", "now", "in_version_1"),
+    [
+        ("2024-01-15 10:00:00 GMT+0200", "2024-01-15T08", "2024-01-15T12"),
+        ("15/01/2024 10:00 UTC-5", "2024-01-15T15", "2024-01-15T05"),
+        ("2024-01-15 10:00+02:00", "2024-01-15T08", "2024-01-15T08"),
+        ("2024-01-15 10:00 GMT", "2024-01-15T10", "2024-01-15T10"),
+        ("25/12/68", "2068-12-25", "2068-12-25"),
+        ("25/12/69 10:00", "1969-12-25T10", "2069-12-25T10"),
+        ("25-Dec-75", "1975-12-25", "2075-12-25"),
+        ("Dec 25, 76", "1976-12-25", "1976-12-25"),
+    ],
+)
+def test_zones_and_centuries_are_fixed_and_old_predictors_keep_theirs(write, cell, now, in_version_1):
+    path = write(f"day;n\n{cell};1\n2024-03-01 09:00;1\n")
+    for habits, expected in ((None, now), ({"separator": ";"}, in_version_1)):
+        dates = read_table(path, Reading(), habits=habits).dates("day")
+        assert list(dates) == [np.datetime64(expected), np.datetime64("2024-03-01T09")]
+
+
+def test_an_impossible_month_after_the_year_is_not_swapped_with_the_day(write):
+    with pytest.raises(ValueError, match="'2024-13-01' is not a date"):
+        read_table(write("day,n\n2024-01-02,1\n2024-13-01,1\n"), Reading()).dates("day")
+
+
+@pytest.mark.parametrize(("unit", "ticks"), [("s", 90), ("ms", 90e3), ("ns", 90e9)])
+def test_parquet_durations_are_seconds_except_to_old_predictors(tmp_path, unit, ticks):
+    path = tmp_path / "t.parquet"
+    pd.DataFrame({"wait": pd.to_timedelta([90, None], "s").as_unit(unit)}).to_parquet(path)
+    np.testing.assert_array_equal(read_table(path, Reading()).numbers("wait"), [90, np.nan])
+    with pytest.warns(UserWarning, match=f"in the unit '{unit}'"):
+        assert read_table(path, Reading(), habits={"separator": None}).numbers("wait")[0] == ticks

@@ -1,0 +1,54 @@
+"""A predictor's folder as the commands use it: locked while they work, and saved with its table's layout."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+from bqcp.predictors.base import ConformalPredictor, parts_of, with_notes
+from bqcp.storage.files import LOCK_FILE, lock_folder
+from bqcp.tables.cells import unnamed_columns
+from bqcp.tables.layout import Layout
+from bqcp.tables.reading import Reading
+from bqcp.tables.table import Table
+
+
+@contextmanager
+def output_folder(folder: Path) -> Iterator[None]:
+    """Keep other commands out of a folder, refusing at once if one is there. A failure leaves no new one."""
+    existed, created = folder.exists(), False
+    try:
+        with lock_folder(folder, wait_seconds=0):
+            created = not existed
+            yield
+    finally:
+        if created and {path.name for path in folder.iterdir()} <= {LOCK_FILE}:
+            (folder / LOCK_FILE).unlink(missing_ok=True)
+            folder.rmdir()
+
+
+def save_with_layout(predictor: ConformalPredictor, layout: Layout, folder: Path) -> None:
+    with_notes(predictor, table=asdict(layout)).save(folder)
+
+
+def read_rows(predictor: ConformalPredictor, path: Path, reading: Reading) -> tuple[Table, Layout]:
+    """New rows for a saved predictor, and the layout by which to take its columns from them."""
+    layout = _layout_of(predictor)
+    return layout.read(path, reading), layout
+
+
+def _layout_of(predictor: ConformalPredictor) -> Layout:
+    """The layout that a command stored, or else the one that a predictor saved from Python implies."""
+    parts = parts_of(predictor)
+    if "table" in parts.notes:
+        return Layout(**parts.notes["table"])
+    if parts.is_precomputed:
+        classes = [] if parts.classes is None else parts.classes.tolist()
+        return Layout(list(map(str, classes)), ["number"] * len(classes), classes or None)
+    encoder = parts.model.members[0].estimator.encoder_
+    kinds = list(encoder.kinds.values())
+    if encoder.columns is not None:
+        return Layout(encoder.columns, kinds, habits=encoder.habits)
+    habits = encoder.habits.copy()
+    habits["unnamed_columns"] = len(kinds)
+    return Layout(unnamed_columns(len(kinds)), kinds, list(range(len(kinds))), habits=habits)

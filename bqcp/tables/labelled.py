@@ -1,0 +1,163 @@
+"""A labelled file, split into features or model outputs, target, groups and clusters."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from bqcp.limits import check_limit
+from bqcp.tables.layout import Layout, respell
+from bqcp.tables.outputs import class_columns, has_class_columns, no_regression_outputs, regression_outputs
+from bqcp.tables.spelling import fold, quote, quote_all
+from bqcp.tables.suspects import find_missing_marks, find_no_usable_feature
+from bqcp.tables.table import Table
+from bqcp.tables.text import FEW_VALUES
+
+_FEW_LEVELS = 500  # a category with no more is listed in the layout, so that every new value can be named
+_AS_CATEGORIES = "give --categorical if the column holds categories"
+_AS_CLASSES = "give --task classification if the column holds classes"
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The columns that the user named, in the file's spelling, and the rest."""
+
+    target: str
+    by: str | None
+    cluster: str | None
+    rest: list[str]  # sorted, so that the order of a file's columns changes nothing
+
+    @classmethod
+    def find(
+        cls, table: Table, target: str, by: str | None, cluster: str | None, drop: Sequence[str]
+    ) -> Self:
+        target = table.find(target)
+        by, cluster = (None if name is None else table.find(name) for name in (by, cluster))
+        dropped = {table.find(name) for name in drop}
+        if target in (*dropped, cluster):
+            raise ValueError(f"{quote(target)} is the target, so it cannot be given to --drop or --cluster")
+        if not len(table):
+            raise ValueError(f"{table.source} has column names but no rows")
+        rest = [name for name in table.names if name not in {target, cluster, *dropped}]
+        return cls(target, by, cluster, sorted(rest, key=lambda name: (fold(name), name)))
+
+
+@dataclass(frozen=True)
+class LabelledRows:
+    """The arguments of `tune` or `conformalize`, and the layout by which new rows are to be read."""
+
+    X: pd.DataFrame
+    y: pd.Series
+    task: str
+    by: np.ndarray | str | None
+    clusters: np.ndarray | None
+    layout: Layout
+
+
+def with_features(table: Table, roles: Roles, task: str | None, categorical: Sequence[str]) -> LabelledRows:
+    """Rows to fit a model on."""
+    task = task or _task_of(table, roles.target)
+    y = _target(table, roles.target, task)
+    forced = {table.find(name) for name in categorical}
+    kinds = {name: "category" if name in forced else table.kind(name, _AS_CATEGORIES) for name in roles.rest}
+    if empty := [name for name, kind in kinds.items() if kind == "empty"]:
+        warnings.warn(f"columns with no values are left out: {quote_all(empty)}", stacklevel=1)
+    kinds = {name: kind for name, kind in kinds.items() if kind != "empty"}
+    if not kinds:
+        raise ValueError(f"{table.source} has no column left to predict {quote(roles.target)} from")
+    if (y == y[0]).all():
+        raise ValueError(f"{quote(roles.target)} is the same in every row, so there is nothing to predict")
+    X = table.frame(kinds, _AS_CATEGORIES)
+    for problem in find_no_usable_feature(X):
+        raise ValueError(f"{table.source}: {problem}")
+    levels = {name: X[name].cat.categories.tolist() for name, kind in kinds.items() if kind == "category"}
+    few = {name: values for name, values in levels.items() if len(values) <= _FEW_LEVELS}
+    return _with_groups(table, roles, X, y, task, Layout(list(kinds), list(kinds.values()), levels=few))
+
+
+def with_outputs(table: Table, roles: Roles, task: str | None, logits: bool) -> LabelledRows:
+    """Rows that hold another model's predictions, or its probabilities or logits in a column a class."""
+    rest = [name for name in roles.rest if name != roles.by]
+    typed, named = table.text(roles.target, required=True), regression_outputs(table, rest)
+    if task is None:
+        if logits or not _holds_numbers(table, roles.target) or has_class_columns(table, roles.target, rest):
+            task = "classification"
+        else:
+            task = "regression" if named else _task_of(table, roles.target)
+    names: list
+    if task == "regression":
+        y = _target(table, roles.target, task)
+        if not named and len(rest) != 1:
+            raise no_regression_outputs(table)
+        columns, names = named or rest, named or ["prediction"]
+    else:
+        check_limit("classes", len(set(typed)))
+        columns, names = class_columns(table, roles.target, rest, logits)
+        y = respell(typed, names)
+    outputs = {
+        name: table.numbers(column, required=True) for name, column in zip(names, columns, strict=True)
+    }
+    layout = Layout(columns, ["number"] * len(columns), names)
+    return _with_groups(table, roles, pd.DataFrame(outputs), y, task, layout)
+
+
+def _with_groups(
+    table: Table, roles: Roles, X: pd.DataFrame, y: np.ndarray, task: str, layout: Layout
+) -> LabelledRows:
+    by: np.ndarray | str | None = None
+    if roles.by == roles.target:
+        if task == "regression":
+            raise ValueError("--by names the target, which asks for each class, but the task is regression")
+        by = "class"
+    elif roles.by is not None:
+        by, layout = _groups(table, roles.by), replace(layout, by=roles.by)
+        check_limit("groups", len(set(by)))
+    clusters = None if roles.cluster is None else _groups(table, roles.cluster)
+    layout = replace(layout, target=roles.target, habits=table.habits)
+    return LabelledRows(X, pd.Series(y, dtype=y.dtype, name=roles.target), task, by, clusters, layout)
+
+
+def _groups(table: Table, name: str) -> np.ndarray:
+    groups = table.groups(name)
+    for message in find_missing_marks(pd.Series(groups, name=name), "group"):
+        warnings.warn(message, stacklevel=1)
+    return groups
+
+
+def _holds_numbers(table: Table, target: str) -> bool:
+    """Words among a target's numbers never make it a column of classes, however often they come."""
+    column = table.column(target)
+    is_numeric = column.are_numbers() and not column.have_leading_zeros()
+    return is_numeric or table.kind(target, _AS_CLASSES) == "number"
+
+
+def _task_of(table: Table, target: str) -> str:
+    if table.kind(target, _AS_CLASSES) == "date":
+        raise ValueError(f"the target {quote(target)} holds dates; use a number of days, or {_AS_CLASSES}")
+    if not _holds_numbers(table, target):
+        return "classification"
+    values = table.numbers(target, advice=_AS_CLASSES)
+    distinct = np.unique(values[~np.isnan(values)])
+    if len(distinct) <= FEW_VALUES and (distinct == distinct.round()).all():
+        raise ValueError(
+            f"the target {quote(target)} holds {len(distinct)} different whole numbers, which could be "
+            "classes or amounts; give --task classification or --task regression"
+        )
+    return "regression"
+
+
+def _target(table: Table, target: str, task: str) -> np.ndarray:
+    if task == "regression":
+        return table.numbers(target, required=True, advice=_AS_CLASSES)
+    y = table.labels(target)
+    count = len(pd.unique(y))
+    check_limit("classes", count)
+    if count > max(FEW_VALUES, len(y) / 2):
+        raise ValueError(
+            f"the target {quote(target)} has {count:,} different values in {len(y):,} rows, too many to be "
+            "classes; if they are amounts, give --task regression"
+        )
+    return y
