@@ -22,7 +22,7 @@ _TWO_NUMBERS = re.compile(rf"(?<!\S){NUMBER} +{NUMBER}(?!\S)")
 def read_delimited(text: IO[str], reading: Reading, expect: Collection[str]) -> Cells:
     """The cells of a text that can be read more than once. Its lines are counted before any is kept."""
     try:
-        line_count = sum(block.count("\n") for block in iter(lambda: text.read(_BLOCK), ""))
+        line_count = _count_lines(text)
     except UnicodeError as error:
         raise ValueError(
             f"this is not {reading.encoding or 'UTF-8'} text ({error}); give its --encoding, such as cp1252 "
@@ -33,6 +33,19 @@ def read_delimited(text: IO[str], reading: Reading, expect: Collection[str]) -> 
     separator = reading.separator or _find_separator(text.read(_SAMPLE_CHARACTERS), reading.header_line or 1)
     text.seek(0)
     return gather(_rows(text, separator), reading, expect, separator, line_count)
+
+
+def _count_lines(text: IO[str]) -> int:
+    count = 0
+    while block := text.read(_BLOCK):
+        if "\0" in block:
+            line = count + block.count("\n", 0, block.index("\0")) + 1
+            raise ValueError(
+                f"line {line} holds a NUL character; remove it or, if the text is UTF-16, give "
+                "--encoding utf-16-le"
+            )
+        count += block.count("\n")
+    return count
 
 
 def _find_separator(start: str, first_line: int) -> str:

@@ -12,7 +12,7 @@ from bqcp.limits import check_limit
 from bqcp.tables.layout import Layout, respell
 from bqcp.tables.outputs import class_columns, has_class_columns, no_regression_outputs, regression_outputs
 from bqcp.tables.spelling import fold, quote, quote_all
-from bqcp.tables.suspects import find_missing_marks, find_no_usable_feature
+from bqcp.tables.suspects import find_missing_marks, find_no_usable_feature, find_two_spellings
 from bqcp.tables.table import Table
 from bqcp.tables.text import FEW_VALUES
 
@@ -122,7 +122,8 @@ def _with_groups(
 
 def _groups(table: Table, name: str) -> np.ndarray:
     groups = table.groups(name)
-    for message in find_missing_marks(pd.Series(groups, name=name), "group"):
+    column = pd.Series(groups, name=name)
+    for message in (*find_missing_marks(column, "group"), *find_two_spellings(column)):
         warnings.warn(message, stacklevel=1)
     return groups
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from bqcp.checks import name_rows
 from bqcp.tables.cells import unnamed_columns
 from bqcp.tables.reading import Habits, Reading
 from bqcp.tables.spelling import match_labels, quote, quote_all
@@ -47,6 +48,12 @@ class Layout:
             outputs = [name for name in REGRESSION_OUTPUTS if name in table]
             kinds = dict.fromkeys(outputs if "lower" in outputs else ["prediction", *outputs], "number")
         X = table.frame(kinds)
+        if len(kinds) > 1 and (blank := X.isna().all(axis=1).to_numpy()).any():
+            warnings.warn(
+                f"{table.source} has no value in {name_rows(blank)} (counting from 0), in any column that "
+                "the predictor reads; remove rows that hold units or notes",
+                stacklevel=1,
+            )
         for name, levels in self.levels.items():
             X[name] = X[name].astype(object).map(_known_levels(name, X[name], levels)).astype("category")
         return X if self.names is None else X.set_axis(self.names, axis=1)

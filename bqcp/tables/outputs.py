@@ -86,7 +86,8 @@ def class_columns(table: Table, target: str, columns: list[str], logits: bool) -
             f"if one is not a class, {_DROP}",
             stacklevel=1,
         )
-    return sort_classes({name: label for name, label in classes.items() if label in labels or name in absent})
+    present = [name for name, label in classes.items() if label in labels]
+    return sort_classes({name: classes[name] for name in (*present, *absent)})
 
 
 def _prefix(columns: list[str], labels: set[str]) -> str:

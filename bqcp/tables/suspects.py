@@ -32,12 +32,12 @@ def find_suspects(
         clustered: whether rows come in clusters, within which neighbours are expected to be alike.
     """
     columns, target = _named_columns(X), _as_target(y)
-    found = [*_total_row([target, *columns]), *_two_spellings(target)]
+    found = [*_total_row([target, *columns]), *find_two_spellings(target)]
     if task == "classification":
         found += find_missing_marks(target, "class")
     if len(target) >= _FEWEST_ROWS:
         for column in columns if features else ():
-            found += [*_row_id(column), *_copy_of_target(column, target, task), *_two_spellings(column)]
+            found += [*_row_id(column), *_copy_of_target(column, target, task), *find_two_spellings(column)]
         found += _time_order(columns if features else [], target, task, clustered)
     return found
 
@@ -60,6 +60,20 @@ def find_missing_marks(labels: pd.Series, what: str) -> list[str]:
         f"{_name(labels)} has {quote_all(marks)} in {rows:,} row{'s' * int(rows > 1)}, which is read as a "
         f"{what} like any other; if it marks a missing value, remove those rows"
     ]
+
+
+def find_two_spellings(column: pd.Series) -> Iterator[str]:
+    """A warning's text if two labels differ only in letter case, spacing or a final full stop."""
+    if column.dtype.kind not in "OU":
+        return
+    first: dict[str, str] = {}
+    for label in map(str, column.dropna().unique()[:1000]):
+        key = re.sub(r"\.0*$", "", fold(label))
+        is_one_letter = len(key) <= 1 and not key.isdigit()  # such as the sizes s and S
+        if not is_one_letter and first.setdefault(key, label) != label:
+            where = _name(column) if column.name is None else f"column {_name(column)}"
+            yield f"{where} has both {quote(first[key])} and {quote(label)}; they differ"
+            return
 
 
 def find_no_usable_feature(X: pd.DataFrame) -> list[str]:
@@ -162,19 +176,6 @@ def _time_order(columns: list[pd.Series], target: pd.Series, task: str, clustere
             f"{correlation:.2f}): {_NOT_FOR_LATER_ROWS}"
         ]
     return []
-
-
-def _two_spellings(column: pd.Series) -> Iterator[str]:
-    if column.dtype.kind not in "OU":
-        return
-    first: dict[str, str] = {}
-    for label in map(str, column.dropna().unique()[:1000]):
-        key = re.sub(r"\.0*$", "", fold(label))
-        is_one_letter = len(key) <= 1 and not key.isdigit()  # such as the sizes s and S
-        if not is_one_letter and first.setdefault(key, label) != label:
-            where = _name(column) if column.name is None else f"column {_name(column)}"
-            yield f"{where} has both {quote(first[key])} and {quote(label)}; they differ"
-            return
 
 
 def _total_row(columns: list[pd.Series]) -> Iterator[str]:

@@ -251,3 +251,16 @@ def test_a_file_of_the_users_is_never_written_over_not_even_the_input(write, tmp
 def test_the_scores_in_the_help_are_the_librarys():
     (option,) = (each for each in main.commands["calibrate"].params if each.name == "conformity_score")
     assert set(option.type.choices) == {"auto", *SCORES} - {"multilabel"}  # a file has one label a row
+
+
+def test_two_spellings_of_a_group_are_named(calibrate):
+    rows = pd.concat([pd.read_csv(io.StringIO(ERRORS)).assign(site=site) for site in ("north", "North.")])
+    assert "'site' has both 'north' and 'North.'" in calibrate(rows, "--by", "site").stderr
+
+
+def test_a_row_of_units_among_new_rows_is_named(predict, tmp_path):
+    X = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 2)), columns=["a", "b"])
+    predictor = bqcp.ConformalRegressor("bayes", conformity_score="absolute").fit(X[:30], X.a[:30])
+    predictor.conformalize(X[30:], X.a[30:]).save(tmp_path / "out")
+    assert "no value in row 0 " in predict("a,b\n-,-\n1,2\n").stderr
+    assert not predict("a,b\n-,1\n1,2\n").stderr

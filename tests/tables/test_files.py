@@ -227,6 +227,8 @@ def test_amounts_with_units_do_not_become_categories(write):
         ("a,b\n1,2\n3,4,5\n6,7\n", "t.csv", "line 3 has 3 cells, but line 1 names 2"),
         ("a,b\n1,2\n3,4\n5", "t.csv", "line 4 has 1 cell"),
         ('a,b\n1,2\n3,"open\n4,5\n', "t.csv", "quotation marks from line 3"),
+        ("a,b\n1,2\n3,x\0\n", "t.csv", "line 3 holds a NUL"),
+        ("a,b\n1,2\n".encode("utf-16-le"), "t.csv", "--encoding utf-16-le"),
         ("a,b\n1,2\n", "t.xlsx", "not a readable xlsx"),
         ("a,b\n1,2\n", "t.parquet", "not a readable Parquet"),
         ("a,b\n1,2\n", "t.xls", "save the table as"),
