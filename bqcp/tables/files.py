@@ -42,7 +42,7 @@ _OTHER_STARTS = {
 
 
 def read_cells(path: Path, reading: Reading, expect: Collection[str], *, version_1: bool = False) -> Cells:
-    """The cells of a file, or of standard input for "-". `version_1` leaves durations in the file's unit."""
+    """The cells of a file, or of standard input for "-". `version_1` leaves times in the file's unit."""
     suffix = path.suffix.lower()
     with _open(path) as file:
         check_limit("bytes", file.seek(0, io.SEEK_END))
@@ -165,4 +165,6 @@ def _parquet_text(name: str, column: pa.ChunkedArray, mark: str, version_1: bool
         return pa.repeat(pa.scalar("", pa.large_string()), len(column))
     if pa.types.is_floating(column.type) or pa.types.is_decimal(column.type):
         return pc.replace_substring(text, ".", mark)
+    if pa.types.is_time(column.type) and not version_1:  # as Python writes it, whatever the file's unit
+        return pc.replace_substring_regex(text, r"\.0+$", "")
     return pc.utf8_capitalize(text) if pa.types.is_boolean(column.type) else text

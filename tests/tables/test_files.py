@@ -2,7 +2,7 @@ import csv
 import io
 import re
 import unicodedata
-from datetime import datetime
+from datetime import datetime, time
 
 import numpy as np
 import openpyxl
@@ -389,3 +389,8 @@ def test_parquet_durations_are_seconds_except_to_old_predictors(tmp_path, unit, 
     np.testing.assert_array_equal(read_table(path, Reading()).numbers("wait"), [90, np.nan])
     with pytest.warns(UserWarning, match=f"in the unit '{unit}'"):
         assert read_table(path, Reading(), habits={"separator": None}).numbers("wait")[0] == ticks
+
+
+def test_a_parquet_time_of_day_is_spelt_as_in_python(tmp_path):
+    pd.DataFrame({"at": [time(9, 30)]}).to_parquet(tmp_path / "t.parquet")
+    assert read_table(tmp_path / "t.parquet", Reading()).text("at").tolist() == ["09:30:00"]
