@@ -19,7 +19,7 @@ from bqcp.tables.spelling import quote
 
 if TYPE_CHECKING:
     from bqcp.predictors.base import ConformalPredictor
-    from bqcp.tables.labelled import LabelledRows
+    from bqcp.tables.labelled import LabelledTable
 
 # How often workers are started. A trial counts as failed once it has killed two pools of workers, so this
 # gets past one such trial and one accident.
@@ -102,7 +102,7 @@ def tune(
 
 
 def tune_and_save(
-    rows: "LabelledRows", out: Path, warned: Sequence[str] = (), **settings: Any
+    rows: "LabelledTable", out: Path, warned: Sequence[str] = (), **settings: Any
 ) -> "ConformalPredictor":
     """The tuned predictor. The study lives in `out`, so finished evaluations outlast any failure.
 
@@ -122,7 +122,7 @@ def tune_and_save(
 
 
 def _tune(
-    rows: "LabelledRows", *, model: str, jobs: int = 1, scheduler: str | None = None, **settings: Any
+    rows: "LabelledTable", *, model: str, jobs: int = 1, scheduler: str | None = None, **settings: Any
 ) -> "ConformalPredictor":
     """Call `bqcp.tune`, and resume it with new workers if one dies."""
     settings |= {"task": rows.task, "by": rows.by, "clusters": rows.clusters}
@@ -139,7 +139,7 @@ def _tune(
             note("A worker died, perhaps for lack of memory; resuming with new workers")
 
 
-def _describe(rows: "LabelledRows") -> str:
+def _describe(rows: "LabelledTable") -> str:
     kinds = Counter(rows.layout.kinds)
     plural = {"number": "numeric", "category": "categorical", "date": "date"}
     columns = ", ".join(f"{kinds[kind]:,} {word}" for kind, word in plural.items() if kinds[kind])

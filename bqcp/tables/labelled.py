@@ -46,7 +46,7 @@ class Roles:
 
 
 @dataclass(frozen=True)
-class LabelledRows:
+class LabelledTable:
     """The arguments of `tune` or `conformalize`, and the layout by which new rows are to be read."""
 
     X: pd.DataFrame
@@ -57,7 +57,7 @@ class LabelledRows:
     layout: Layout
 
 
-def with_features(table: Table, roles: Roles, task: str | None, categorical: Sequence[str]) -> LabelledRows:
+def with_features(table: Table, roles: Roles, task: str | None, categorical: Sequence[str]) -> LabelledTable:
     """Rows to fit a model on."""
     task = task or _task_of(table, roles.target)
     y = _target(table, roles.target, task)
@@ -78,7 +78,7 @@ def with_features(table: Table, roles: Roles, task: str | None, categorical: Seq
     return _with_groups(table, roles, X, y, task, Layout(list(kinds), list(kinds.values()), levels=few))
 
 
-def with_outputs(table: Table, roles: Roles, task: str | None, logits: bool) -> LabelledRows:
+def with_outputs(table: Table, roles: Roles, task: str | None, logits: bool) -> LabelledTable:
     """Rows that hold another model's predictions, or its probabilities or logits in a column a class."""
     rest = [name for name in roles.rest if name != roles.by]
     typed, named = table.text(roles.target, required=True), regression_outputs(table, rest)
@@ -106,7 +106,7 @@ def with_outputs(table: Table, roles: Roles, task: str | None, logits: bool) -> 
 
 def _with_groups(
     table: Table, roles: Roles, X: pd.DataFrame, y: np.ndarray, task: str, layout: Layout
-) -> LabelledRows:
+) -> LabelledTable:
     by: np.ndarray | str | None = None
     if roles.by == roles.target:
         if task == "regression":
@@ -117,7 +117,7 @@ def _with_groups(
         check_limit("groups", len(set(by)))
     clusters = None if roles.cluster is None else _groups(table, roles.cluster)
     layout = replace(layout, target=roles.target, habits=table.habits)
-    return LabelledRows(X, pd.Series(y, dtype=y.dtype, name=roles.target), task, by, clusters, layout)
+    return LabelledTable(X, pd.Series(y, dtype=y.dtype, name=roles.target), task, by, clusters, layout)
 
 
 def _groups(table: Table, name: str) -> np.ndarray:
