@@ -24,16 +24,12 @@ from bqcp.predictors.fitted_model import FittedModel, FoldModels
 from bqcp.predictors.parts import Parts
 from bqcp.predictors.probe import Probe
 from bqcp.predictors.version1 import AttributeSums, migrate
-from bqcp.report import report as reports
-from bqcp.report.report import Report
+from bqcp.report.report import Report, report_from_state, report_to_state
 from bqcp.storage.files import is_free, lock_folder, write_safely
 from bqcp.storage.state import newer_format, pack, unpack
 
 if TYPE_CHECKING:
     from bqcp.search.study import Study
-
-report_to_state = getattr(reports, "report_to_state", lambda report: report._to_state())  # TRANSITIONAL
-report_from_state = getattr(reports, "report_from_state", None) or Report._from_state  # TRANSITIONAL
 
 VERSION = 2
 PREDICTOR, REPORT, STUDY = "predictor.npz", "report.html", "study.sqlite"
@@ -74,10 +70,8 @@ def read_folder(
     _check_users_code(state, folder, {"model": model, "conformity_score": conformity_score, "loss": loss})
     try:
         state = migrate(state) if state["version"] == 1 else state
-        parts, report = (
-            _from_state(state, model, conformity_score, loss),
-            state["report"] and report_from_state(state["report"]),
-        )
+        parts = _from_state(state, model, conformity_score, loss)
+        report = state["report"] and report_from_state(state["report"])
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(
             f"{path} cannot be loaded: it is damaged, or newer than this bqcp ({error!r})"

@@ -13,13 +13,12 @@ from mapie.regression import SplitConformalRegressor
 from scipy import special
 from sklearn.base import clone, is_classifier, is_regressor
 from sklearn.datasets import make_classification, make_multilabel_classification, make_regression
-from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestClassifier, RandomForestRegressor
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.exceptions import NotFittedError
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.frozen import FrozenEstimator
-from sklearn.linear_model import BayesianRidge, LinearRegression, LogisticRegression, Ridge, SGDRegressor
+from sklearn.linear_model import BayesianRidge, LinearRegression, LogisticRegression, Ridge
 from sklearn.model_selection import GridSearchCV
-from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
@@ -124,26 +123,6 @@ def test_a_failed_call_keeps_the_calibration():
     assert predictor.threshold_ == regressor().threshold_
 
 
-@pytest.mark.parametrize(
-    "model",
-    [
-        make_pipeline(StandardScaler(), Ridge()),
-        RandomForestRegressor(5, random_state=0),
-        HistGradientBoostingRegressor(max_iter=3),
-        KNeighborsRegressor(),
-        GridSearchCV(Ridge(), {"alpha": [1, 2]}, cv=2),
-    ],
-)
-def test_a_model_refitted_in_place_is_noticed(model):
-    predictor = ConformalRegressor(model.fit(X[FIT], Y[FIT])).conformalize(X[CALIBRATE], Y[CALIBRATE])
-    before = predictor.predict_interval(X[NEW])
-    model.fit(X, Y)
-    with pytest.raises(ValueError, match="model has changed"):
-        predictor.predict_set(X[NEW])
-    model.fit(X[FIT], Y[FIT])
-    np.testing.assert_array_equal(predictor.predict_interval(X[NEW]), before)
-
-
 class Network:
     def __init__(self):
         self.layer, self.rows_seen_ = torch.nn.Linear(4, 1).double(), 0
@@ -151,16 +130,6 @@ class Network:
     def predict(self, rows):
         self.rows_seen_ += len(rows)
         return self.layer(torch.as_tensor(rows))
-
-
-def test_further_training_is_noticed():
-    online, network = SGDRegressor(random_state=0).fit(X[FIT], Y[FIT]), Network()
-    predictors = [ConformalRegressor(model).conformalize(X[NEW], Y[NEW]) for model in (online, network)]
-    online.partial_fit(X[NEW], Y[NEW])
-    network.layer.weight.data *= 1.01
-    for predictor in predictors:
-        with pytest.raises(ValueError, match="model has changed"):
-            predictor.predict_set(X[NEW])
 
 
 def test_a_refitted_model_with_a_new_class_can_be_calibrated_again():

@@ -3,6 +3,8 @@ import os
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,7 +15,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import Lasso, LogisticRegression, Ridge
 
-from bqcp import ConformalClassifier, ConformalRegressor, load, make_score
+from bqcp import ConformalClassifier, ConformalRegressor, load, make_score, tune
 from bqcp.predictors.base import parts_of, with_notes
 from bqcp.storage.files import LOCK_FILE
 from bqcp.storage.state import pack, unpack
@@ -31,9 +33,21 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir() if path.name != LOCK_FILE}
 
 
+@dataclass
+class PageOnly:
+    """A report that has only what `save` reads."""
+
+    text: str
+    threshold: float = 0.0
+    searched_threshold: float = 0.0
+
+    def html(self):
+        return self.text
+
+
 def with_report_and_study(text):
     predictor = simple()
-    predictor.report = SimpleNamespace(html=lambda: text, _to_state=lambda: None)
+    predictor.report = PageOnly(text)
     predictor.study = SimpleNamespace(_state=SimpleNamespace(path=None, snapshot=text.encode))
     return predictor
 
@@ -143,6 +157,26 @@ def test_a_process_that_dies_while_saving_leaves_the_earlier_predictor(tmp_path)
     )
     assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode == 9
     assert load(tmp_path).threshold_ == simple().threshold_
+
+
+def test_writers_that_save_to_one_folder_at_once_leave_it_whole(tmp_path):
+    predictors = [simple(confidence) for confidence in (0.5, 0.6, 0.7, 0.8)]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda predictor: predictor.save(tmp_path), predictors * 5))
+    assert list(contents(tmp_path)) == ["predictor.npz"]
+    loaded = load(tmp_path)
+    assert loaded.threshold_ == simple(loaded.confidence).threshold_
+
+
+def test_an_unpickled_predictor_whose_study_is_gone_saves_what_it_has(tmp_path):
+    storage = tmp_path / "gone.sqlite"
+    outputs = {"prediction": X[:, 0], "scale": 1 + X[:, 1] ** 2}
+    tuned = tune("precomputed", pd.DataFrame(outputs), Y, storage=storage, budget=4)
+    data = pickle.dumps(tuned)
+    storage.unlink()
+    with pytest.warns(UserWarning, match="saved without its study"):
+        pickle.loads(data).save(tmp_path / "out")
+    assert load(tmp_path / "out").report.threshold == tuned.threshold_
 
 
 def test_saving_replaces_only_its_own_files(tmp_path):

@@ -1,0 +1,137 @@
+"""A model that predicts differently is refused, and one that predicts the same is accepted."""
+
+import copy
+import pickle
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+import torch
+from lightgbm import LGBMRegressor
+from scipy import sparse
+from sklearn.base import clone
+from sklearn.datasets import make_regression
+from sklearn.decomposition import PCA
+from sklearn.ensemble import HistGradientBoostingRegressor, RandomForestClassifier
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import BayesianRidge, LogisticRegression, Ridge, SGDRegressor
+from sklearn.model_selection import GridSearchCV
+from sklearn.neighbors import KNeighborsRegressor
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from xgboost import XGBRegressor
+
+from bqcp import ConformalClassifier, ConformalRegressor, load
+from bqcp.predictors.probe import PROBE_ROWS
+from bqcp.storage.state import unpack
+
+X, Y = make_regression(300, 4, noise=20, random_state=0)
+FIT, CALIBRATE = slice(200), slice(200, None)
+MODELS = [
+    make_pipeline(StandardScaler(), Ridge()),
+    BayesianRidge(),
+    KNeighborsRegressor(),
+    HistGradientBoostingRegressor(max_iter=3),
+    GridSearchCV(Ridge(), {"alpha": [1, 2]}, cv=2),
+    LGBMRegressor(n_estimators=5, verbose=-1, n_jobs=1),
+    XGBRegressor(n_estimators=3, n_jobs=1),
+    LogisticRegression(),
+    RandomForestClassifier(5, random_state=0),
+]
+
+
+def assert_refused(predictor):
+    with pytest.raises(ValueError, match="model has changed"):
+        predictor.predict_set(X[:1])
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("template", MODELS, ids=lambda model: type(model).__name__)
+def test_any_other_fit_is_refused_and_the_same_fit_is_accepted(template, seed, tmp_path):
+    rng = np.random.default_rng(seed)
+    is_classifier = hasattr(template, "predict_proba")
+    y = Y + rng.normal(0, 60, len(Y)) > 0 if is_classifier else Y * 10.0 ** rng.integers(-3, 6)
+    rows, others = rng.permutation(200)[:150], rng.permutation(200)[:150]
+    model = clone(template).fit(X[rows], y[rows])
+    predictor = (ConformalClassifier if is_classifier else ConformalRegressor)(model)
+    sets = list(predictor.conformalize(X[CALIBRATE], y[CALIBRATE]).predict_set(X[:5]))
+    predictor.save(tmp_path)
+    for same in (pickle.loads(pickle.dumps(model)), clone(template).fit(X[rows], y[rows])):
+        assert list(load(tmp_path, model=same).predict_set(X[:5])) == sets
+
+    model.fit(X[others], y[others])
+    assert_refused(predictor)
+    with pytest.raises(ValueError, match="not the model that was calibrated"):
+        load(tmp_path, model=model)
+    model.fit(X[rows], y[rows])
+    assert list(predictor.predict_set(X[:5])) == sets
+
+
+class Network:
+    def __init__(self, dropout=0.0):
+        torch.manual_seed(0)
+        layers = [torch.nn.Linear(4, 4) for _ in range(6)]
+        self.layers = torch.nn.Sequential(*layers, torch.nn.Dropout(dropout), torch.nn.Linear(4, 1)).double()
+
+    def predict(self, rows):
+        return self.layers(torch.as_tensor(rows))
+
+
+def test_further_training_is_noticed_in_any_layer():
+    online, network = SGDRegressor(random_state=0).fit(X[FIT], Y[FIT]), Network()
+    predictors = [ConformalRegressor(model).conformalize(X, Y) for model in (online, network)]
+    online.partial_fit(X[CALIBRATE], Y[CALIBRATE])
+    network.layers[3].weight.data *= 1.01
+    for predictor in predictors:
+        assert_refused(predictor)
+
+
+def test_a_random_model_is_accepted_until_it_changes():
+    network = Network(dropout=0.2)
+    predictor = ConformalRegressor(network).conformalize(X, Y)
+    for _ in range(50):
+        predictor.predict_set(X[:1])
+    network.layers[-1].bias.data += 1
+    assert_refused(predictor)
+
+
+def test_swapping_a_frozen_step_of_a_pipeline_is_noticed():
+    pipeline = make_pipeline(FrozenEstimator(PCA(2).fit(X[:100])), Ridge()).fit(X[FIT], Y[FIT])
+    predictor = ConformalRegressor(pipeline).conformalize(X[CALIBRATE], Y[CALIBRATE])
+    pipeline.steps[0] = ("frozenestimator", FrozenEstimator(PCA(2).fit(X[100:200])))
+    assert_refused(predictor)
+
+
+def test_other_attributes_and_last_digits_as_after_an_upgrade_are_accepted(tmp_path):
+    model = Ridge().fit(X[FIT], Y[FIT])
+    predictor = ConformalRegressor(model).conformalize(X[CALIBRATE], Y[CALIBRATE])
+    predictor.save(tmp_path)
+    upgraded = copy.deepcopy(model)
+    upgraded.new_attribute_, upgraded.coef_ = np.ones(3), model.coef_.astype(np.float32)
+    del upgraded.n_iter_
+    assert load(tmp_path, model=upgraded).threshold_ == predictor.threshold_
+
+
+NAMED = pd.DataFrame(X, columns=list("abcd"))
+
+
+@pytest.mark.parametrize(
+    "table",
+    [NAMED, pl.from_pandas(NAMED), pa.table(NAMED), sparse.csr_array(X), X.tolist(), torch.tensor(X)],
+    ids=lambda table: type(table).__module__.partition(".")[0],
+)
+def test_a_folder_recognises_the_model_whatever_held_the_rows(table, tmp_path):
+    model = Ridge().fit(table, Y)
+    ConformalRegressor(model).conformalize(table, Y).save(tmp_path)
+    load(tmp_path, model=model)
+    with pytest.raises(ValueError, match="not the model that was calibrated"):
+        load(tmp_path, model=Ridge(2).fit(table, Y))
+
+
+def test_a_folder_holds_only_a_few_of_the_users_rows(tmp_path):
+    ConformalRegressor(Ridge().fit(X, Y)).conformalize(X, Y).save(tmp_path)
+    data = (tmp_path / "predictor.npz").read_bytes()
+    assert sum(row.tobytes() in data for row in X) == PROBE_ROWS
+    assert unpack(data)["probe"]["rows"].shape == (PROBE_ROWS, 4)
