@@ -14,10 +14,10 @@ from sklearn.preprocessing import StandardScaler
 from bqcp.conformal.nested import Score
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.scores import make_score
-from bqcp.labelling.draws import Draws, Terms, checkpoints
-from bqcp.labelling.evidence import Evidence
-from bqcp.labelling.guess import guess_misses
-from bqcp.labelling.sampling import Sampler
+from bqcp.labelling.draws import LoopSettings, RowDraws, checkpoints
+from bqcp.labelling.loss_model import LossLearner, miss_probability
+from bqcp.labelling.sample import LabelledSample
+from bqcp.labelling.sampling import RowSampler
 from experiments.banking import load_banking
 from experiments.common import read_table
 
@@ -38,7 +38,7 @@ class Case:
 
     def __post_init__(self):
         self.scores = self.score.scores(self.outputs, self.y, 0)
-        self.ranked, self._guesses = np.sort(self.scores), {}
+        self.ranked, self._misses = np.sort(self.scores), {}
         self._knots = np.unique(np.append(self.ranked[::10], self.ranked[-10:]))
         self._sizes = self.score.sizes(self.outputs, self._knots, 0).mean(axis=0)
 
@@ -62,11 +62,13 @@ class Case:
         """The largest threshold whose risk is above the limit. If any false one is certified, this is."""
         return np.nextafter(self.threshold(LIMIT), -np.inf)
 
-    def guess(self, rows, threshold):
-        """The loop's own guess. Repeats meet the same few hundred thresholds, so each is kept."""
-        if threshold not in self._guesses:
-            self._guesses[threshold] = guess_misses(self.outputs, self.score.sets(self.outputs, threshold, 0))
-        return self._guesses[threshold][rows]
+    def miss_probability(self, rows, threshold):
+        """As the loop has it. Repeats meet the same few hundred thresholds, so each is kept."""
+        if threshold not in self._misses:
+            self._misses[threshold] = miss_probability(
+                self.outputs, self.score.sets(self.outputs, threshold, 0)
+            )
+        return self._misses[threshold][rows]
 
 
 def load_case(folder: Path, name: str, miscalibrated: bool = False) -> Case:
@@ -94,19 +96,22 @@ def _fit(folder: Path, name: str) -> tuple[Outputs, np.ndarray]:
     return Outputs(probabilities=model.predict_proba(X[rest]), classes=classes), y[rest]
 
 
-def label(case, terms, labels, seed, *, active=True, sampler=Sampler) -> tuple[Evidence, np.ndarray]:
+def label(
+    case, settings, labels, seed, *, active=True, sampler=RowSampler, learner=LossLearner
+) -> tuple[LabelledSample, np.ndarray]:
     """Draw a pool from the population and label it in batches. Also gives the scores of the whole pool."""
-    pool = np.random.default_rng([seed, 99]).integers(len(case), size=terms.pool)
+    pool = np.random.default_rng([seed, 99]).integers(len(case), size=settings.pool_size)
     scores = case.scores[pool]
-    source = sampler(terms, (lambda rows, at: case.guess(pool[rows], at)) if active else None, seed)
-    draws = Draws.none()
+    losses = learner(settings, lambda rows, at: case.miss_probability(pool[rows], at)[:, None])
+    source = sampler(settings, losses if active else None, seed)
+    draws = RowDraws.none()
     for count in [*checkpoints(labels - 1), labels] if active else [labels]:
-        draws += source.draw(count - len(draws), draws, Evidence(draws, scores[draws.row]))
-    return Evidence(draws, scores[draws.row]), scores
+        draws += source.draw(count - len(draws), draws, LabelledSample(draws, scores[draws.row]))
+    return LabelledSample(draws, scores[draws.row]), scores
 
 
-def terms_for(pool, budget, pool_only=False) -> Terms:
-    return Terms(LIMIT, ERROR, pool, budget, pool_only)
+def settings_for(pool, budget, pool_only=False) -> LoopSettings:
+    return LoopSettings(LIMIT, ERROR, pool, budget, pool_only)
 
 
 def misses_allowed(labels, error=ERROR):

@@ -2,53 +2,56 @@
 
 import numpy as np
 
-from bqcp.labelling.certificate import Referee
-from bqcp.labelling.draws import Terms
-from bqcp.labelling.sampling import Sampler
+from bqcp.labelling.certificate import ThresholdTest
+from bqcp.labelling.draws import LoopSettings
+from bqcp.labelling.loss_model import LossLearner
+from bqcp.labelling.sampling import RowSampler
 from experiments.common import mean_and_error, options, publish
-from experiments.labelling_cases import ERROR, NAMES, label, load_case, misses_allowed, terms_for
+from experiments.labelling_cases import ERROR, NAMES, label, load_case, misses_allowed, settings_for
 
 LABELS = 1000
 
 
-class RawGuess(Sampler):
+class RawProbability(LossLearner):
     """Takes the model's word for each loss."""
 
-    def expected_losses(self, guesses, losses):
-        return lambda values: np.clip(values, 1e-4, 1 - 1e-4)
+    def regress(self, features, losses):
+        return lambda values: np.clip(values[:, 0], 1e-4, 1 - 1e-4)
 
 
-class Strata(Sampler):
-    """Four strata of the guess, each with the mean loss of its labels."""
+class Strata(LossLearner):
+    """Four strata of the model's probability of a miss, each with the mean loss of its labels."""
 
-    def expected_losses(self, guesses, losses):
-        edges = np.quantile(guesses, [0.4, 0.7, 0.9])
-        strata = edges.searchsorted(guesses)
+    def regress(self, features, losses):
+        edges = np.quantile(features, [0.4, 0.7, 0.9])
+        strata = edges.searchsorted(features[:, 0])
         means = (np.bincount(strata, losses, 4) + 10 * losses.mean() + 0.01) / (
             np.bincount(strata, None, 4) + 11
         )
-        return lambda values: means[edges.searchsorted(values)]
+        return lambda values: means[edges.searchsorted(values[:, 0])]
 
 
-class Aggressive(Sampler):
+class Aggressive(RowSampler):
     """Minimises the variance, whatever that does to the largest safe stake."""
 
-    def ceiling(self, variance):
+    def max_estimate(self, variance):
         return 10.0
 
 
 def designs(pool: int) -> dict:
-    """Each design's terms, and how it draws."""
-    terms = terms_for(pool, LABELS)
-    bounded = Terms(misses_allowed(pool, ERROR / 5) / pool, ERROR * 4 / 5, pool, LABELS, pool_only=True)
+    """Each design's settings, and how it draws."""
+    settings = settings_for(pool, LABELS)
+    bounded = LoopSettings(
+        misses_allowed(pool, ERROR / 5) / pool, ERROR * 4 / 5, pool, LABELS, pool_only=True
+    )
     return {
-        "uniform": (terms, {"active": False}),
-        "recalibrated guess (the default)": (terms, {}),
-        "the model's own guess": (terms, {"sampler": RawGuess}),
-        "four strata": (terms, {"sampler": Strata}),
-        "recalibrated, heedless of the stakes": (terms, {"sampler": Aggressive}),
+        "uniform": (settings, {"active": False}),
+        "recalibrated probability (the default)": (settings, {}),
+        "the model's own probability": (settings, {"learner": RawProbability}),
+        "four strata": (settings, {"learner": Strata}),
+        "recalibrated, heedless of the stakes": (settings, {"sampler": Aggressive}),
         "the pool's certificate, and a bound from pool to source": (bounded, {}),
-        "`pool_only`, no guarantee for new rows": (terms_for(pool, LABELS, pool_only=True), {}),
+        "`pool_only`, no guarantee for new rows": (settings_for(pool, LABELS, pool_only=True), {}),
     }
 
 
@@ -57,9 +60,9 @@ def main(argv=None):
     rows = {}
     for name, wrong in [*((name, False) for name in NAMES), ("banking77", True)]:
         case = load_case(args.data, name, wrong)
-        for design, (terms, how) in designs(len(case)).items():
-            runs = (label(case, terms, LABELS, seed, **how)[0] for seed in range(args.repeats))
-            risks = [100 * case.risk(Referee(terms).threshold(evidence)) for evidence in runs]
+        for design, (settings, how) in designs(len(case)).items():
+            runs = (label(case, settings, LABELS, seed, **how)[0] for seed in range(args.repeats))
+            risks = [100 * case.risk(ThresholdTest(settings).threshold(sample)) for sample in runs]
             rows.setdefault(design, {"design": design})[name + ", miscalibrated" * wrong] = mean_and_error(
                 risks, 2
             )

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from bqcp.labelling.certificate import Referee
+from bqcp.labelling.certificate import ThresholdTest
 from experiments.common import options, publish
-from experiments.labelling_cases import LABELS, NAMES, label, load_case, misses_allowed, terms_for
+from experiments.labelling_cases import LABELS, NAMES, label, load_case, misses_allowed, settings_for
 
 
 def ratio(sizes, reference) -> str:
@@ -15,16 +15,16 @@ def ratio(sizes, reference) -> str:
 
 
 def compare(case, labels, repeats) -> dict:
-    aimed, open_ended = terms_for(len(case), labels), terms_for(len(case), None)
+    aimed, open_ended = settings_for(len(case), labels), settings_for(len(case), None)
     thresholds = []
     for seed in range(repeats):
         uniform, _ = label(case, aimed, labels, seed, active=False)
         thresholds.append(
             [
                 np.sort(uniform.scores)[-1 - misses_allowed(labels)],
-                Referee(aimed).threshold(label(case, aimed, labels, seed)[0]),
-                Referee(aimed).threshold(uniform),
-                Referee(open_ended).threshold(label(case, open_ended, labels, seed)[0]),
+                ThresholdTest(aimed).threshold(label(case, aimed, labels, seed)[0]),
+                ThresholdTest(aimed).threshold(uniform),
+                ThresholdTest(open_ended).threshold(label(case, open_ended, labels, seed)[0]),
             ]
         )
     binomial, *loops = case.size(np.transpose(thresholds))

@@ -4,7 +4,7 @@ import numpy as np
 from scipy import stats
 
 from bqcp.conformal.betting import NEVER
-from bqcp.labelling.certificate import Referee
+from bqcp.labelling.certificate import ThresholdTest
 from experiments.common import options, publish
 from experiments.labelling_cases import (
     ERROR,
@@ -14,7 +14,7 @@ from experiments.labelling_cases import (
     label,
     load_case,
     misses_allowed,
-    terms_for,
+    settings_for,
 )
 
 POWER = 0.9
@@ -29,25 +29,25 @@ def reachable_threshold(case, labels) -> float:
 
 def wald(missed: np.ndarray, risk: float) -> int:
     """Wald's sequential test of the limit against the true risk, which no user would know."""
-    evidence = np.where(missed, np.log(risk / LIMIT), np.log((1 - risk) / (1 - LIMIT))).cumsum()
-    won = evidence >= -np.log(ERROR)
+    sample = np.where(missed, np.log(risk / LIMIT), np.log((1 - risk) / (1 - LIMIT))).cumsum()
+    won = sample >= -np.log(ERROR)
     return won.argmax() + 1 if won.any() else NEVER
 
 
 def compare(case, labels, repeats) -> dict:
     threshold = reachable_threshold(case, labels)
     loops = {
-        'budget, `"uniform"`': (terms_for(len(case), labels), False),
-        "budget": (terms_for(len(case), labels), True),
-        "no budget, large pool": (terms_for(LARGE_POOL, None), True),
+        'budget, `"uniform"`': (settings_for(len(case), labels), False),
+        "budget": (settings_for(len(case), labels), True),
+        "no budget, large pool": (settings_for(LARGE_POOL, None), True),
     }
     needed = {"Wald's test": [], **{name: [] for name in loops}}
     for seed in range(repeats):
-        for name, (terms, active) in loops.items():
-            evidence, _ = label(case, terms, labels, seed, active=active)
-            needed[name].append(Referee(terms).certified_after(evidence, np.array([threshold]))[0])
+        for name, (settings, active) in loops.items():
+            sample, _ = label(case, settings, labels, seed, active=active)
+            needed[name].append(ThresholdTest(settings).certified_after(sample, np.array([threshold]))[0])
             if not active:
-                needed["Wald's test"].append(wald(evidence.scores > threshold, case.risk(threshold)))
+                needed["Wald's test"].append(wald(sample.scores > threshold, case.risk(threshold)))
     row = {"target size": f"{case.size(threshold):.3f}", "exact binomial": f"{labels:,} ({POWER:.0%})"}
     for name, counts in needed.items():
         used = np.minimum(counts, labels)

@@ -6,8 +6,8 @@ import numpy as np
 
 from bqcp import ActiveCalibrator, ConformalClassifier, ConformalRegressor
 from bqcp.conformal.betting import NEVER
-from bqcp.labelling.certificate import Referee
-from bqcp.labelling.evidence import Evidence
+from bqcp.labelling.certificate import ThresholdTest
+from bqcp.labelling.sample import LabelledSample
 from experiments.common import options, publish
 from experiments.labelling_cases import (
     LABELS,
@@ -16,21 +16,21 @@ from experiments.labelling_cases import (
     label,
     load_case,
     misses_allowed,
+    settings_for,
     share,
-    terms_for,
 )
 
 LARGE_POOL = 50_000
 
 
-def first_false(case, terms, evidence) -> int:
+def first_false(case, settings, sample) -> int:
     """The number of labels after which a user who waits for a false certificate has one, or NEVER."""
-    return Referee(terms).certified_after(evidence, np.array([case.worst_false_threshold()]))[0]
+    return ThresholdTest(settings).certified_after(sample, np.array([case.worst_false_threshold()]))[0]
 
 
-def ever_false(case, terms, labels, repeats) -> np.ndarray:
+def ever_false(case, settings, labels, repeats) -> np.ndarray:
     return np.array(
-        [first_false(case, terms, label(case, terms, labels, seed)[0]) for seed in range(repeats)]
+        [first_false(case, settings, label(case, settings, labels, seed)[0]) for seed in range(repeats)]
     )
 
 
@@ -54,20 +54,20 @@ def false_with_misses_last(case, labels, seed) -> bool:
 
 def shortcuts(case, labels, repeats) -> dict:
     """What the loop does not do, to show that the test can fail, and the pool's own certificate."""
-    terms, own = (
-        terms_for(round(labels / 0.9), labels),
-        terms_for(round(labels / 0.9), labels, pool_only=True),
+    settings, own = (
+        settings_for(round(labels / 0.9), labels),
+        settings_for(round(labels / 0.9), labels, pool_only=True),
     )
     allowed, edge, results = misses_allowed(np.arange(1, labels + 1)), case.worst_false_threshold(), []
     for seed in range(repeats):
-        evidence, scores = label(case, terms, labels, seed, active=False)
+        sample, scores = label(case, settings, labels, seed, active=False)
         pool_edge = np.nextafter(np.sort(scores)[-1 - int(LIMIT * len(scores) + 1e-9)], -np.inf)
         results.append(
             [
-                ((evidence.scores > edge).cumsum() <= allowed).any(),
-                first_false(case, terms, Evidence(evidence.draws, np.sort(evidence.scores))) != NEVER,
-                first_false(case, own, evidence) != NEVER,
-                Referee(own).certified_after(evidence, np.array([pool_edge]))[0] != NEVER,
+                ((sample.scores > edge).cumsum() <= allowed).any(),
+                first_false(case, settings, LabelledSample(sample.draws, np.sort(sample.scores))) != NEVER,
+                first_false(case, own, sample) != NEVER,
+                ThresholdTest(own).certified_after(sample, np.array([pool_edge]))[0] != NEVER,
             ]
         )
     names = (
@@ -84,16 +84,18 @@ def main(argv=None):
     rows, controls = [], []
     for name in NAMES:
         case, wrong = load_case(args.data, name), load_case(args.data, name, miscalibrated=True)
-        open_ended = ever_false(case, terms_for(LARGE_POOL, None), max(LABELS), args.repeats)
+        open_ended = ever_false(case, settings_for(LARGE_POOL, None), max(LABELS), args.repeats)
         for labels in LABELS:
-            terms = terms_for(len(case), labels)
+            settings = settings_for(len(case), labels)
             late = [false_with_misses_last(case, labels, seed) for seed in range(args.repeats)]
             rows.append(
                 {
                     "data": name,
                     "labels": f"{labels:,}",
-                    "budget": share(ever_false(case, terms, labels, args.repeats) != NEVER),
-                    "budget, miscalibrated": share(ever_false(wrong, terms, labels, args.repeats) != NEVER),
+                    "budget": share(ever_false(case, settings, labels, args.repeats) != NEVER),
+                    "budget, miscalibrated": share(
+                        ever_false(wrong, settings, labels, args.repeats) != NEVER
+                    ),
                     "no budget": share(open_ended <= labels),
                     "90% of the pool, misses last": share(late),
                 }

@@ -22,7 +22,7 @@ from bqcp.cli.numbers import Numerals
 from bqcp.cli.options import Reading
 from bqcp.cli.output import unguard, write_csv
 from bqcp.cli.table import Table, read_table
-from bqcp.labelling.answers import unstored
+from bqcp.labelling.answers import new_answers
 from bqcp.labelling.loop import ActiveCalibrator
 from bqcp.storage.files import is_free
 from bqcp.storage.fingerprint import fingerprint
@@ -99,7 +99,7 @@ class Sheets:
             table.refuse(
                 "row", moved, "does not belong with its check", "sort whole lines, not single columns"
             )
-        return unstored(rows[filled].tolist(), self._labels(table, np.flatnonzero(filled)), loop.labels)
+        return new_answers(rows[filled].tolist(), self._labels(table, np.flatnonzero(filled)), loop.labels)
 
     def means(self, text: str, command: str) -> bool:
         """The colon may be left out, unless a class has that name."""

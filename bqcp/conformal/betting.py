@@ -89,6 +89,10 @@ class BettingTest:
             passed |= _passes_by_budget(margins, largest_stakes, variance, self.budget, error)
         return first_true(passed)
 
+    def usual_stake(self, count: int, variance: float) -> float:
+        """The first stake of a test with a budget of `count`, on margins of this variance."""
+        return float(np.sqrt(-_STAKE_FACTOR * np.log(self.error) / (count * variance)))
+
     def shrunk_variance(self, squares: np.ndarray | float, count: np.ndarray | int) -> np.ndarray | float:
         """A loss's variance from the sum of `count` squared margins, shrunk towards that of a 0-1 loss."""
         largest = self.limit * (1 - self.limit)

@@ -1,141 +1,187 @@
-"""A predictor's view of the unlabelled rows: outputs, guesses and set sizes, computed when needed."""
+"""The unlabelled rows as a predictor sees them. The model meets a row only when it is needed, and once."""
 
 import copy
 import warnings
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from bqcp.checks import take_rows
 from bqcp.conformal.calibration import Calibration
 from bqcp.conformal.labels import plain
-from bqcp.conformal.outputs import Outputs
+from bqcp.conformal.outputs import Outputs, concatenate
+from bqcp.conformal.scores import score_identity
 from bqcp.conformal.sets import Sets
-from bqcp.labelling.guess import guess_misses
-from bqcp.predictors.base import ConformalPredictor
+from bqcp.labelling.draws import shuffled_order
+from bqcp.labelling.loss_model import miss_probability
+from bqcp.predictors.assembly import build_predictor
+from bqcp.predictors.base import ConformalPredictor, parts_of
+from bqcp.predictors.parts import Parts
+from bqcp.predictors.probe import PROBE_ROWS, Probe, agree, summarise
 from bqcp.storage.fingerprint import fingerprint
+from bqcp.tables.containers import TableLike, count_rows, take_rows
 
-SAMPLE_ROWS = 20_000  # sizes are averaged over these; the model meets other rows only as they are drawn
-_PROBE_ROWS = 2_000  # outputs stored to recognise the model
-_CHECK_ROWS = 32  # outputs recomputed to notice a change under way
+# Set sizes are means over the first rows of the shuffled pool. Precomputed outputs are free, so many count.
+# For a model, the rows that the loop has drawn count, and more only if a target size must be judged.
+_SIZE_ROWS_PRECOMPUTED, _MOST_SIZE_ROWS, _SIZE_ROWS_FOR_TARGET = 20_000, 2_000, 1_000
+_STORED_ROWS = 128  # rows whose outputs a new store keeps, to recognise the model
+_LARGE_POOL = 20_000  # the format takes those rows from the top of a pool up to this size, and else at random
+_ROWS_BETWEEN_CHECKS = 256  # the model is checked for a change whenever it has met this many new rows
 
 
 class Pool:
-    """Rows by position, and a private copy of the predictor, which need not be calibrated."""
+    """Rows by position, with the parts of a predictor, which need not be calibrated.
 
-    def __init__(self, predictor: Any, rows: Any, seed: int) -> None:
-        self._predictor = predictor = _private_copy(predictor)
-        self.guarantee = predictor._guarantee()
+    Attributes:
+        layout: the outputs of a few rows, which show the classes and what the model gives.
+        model_calls: how many rows the model has been given.
+    """
+
+    def __init__(self, predictor: ConformalPredictor, rows: TableLike, seed: int, has_target: bool) -> None:
+        self._parts = _usable_parts(predictor)
         self._rows = pd.DataFrame(rows) if isinstance(rows, dict) else rows
-        self.count = predictor._count(self._rows)
+        self.guarantee, self.count, self.model_calls = self._parts.guarantee, count_rows(self._rows), 0
         if self.count == 0:
             raise ValueError("the pool has no rows")
-        if self.count <= SAMPLE_ROWS:
-            self._sampled = np.arange(self.count)
-            self.sample = predictor._outputs(self._rows)[self._sampled]
-        else:
-            if isinstance(predictor._model_as_it_is(), str):
-                predictor._outputs(self._rows)  # finds a bad row now, before labels are paid for
-            shuffled = np.random.RandomState(np.random.PCG64([seed, 3])).permutation(self.count)
-            self._sampled = shuffled[:SAMPLE_ROWS].copy()
-            self.sample = predictor._outputs(take_rows(self._rows, self._sampled))
-        self.score = predictor._resolved_score(self.sample)
-        self.probe = _summarise(self.sample[:_PROBE_ROWS])
-        self._sizes: dict[float, float] = {}
-        self.size(np.inf)  # fails now if the score needs an output that the model does not give
+        self._seed, self._size_rows = seed, shuffled_order(self.count, seed)[:_SIZE_ROWS_PRECOMPUTED].copy()
+        self._fewest_size_rows = _SIZE_ROWS_FOR_TARGET if has_target else PROBE_ROWS
+        self._sizes: dict[tuple[float, int], float] = {}
+        # The outputs of each call of the model, and for each row its call and its place there, or -1.
+        self._batches: list[Outputs] = []
+        self._batch_of, self._place_of = np.full((2, self.count), -1)
+        self._probe: Probe | None = None
+        self._unchecked_rows = 0
 
-    def identity(self) -> dict[str, Any]:
-        """What must stay the same for stored labels to be used, beside `probe`."""
-        classes, score = self.sample.classes, self.score
+        if self._parts.is_precomputed:  # this finds a bad row now, before any label is paid for
+            self._keep(np.arange(self.count), self._parts.outputs(self._rows))
+        self.layout = self.outputs(self._size_rows[:PROBE_ROWS])
+        if self._parts.has_users_model:
+            self._probe = Probe.take(self._call_model, self._probe_rows(), self.layout, None)
+        self.score = self._parts.resolve_score(self.layout)
+        self.sets(self.layout, np.inf)  # fails now if the score needs an output that the model does not give
+
+    def identity(self) -> dict[str, object]:
+        """What must stay the same for stored labels to be used, apart from the model."""
+        classes, guarantee = self.layout.classes, self.guarantee
         return {
             "pool": {"rows": self.count, "hash": fingerprint(self._rows)},
             "classes": None if classes is None else [plain(label) for label in classes],
-            "conformity_score": {"name": score.name, "hash": fingerprint([score, score._anchor])},
-            "allow_empty": bool(self._predictor.allow_empty),
-            "predictor's seed": self.guarantee.seed,
+            "conformity_score": {"name": self.score.name, "hash": fingerprint(score_identity(self.score))},
+            "allow_empty": bool(guarantee.allow_empty),
+            "predictor's seed": guarantee.seed,
         }
 
-    def matches(self, probe: np.ndarray) -> bool:
-        """Whether these are the first rows of `self.probe`, but for another machine's rounding."""
-        own = self.probe[: len(probe)]
-        room = 1e-4 * self.probe.std(axis=0) + 1e-13 * np.abs(own)
-        return probe.shape == own.shape and bool((np.abs(probe - own) <= room).all())
+    def model_summary(self, rows: int = _STORED_ROWS) -> np.ndarray:
+        """A few numbers for each of some rows, by which a store recognises the model."""
+        large = self.count > _LARGE_POOL
+        order = shuffled_order(self.count, [self._seed, 3]) if large else np.arange(self.count)
+        return summarise(self.outputs(order[:rows]))
+
+    def has_model_of(self, stored: np.ndarray) -> bool:
+        """Whether the model predicts as the one did whose summary was stored."""
+        return agree(stored, self.model_summary(len(stored)), self._probe.noise if self._probe else 0.0)
+
+    def rows(self, positions: np.ndarray) -> TableLike:
+        return take_rows(self._rows, positions)
 
     def outputs(self, rows: np.ndarray) -> Outputs:
-        if self.count <= SAMPLE_ROWS:
-            return self.sample[rows]
-        self._check_unchanged()
-        return self._predictor._outputs(take_rows(self._rows, rows))
+        """The model's outputs for these positions, of which there is at least one."""
+        self.evaluate(rows)
+        by_batch = np.argsort(self._batch_of[rows], kind="stable")
+        groups = np.split(rows[by_batch], np.flatnonzero(np.diff(self._batch_of[rows[by_batch]])) + 1)
+        parts = [self._batches[self._batch_of[group[0]]][self._place_of[group]] for group in groups]
+        return parts[0] if len(parts) == 1 else concatenate(parts)[np.argsort(by_batch)]
+
+    def evaluate(self, rows: np.ndarray) -> None:
+        """Call the model on those of these positions that it has not met."""
+        new = np.unique(rows[self._batch_of[rows] < 0])
+        if len(new) == 0:
+            return
+        if self._unchecked_rows + len(new) >= _ROWS_BETWEEN_CHECKS:
+            self._check_model()
+        else:
+            self._unchecked_rows += len(new)
+        self._keep(new, self._call_model(self.rows(new)))
 
     def sets(self, outputs: Outputs, threshold: float) -> Sets:
-        return self.score.sets(outputs, threshold, self.guarantee.seed, self._predictor.allow_empty)
+        return self.guarantee.sets(self.score, outputs, threshold)
 
-    def guess(self, rows: np.ndarray, threshold: float) -> np.ndarray:
-        """(m,) the model's own chance of a miss."""
-        parts = (self.outputs(rows[at : at + SAMPLE_ROWS]) for at in range(0, len(rows), SAMPLE_ROWS))
-        return np.concatenate([guess_misses(part, self.sets(part, threshold)) for part in parts])
+    def scores(self, outputs: Outputs, targets: np.ndarray) -> np.ndarray:
+        """(m,) the conformity scores of encoded targets."""
+        return self.score.scores(outputs, targets, self.guarantee.seed)
 
-    def size(self, threshold: float) -> float:
-        """The mean size of the sample's sets."""
-        if threshold not in self._sizes:
-            self._sizes[threshold] = float(self.sets(self.sample, threshold).size.mean())
-        return self._sizes[threshold]
+    def losses(self, sets: Sets, targets: np.ndarray) -> np.ndarray:
+        """(m,) the predictor's own loss for encoded targets, as a share of its bound."""
+        return self.guarantee.losses(sets, targets) / self.guarantee.max_loss
 
-    def calibrated(self, threshold: float, labels: int, assurance: float) -> ConformalPredictor:
+    def loss_features(self, rows: np.ndarray, threshold: float) -> np.ndarray:
+        """(m, 1) the model's own probability of a miss."""
+        outputs = self.outputs(rows)
+        return miss_probability(outputs, self.sets(outputs, threshold))[:, None]
+
+    def mean_size(self, threshold: float, rows_drawn: int) -> float:
+        """The mean set size over a random sample of the pool, which grows with the rows drawn."""
+        count = min(max(rows_drawn, self._fewest_size_rows), _MOST_SIZE_ROWS)
+        count = _SIZE_ROWS_PRECOMPUTED if self._parts.is_precomputed else count
+        if (threshold, count) not in self._sizes:
+            outputs = self.outputs(np.sort(self._size_rows[:count]))
+            self._sizes[threshold, count] = float(self.sets(outputs, threshold).size.mean())
+        return self._sizes[threshold, count]
+
+    def predictor(self, threshold: float, labels: int, assurance: float) -> ConformalPredictor:
         """A new predictor with this threshold."""
-        model = self._predictor._model_as_it_is()
-        if not isinstance(model, str):
-            self._check_unchanged()
-        predictor = copy.copy(self._predictor)
-        predictor._notes = copy.deepcopy(self._predictor._notes)
-        predictor.assurance = assurance
-        return predictor._install(
-            model=model,
-            score=copy.deepcopy(self.score),
-            calibration=Calibration.fixed(threshold, labels),
-            classes=self.sample.classes,
-            task=self._predictor._task,
+        self._check_model()
+        parts = self._parts
+        self.model_calls += len(self.layout) * parts.has_users_model  # the new predictor probes the model too
+        return build_predictor(
+            parts.model.estimator,
+            copy.deepcopy(self.score),
+            Calibration.fixed(threshold, labels),
+            replace(self.guarantee, assurance=assurance),
+            task=parts.task,
+            X=self._probe_rows(),
+            outputs=self.layout,
+            template=parts.template,
+            notes=copy.deepcopy(parts.notes),
         )
 
-    def _check_unchanged(self) -> None:
-        outputs = self._predictor._outputs(take_rows(self._rows, self._sampled[:_CHECK_ROWS]))
-        if not self.matches(_summarise(outputs)):
+    def _probe_rows(self) -> TableLike:
+        return self.rows(self._size_rows[:PROBE_ROWS])
+
+    def _call_model(self, X: TableLike) -> Outputs:
+        self.model_calls += count_rows(X)
+        return self._parts.outputs(X)
+
+    def _keep(self, rows: np.ndarray, outputs: Outputs) -> None:
+        self._batch_of[rows], self._place_of[rows] = len(self._batches), np.arange(len(rows))
+        self._batches.append(outputs)
+
+    def _check_model(self) -> None:
+        if self._probe is not None and self._probe.difference(self._call_model):
             raise ValueError(
-                "the model or the pool has changed since the loop began, or the model's outputs are random; "
-                "the labels certify only the outputs that it had then"
+                "the model has changed since the loop began, and the labels certify only the outputs that it "
+                "had then; go back to that model"
             )
+        self._unchecked_rows = 0
 
 
-def _private_copy(predictor: Any) -> ConformalPredictor:
+def _usable_parts(predictor: ConformalPredictor) -> Parts:
     if not isinstance(predictor, ConformalPredictor):
         raise TypeError(
-            f"predictor must be a ConformalClassifier or ConformalRegressor, got {type(predictor).__name__}; "
+            f"predictor must be a ConformalClassifier or a ConformalRegressor, got {type(predictor).__name__}; "
             "wrap the model in one"
         )
-    if predictor._method is not None:
+    is_new_multilabel = predictor.loss == "false_negative_rate" and not hasattr(predictor, "model_")
+    parts = parts_of(predictor, "multilabel" if is_new_multilabel else None)
+    if parts.calibrator is not None and parts.calibration is None:
         raise ValueError(
-            f"a predictor calibrated with method={predictor._method.name!r} has no threshold to certify; "
+            f"a predictor calibrated with method={parts.calibrator.name!r} has no threshold to certify; "
             "pass one that is uncalibrated, or calibrated with method='split'"
         )
-    if hasattr(predictor, "calibration_") and isinstance(predictor.threshold_, dict):
+    if parts.calibration is not None and isinstance(predictor.threshold_, dict):
         warnings.warn(
             "the loop certifies one threshold for all rows, in place of this predictor's threshold for each "
             "group or class",
             stacklevel=4,
         )
-    predictor = copy.copy(predictor)
-    if predictor.loss == "false_negative_rate" and not hasattr(predictor, "model_"):
-        predictor._task = "multilabel"
-    return predictor
-
-
-def _summarise(outputs: Outputs) -> np.ndarray:
-    """(n, f) a few numbers a row that change if its outputs do."""
-    columns = [outputs.prediction, outputs.scale, outputs.lower, outputs.upper]
-    if outputs.probabilities is not None:
-        columns.append(outputs.probabilities @ np.cos(np.arange(outputs.probabilities.shape[1])))
-    if outputs.density is not None:
-        columns.append(outputs.density.knots().mean(axis=1))
-    table = np.column_stack([column for column in columns if column is not None])
-    return np.nan_to_num(table.astype(float), posinf=0, neginf=0)
+    return parts

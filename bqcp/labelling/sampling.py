@@ -1,9 +1,9 @@
 """Choose the rows to label.
 
-A uniform draw takes the next row of the shuffled pool. An active draw looks at the next few, labels one
-of them, favouring rows whose loss is in doubt, and never returns to the others. Either way a draw uses
-only fresh rows and what earlier draws showed, so its estimate is unbiased for the pool's source. It spends
-unlabelled rows where a bound from the pool to its source would spend risk.
+The pool is shuffled once. A uniform draw takes its next row. An active draw looks at a *block* of the next
+few, labels one of them, favouring rows whose loss is in doubt, and never returns to the others. Either way a
+draw uses only fresh rows and what earlier draws showed, so its estimate is unbiased for the pool's source.
+With a proxy, a uniform draw sets a block aside too, for `control_variates.py` to use.
 """
 
 from collections.abc import Callable
@@ -11,121 +11,122 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bqcp.labelling.draws import Draws, Terms, checkpoints
-from bqcp.labelling.evidence import Evidence
-from bqcp.labelling.guess import recalibrate
+from bqcp.labelling.draws import LoopSettings, RowDraws, shuffled_order
+from bqcp.labelling.loss_model import LossLearner, LossModel
+from bqcp.labelling.sample import LabelledSample
 
-_WIDEST = 16  # rows looked at for one label
-_RESERVE = 10_000  # without a budget, the labels that the pool must still be able to give
-_OPEN_HORIZON = 1_000  # without a budget, the labels that the stakes are taken to aim at
-_WORST_DRAW = 0.5  # of the wealth, at the usual stake: smaller keeps the sampling closer to uniform
-_WORTHWHILE = 0.9  # the variance, relative to uniform draws, below which active draws are used
+LARGEST_BLOCK = 16  # rows that are looked at for one label
+WORTHWHILE_RATIO = 0.9  # predicted losses are used only if they cut the variance to less than this share
+
+# Without a budget, blocks are narrow enough to leave rows for this many further labels. A proxy gains far
+# more from a block than choosing rows does, so it leaves fewer.
+_RESERVED_LABELS, _RESERVED_LABELS_WITH_PROXY = 10_000, 1_000
+_ASSUMED_BUDGET = 1_000  # without a budget, the number of labels for which the usual stake is worked out
+_LARGEST_LOSS_OF_WEALTH = 0.5  # at the usual stake; a smaller share keeps the sampling closer to uniform
+_TRIAL_BLOCKS = 256  # blocks resampled from the labelled rows, to see whether active draws would pay
 
 
 @dataclass(frozen=True)
-class Plan:
-    """How to draw actively until the next checkpoint."""
+class SamplingRule:
+    """How to draw actively."""
 
-    expected: Callable[[np.ndarray], np.ndarray]  # (m,) rows -> (m,) expected losses
-    width: int
-    ceiling: float
-    saving: float
+    predict: Callable[[np.ndarray], np.ndarray]  # rows -> their predicted losses
+    block_size: int
+    max_estimate: float
+    variance_ratio: float
 
 
-class Sampler:
-    """Draws from one pool. `guess(rows, threshold)` gives the model's (m,) guesses; None draws uniformly."""
+class RowSampler:
+    """Draws from one pool: actively where the learner's predicted losses pay, and uniformly without one."""
 
-    def __init__(
-        self, terms: Terms, guess: Callable[[np.ndarray, float], np.ndarray] | None, seed: int
-    ) -> None:
-        self.terms, self.guess, self.seed = terms, guess, seed
-        # Stored draws point into this order, and only RandomState's stream is fixed across NumPy versions.
-        self.order = np.random.RandomState(np.random.PCG64(seed)).permutation(terms.pool)
-        self._planned: tuple[int, Plan | None] = (0, None)
+    def __init__(self, settings: LoopSettings, learner: LossLearner | None, seed: int) -> None:
+        self.settings, self.learner, self.seed = settings, learner, seed
+        self.order = shuffled_order(settings.pool_size, seed)
 
-    def __getstate__(self) -> dict:
-        return {**self.__dict__, "_planned": (0, None)}
-
-    def room(self, draws: Draws) -> int:
+    def room(self, draws: RowDraws) -> int:
         """How many more rows can be drawn."""
-        unseen = self.terms.pool - (len(draws) if self.terms.pool_only else _seen(draws))
-        return unseen if self.terms.budget is None else min(unseen, self.terms.budget - len(draws))
+        settings = self.settings
+        unseen = settings.pool_size - (len(draws) if settings.pool_only else draws.rows_seen)
+        return unseen if settings.budget is None else min(unseen, settings.budget - len(draws))
 
-    def draw(self, count: int, draws: Draws, evidence: Evidence) -> Draws:
-        """Up to `count` draws to follow `draws`, of which the first are answered in `evidence`."""
+    def draw(self, count: int, draws: RowDraws, sample: LabelledSample) -> RowDraws:
+        """Up to `count` draws to follow `draws`, of which the first are answered in `sample`."""
         count = min(count, self.room(draws))
-        plan = self._plan(evidence) if count else None
-        if plan is None or (width := min(plan.width, self._width(draws, count))) < 2:
-            return self._uniform(count, draws)
+        block_size = self.block_size(draws, count) if count else 1
+        # With a proxy, a batch that outweighs all labels so far does better to leave its blocks for later.
+        is_premature = self.settings.has_proxy and len(draws) + count > 2 * len(sample)
+        rule = None if block_size < 2 or is_premature else self._rule(sample)
+        if rule is None:
+            return self._draw_uniformly(count, draws, block_size if self.settings.has_proxy else 1)
         rng = np.random.default_rng([self.seed, 1, len(draws)])
-        if self.terms.pool_only:
-            return self._from_undrawn(count, draws, plan, rng)
-        seen = _seen(draws) + width * np.arange(1, count + 1)
-        return _choose(self.order[_seen(draws) : seen[-1]].reshape(count, width), seen, plan, rng)
+        if self.settings.pool_only:
+            return self._draw_from_undrawn(count, draws, rule, rng)
+        block_size = min(block_size, rule.block_size)
+        seen = draws.rows_seen + block_size * np.arange(1, count + 1)
+        blocks = self.order[draws.rows_seen : seen[-1]].reshape(count, block_size)
+        return draw_from_blocks(blocks, seen, rule, rng)
 
-    def expected_losses(self, guesses: np.ndarray, losses: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-        return recalibrate(guesses, losses)
+    def block_size(self, draws: RowDraws, count: int) -> int:
+        """The most rows that each of `count` draws can use up, and leave enough for the labels to come."""
+        settings = self.settings
+        if settings.pool_only:
+            return LARGEST_BLOCK
+        reserved = _RESERVED_LABELS_WITH_PROXY if settings.has_proxy else _RESERVED_LABELS
+        wanted = reserved if settings.budget is None else settings.budget - len(draws)
+        return int(np.clip((settings.pool_size - draws.rows_seen) // max(wanted, count), 1, LARGEST_BLOCK))
 
-    def ceiling(self, variance: float) -> float:
-        """The largest estimate that leaves room for the stakes, for estimates of this variance."""
-        stake = np.sqrt(-1.5 * np.log(self.terms.error) / ((self.terms.budget or _OPEN_HORIZON) * variance))
-        return max(1.0, self.terms.limit + _WORST_DRAW / stake)
+    def max_estimate(self, variance: float) -> float:
+        """The largest estimate that leaves room for the usual stake, for estimates of this variance."""
+        settings = self.settings
+        stake = settings.test.usual_stake(settings.budget or _ASSUMED_BUDGET, variance)
+        least = proxy_max_estimate(settings) if settings.has_proxy else 1.0
+        return max(least, settings.limit + _LARGEST_LOSS_OF_WEALTH / stake)
 
-    def _plan(self, evidence: Evidence) -> Plan | None:
-        counts = checkpoints(len(evidence))
-        if self.guess is None or not counts:
+    def _rule(self, sample: LabelledSample) -> SamplingRule | None:
+        """A rule for active draws, if a trial on the labelled rows says that they would pay."""
+        model = None if self.learner is None else self.learner.model(sample)
+        if model is None or (block_size := self.block_size(sample.draws[: len(model.fitted)], 1)) < 2:
             return None
-        if self._planned[0] != counts[-1]:
-            self._planned = counts[-1], self._learn(evidence.first(counts[-1]), self.guess)
-        return self._planned[1]
+        max_estimate, ratio = self._try_blocks(model, block_size)
+        return (
+            SamplingRule(model.predict, block_size, max_estimate, ratio)
+            if 0 < ratio < WORTHWHILE_RATIO
+            else None
+        )
 
-    def _learn(self, evidence: Evidence, guess: Callable[[np.ndarray, float], np.ndarray]) -> Plan | None:
-        """Recalibrate the guess, and rehearse active draws on the labelled rows to see if they would pay."""
-        draws, width = evidence.draws, self._width(evidence.draws, 1)
-        if width < 2 or not np.isfinite(threshold := evidence.estimate(0.9 * self.terms.limit)):
-            return None
-        guesses, losses = guess(draws.row, threshold), evidence.losses(np.array([threshold]))[:, 0]
-        to_loss = self.expected_losses(guesses, losses)
-        expected, shares = to_loss(guesses), draws.weight / draws.weight.sum()
-        noise = expected * (1 - expected)
-        if not self.terms.binary:
-            noise *= min(1, shares @ (losses - expected) ** 2 / (shares @ noise))
-        plain = shares @ (noise + (expected - shares @ expected) ** 2)
-
-        blocks = np.random.default_rng([self.seed, 2]).choice(len(draws), (256, width), p=shares)
-        saving = 1.0
+    def _try_blocks(self, model: LossModel, block_size: int) -> tuple[float, float]:
+        """The bound on an estimate, and the variance ratio. Each depends on the other, so iterate twice."""
+        rng = np.random.default_rng([self.seed, 2])
+        blocks = rng.choice(len(model.fitted), (_TRIAL_BLOCKS, block_size), p=model.shares)
+        predicted, ratio = model.fitted[blocks], 1.0
         for _ in range(2):
-            ceiling = self.ceiling(max(saving * plain, 1e-6))
-            chances = _chances(expected[blocks], ceiling)
-            within = (noise[blocks] / chances).mean() / width
-            saving = float((within + expected[blocks].mean(axis=1).var()) / max(plain, 1e-300))
-        if not 0 < saving < _WORTHWHILE:
-            return None
-        return Plan(lambda rows: to_loss(guess(rows, threshold)), width, ceiling, saving)
+            max_estimate = self.max_estimate(max(ratio * model.loss_variance, 1e-6))
+            within = (
+                model.noise[blocks] / sampling_probabilities(predicted, max_estimate)
+            ).mean() / block_size
+            ratio = float((within + predicted.mean(axis=1).var()) / max(model.loss_variance, 1e-300))
+        return max_estimate, ratio
 
-    def _width(self, draws: Draws, count: int) -> int:
-        """The most rows that each draw can use up, and still leave enough for the labels to come."""
-        if self.terms.pool_only:
-            return _WIDEST
-        wanted = _RESERVE if self.terms.budget is None else self.terms.budget - len(draws)
-        return min(_WIDEST, (self.terms.pool - _seen(draws)) // max(wanted, count))
-
-    def _uniform(self, count: int, draws: Draws) -> Draws:
-        start = _seen(draws)
-        places = np.arange(start, start + count)
-        if self.terms.pool_only:
+    def _draw_uniformly(self, count: int, draws: RowDraws, block_size: int) -> RowDraws:
+        """The last row of each block. For the pool's own risk, the next rows that have not been drawn."""
+        start = draws.rows_seen
+        if self.settings.pool_only:
             ahead = self.order[start : start + count + len(draws)]
-            places = start + np.flatnonzero(~np.isin(ahead, draws.row))[:count]
-        return Draws.uniform(self.order[places], places + 1)
+            seen = start + 1 + np.flatnonzero(~np.isin(ahead, draws.row))[:count]
+        else:
+            seen = start + block_size * np.arange(1, count + 1)
+        return RowDraws.uniform(self.order[seen - 1], seen)
 
-    def _from_undrawn(self, count: int, draws: Draws, plan: Plan, rng: np.random.Generator) -> Draws:
+    def _draw_from_undrawn(
+        self, count: int, draws: RowDraws, rule: SamplingRule, rng: np.random.Generator
+    ) -> RowDraws:
         """For the pool's own risk, a row that was passed over goes back among the undrawn."""
-        undrawn = np.delete(np.arange(self.terms.pool), draws.row)
-        batch = Draws.none()
+        undrawn = np.delete(np.arange(self.settings.pool_size), draws.row)
+        batch = RowDraws.none()
         while len(batch) < count:
-            size = min(count - len(batch), 1 + int(np.sqrt(len(undrawn) / plan.width)))
-            blocks = undrawn[rng.integers(len(undrawn), size=(size, plan.width))]
-            part = _choose(blocks, np.full(size, _seen(draws)), plan, rng)
+            size = min(count - len(batch), 1 + int(np.sqrt(len(undrawn) / rule.block_size)))
+            blocks = undrawn[rng.integers(len(undrawn), size=(size, rule.block_size))]
+            part = draw_from_blocks(blocks, np.full(size, draws.rows_seen), rule, rng)
             # A block that holds a row chosen just before it is drawn again, with all that follow.
             rows = part.row.tolist()
             stale = (step for step in range(1, size) if set(blocks[step].tolist()).intersection(rows[:step]))
@@ -135,30 +136,39 @@ class Sampler:
         return batch
 
 
-def _seen(draws: Draws) -> int:
-    return int(draws.seen[-1]) if len(draws) else 0
+def proxy_max_estimate(settings: LoopSettings) -> float:
+    """Room for a loss of 1 that the proxy did not foresee, in a block whose mean is four times the limit."""
+    return 1 + min(1, 4 * settings.limit)
 
 
-def _chances(expected: np.ndarray, ceiling: float) -> np.ndarray:
-    """(n, m) expected losses -> (n, m) chances that sum to 1 in each block of m rows.
+def sampling_probabilities(predicted: np.ndarray, max_estimate: float) -> np.ndarray:
+    """(n, m) predicted losses -> (n, m) probabilities that sum to 1 in each block of m rows.
 
-    They follow each loss's standard deviation, as far as that keeps every estimate under the ceiling.
+    They are proportional to each loss's standard deviation (Neyman allocation), as far as that keeps every
+    possible estimate within `max_estimate`.
     """
-    least = (1 - expected) / (expected.shape[1] * (ceiling - expected.mean(axis=1, keepdims=True)))
-    best = np.sqrt(expected * (1 - expected))
+    least = (1 - predicted) / (predicted.shape[1] * (max_estimate - predicted.mean(axis=1, keepdims=True)))
+    best = np.sqrt(predicted * (1 - predicted))
     wanted = np.maximum(best / best.sum(axis=1, keepdims=True) - least, 1e-12)
     spare = np.maximum(1 - least.sum(axis=1, keepdims=True), 0)
     return least + spare * wanted / wanted.sum(axis=1, keepdims=True)
 
 
-def _choose(blocks: np.ndarray, seen: np.ndarray, plan: Plan, rng: np.random.Generator) -> Draws:
+def draw_from_blocks(
+    blocks: np.ndarray, seen: np.ndarray, rule: SamplingRule, rng: np.random.Generator
+) -> RowDraws:
     """One row from each of (n, m) blocks."""
-    count, width = blocks.shape
-    expected = plan.expected(blocks.ravel()).reshape(count, width)
-    chances = _chances(expected, plan.ceiling)
-    chosen = np.arange(count), (chances.cumsum(axis=1)[:, :-1] <= rng.random((count, 1))).sum(axis=1)
-    weight = 1 / (width * chances[chosen])
-    offset = expected.mean(axis=1) - weight * expected[chosen]
-    return Draws(
-        blocks[chosen], seen, offset, weight, np.full(count, plan.ceiling), np.full(count, plan.saving)
+    count, block_size = blocks.shape
+    predicted = rule.predict(blocks)
+    probabilities = sampling_probabilities(predicted, rule.max_estimate)
+    chosen = np.arange(count), (probabilities.cumsum(axis=1)[:, :-1] <= rng.random((count, 1))).sum(axis=1)
+    weight = 1 / (block_size * probabilities[chosen])
+    offset = predicted.mean(axis=1) - weight * predicted[chosen]
+    return RowDraws(
+        blocks[chosen],
+        seen,
+        offset,
+        weight,
+        np.full(count, rule.max_estimate),
+        np.full(count, rule.variance_ratio),
     )

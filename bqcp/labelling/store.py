@@ -2,16 +2,17 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 
-from bqcp.labelling.draws import Draws
+from bqcp.labelling.draws import LoopSettings, RowDraws
 from bqcp.storage.database import Database
 
-VERSION = 1
+Label = float | int | str | bool | list[int]  # a target, a class, or a 0 or 1 for each of several classes
+
+VERSION = PROXY_VERSION = 1
 
 _SCHEMA = """
 CREATE TABLE label_draws (
@@ -26,32 +27,45 @@ CREATE TABLE label_draws (
 CREATE TABLE label_answers (arrival INTEGER PRIMARY KEY, "row" INTEGER NOT NULL UNIQUE, label TEXT);
 CREATE TABLE label_probe (outputs TEXT NOT NULL);
 """
+_PROXY_SCHEMA = """
+CREATE TABLE proxy_estimates (
+    number INTEGER PRIMARY KEY, "offset" REAL NOT NULL, ceiling REAL NOT NULL, saving REAL NOT NULL
+);
+"""
+_ADJUSTED_DRAWS = """
+SELECT number, "row", seen, proxy."offset", weight, proxy.ceiling, proxy.saving
+FROM proxy_estimates AS proxy JOIN label_draws USING (number) WHERE number >= ? ORDER BY number
+"""
 
 
-class Store:
+class LabelStore:
     """One job's records, as of the start of the last `current` block.
 
     Attributes:
         draws: every row asked for, in order.
         numbers: the place of each of those rows in `draws`.
         answers: each answered row's label, or None if it was skipped.
-        probe: the outputs of the model that the job began with.
+        adjusted: with a proxy, the draws that count, each with the control variate that it was given.
     """
 
-    def __init__(self, path: str | os.PathLike | None, identity: dict, probe: np.ndarray, pool: int) -> None:
-        self._database, self._pool = Database(path, "labelling", VERSION, _SCHEMA, identity), pool
+    def __init__(self, path: str | os.PathLike | None, identity: dict, settings: LoopSettings) -> None:
+        self._database, self._settings = Database(path, "labelling", VERSION, _SCHEMA, identity), settings
+        if settings.has_proxy:
+            self._database.open_kind("proxy", PROXY_VERSION, _PROXY_SCHEMA, {})
         self.path = self._database.path
-        self.draws = Draws.none()
+        self.draws = self.adjusted = RowDraws.none()
         self.numbers: dict[int, int] = {}
-        self.answers: dict[int, Any] = {}
+        self.answers: dict[int, Label | None] = {}
+
+    def model_summary(self, summarise: Callable[[], np.ndarray]) -> np.ndarray:
+        """The summary of the model that the job began with. A new job stores what `summarise` gives."""
         with self.current(), self._database.transaction() as connection:
             stored = connection.execute("SELECT outputs FROM label_probe").fetchone()
             if stored is None:
-                connection.execute("INSERT INTO label_probe VALUES (?)", [json.dumps(probe.tolist())])
+                stored = [json.dumps(summarise().tolist())]
+                connection.execute("INSERT INTO label_probe VALUES (?)", stored)
             with self._reading():
-                self.probe = (
-                    probe if stored is None else np.array(json.loads(stored[0]), dtype=float, ndmin=2)
-                )
+                return np.array(json.loads(stored[0]), dtype=float, ndmin=2)
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -61,35 +75,49 @@ class Store:
             draws = connection.execute(query, [len(self.draws)]).fetchall()
             query = 'SELECT arrival, "row", label FROM label_answers WHERE arrival > ? ORDER BY arrival'
             answers = connection.execute(query, [len(self.answers)]).fetchall()
+            has_proxy = self._settings.has_proxy
+            adjusted = (
+                connection.execute(_ADJUSTED_DRAWS, [len(self.adjusted)]).fetchall() if has_proxy else []
+            )
             with self._reading():
-                self._take_draws(draws)
+                if draws:
+                    self.draws += self._checked_draws(draws, len(self.draws))
+                    self.numbers.update({row: number for number, row, *_ in draws})
+                if adjusted:
+                    self.adjusted += self._checked_draws(adjusted, len(self.adjusted))
                 self._take_answers(answers)
             yield
 
-    def add_draws(self, draws: Draws) -> None:
+    def add_draws(self, draws: RowDraws) -> None:
         numbers = range(len(self.draws), len(self.draws) + len(draws))
         records = zip(numbers, *(column.tolist() for column in draws.columns()), strict=True)
         with self._database.transaction() as connection:
             connection.executemany("INSERT INTO label_draws VALUES (?, ?, ?, ?, ?, ?, ?)", records)
 
-    def add_answers(self, answers: dict[int, Any]) -> None:
+    def add_answers(self, answers: dict[int, Label | None]) -> None:
         records = [(row, None if label is None else json.dumps(label)) for row, label in answers.items()]
         with self._database.transaction() as connection:
             connection.executemany('INSERT INTO label_answers ("row", label) VALUES (?, ?)', records)
 
-    def _take_draws(self, records: list[tuple]) -> None:
-        if not records:
-            return
+    def add_adjusted(self, draws: RowDraws) -> None:
+        numbers = range(len(self.adjusted), len(self.adjusted) + len(draws))
+        columns = (column.tolist() for column in (draws.offset, draws.max_estimate, draws.variance_ratio))
+        with self._database.transaction() as connection:
+            records = zip(numbers, *columns, strict=True)
+            connection.executemany("INSERT INTO proxy_estimates VALUES (?, ?, ?, ?)", records)
+
+    def _checked_draws(self, records: list[tuple], first_number: int) -> RowDraws:
         numbers, *columns = map(np.array, zip(*records, strict=True))
-        draws = Draws(*columns)
-        if numbers[-1] != len(self.draws) + len(draws) - 1:
+        draws, pool_size = RowDraws(*columns), self._settings.pool_size
+        if numbers[-1] != first_number + len(draws) - 1:
             raise ValueError("a draw is missing")
-        in_pool = (draws.row >= 0) & (draws.row < self._pool) & (draws.seen >= 0) & (draws.seen <= self._pool)
-        bounded = (draws.weight > 0) & (draws.offset + draws.weight <= draws.ceiling * (1 + 1e-9))
-        if not (in_pool & bounded & (draws.saving > 0) & np.isfinite(columns).all(axis=0)).all():
+        if draws.row.dtype.kind != "i" or draws.seen.dtype.kind != "i":
+            raise ValueError("a draw's position is not a whole number")
+        in_pool = (draws.row >= 0) & (draws.row < pool_size) & (draws.seen >= 0) & (draws.seen <= pool_size)
+        bounded = (draws.weight > 0) & (draws.offset + draws.weight <= draws.max_estimate * (1 + 1e-9))
+        if not (in_pool & bounded & (draws.variance_ratio > 0) & np.isfinite(columns).all(axis=0)).all():
             raise ValueError("a draw is out of range")
-        self.numbers.update(zip(draws.row.tolist(), numbers.tolist(), strict=True))
-        self.draws += draws
+        return draws
 
     def _take_answers(self, records: list[tuple]) -> None:
         if records and records[-1][0] != len(self.answers) + len(records):

@@ -11,7 +11,6 @@ import weakref
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
 
 from bqcp.storage.state import newer_format
 
@@ -42,7 +41,6 @@ class Database:
         self, path: str | os.PathLike | None, kind: str, version: int, schema: str, identity: dict
     ) -> None:
         self._attach(None if path is None else Path(path).resolve())
-        identity_text = json.dumps(identity, default=lambda value: value.tolist())
         if self.path is not None:
             if self.path.is_dir():
                 raise ValueError(f"storage must be a file, but {self.path} is a folder")
@@ -51,6 +49,11 @@ class Database:
             problem = connection.execute("PRAGMA quick_check(1)").fetchone()[0]
             if problem != "ok":
                 raise ValueError(f"{self._name} is damaged ({problem})")
+        self.open_kind(kind, version, schema, identity)
+
+    def open_kind(self, kind: str, version: int, schema: str, identity: dict) -> None:
+        """Create the tables of a kind, or check those that are there. One file can hold several kinds."""
+        identity_text = json.dumps(identity, default=lambda value: value.tolist())
         with self.transaction() as connection:
             tables = [name for (name,) in connection.execute("SELECT name FROM sqlite_master")]
             if not tables:
@@ -134,7 +137,7 @@ class Database:
                 raise ValueError(f"{self._name} is damaged, or was not written by bqcp ({error})") from error
             raise
 
-    def _check(self, kind: str, stored_version: Any, stored: Any, version: int, identity: dict) -> None:
+    def _check(self, kind: str, stored_version: int, stored: str, version: int, identity: dict) -> None:
         try:
             is_newer, stored_identity = stored_version > version, dict(json.loads(stored))
         except (TypeError, ValueError) as error:
@@ -169,7 +172,7 @@ def _statements(script: str) -> Iterator[str]:
             statement = ""
 
 
-def _differences(stored: Any, given: Any, name: str) -> Iterator[str]:
+def _differences(stored: object, given: object, name: str) -> Iterator[str]:
     if isinstance(stored, dict) and isinstance(given, dict):
         for key in {**stored, **given}:
             inner = f"{name}.{key}" if name else key

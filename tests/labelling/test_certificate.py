@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 
 from bqcp.conformal.betting import NEVER
-from bqcp.labelling.certificate import Referee
-from bqcp.labelling.draws import Draws, Terms
-from bqcp.labelling.evidence import Evidence
+from bqcp.labelling.certificate import ThresholdTest
+from bqcp.labelling.draws import LoopSettings, RowDraws
+from bqcp.labelling.sample import LabelledSample
 
 
-def uniform_evidence(scores, loss=None):
+def uniform_sample(scores, loss=None):
     rows = np.arange(len(scores))
-    return Evidence(Draws.uniform(rows, rows + 1), np.asarray(scores, dtype=float), loss)
+    return LabelledSample(RowDraws.uniform(rows, rows + 1), np.asarray(scores, dtype=float), loss)
 
 
 @pytest.mark.parametrize("budget", [None, 500])
@@ -17,32 +17,32 @@ def uniform_evidence(scores, loss=None):
 def test_a_win_does_not_depend_on_later_draws(budget, own_loss):
     scores = np.random.default_rng(2).random(500)
     loss = (lambda n, at: np.clip(4 * (scores[:n, None] - at), 0, 1)) if own_loss else None
-    evidence, thresholds = uniform_evidence(scores, loss), np.linspace(0.7, 1, 200)
-    terms = Terms(0.1, 0.05, 500, budget, binary=not own_loss)
-    final = Referee(terms).certified_after(evidence, thresholds)
+    sample, thresholds = uniform_sample(scores, loss), np.linspace(0.7, 1, 200)
+    settings = LoopSettings(0.1, 0.05, 500, budget, binary=not own_loss)
+    final = ThresholdTest(settings).certified_after(sample, thresholds)
     assert len(set(final.tolist())) > 10
     for count in (40, 41, 137, 300, 499):
-        early = Referee(terms).certified_after(evidence.first(count), thresholds)
+        early = ThresholdTest(settings).certified_after(sample.first(count), thresholds)
         assert early.tolist() == np.where(final <= count, final, NEVER).tolist()
 
 
 @pytest.mark.parametrize("pool_only", [False, True])
 def test_the_search_finds_what_trying_every_score_finds(pool_only):
-    evidence = uniform_evidence(np.random.default_rng(3).normal(size=600).round(2))
-    referee = Referee(Terms(0.1, 0.05, 900, 600, pool_only))
-    certified = referee.certified_after(evidence, evidence.candidates) != NEVER
-    assert referee.threshold(evidence) == evidence.candidates[certified].min()
+    sample = uniform_sample(np.random.default_rng(3).normal(size=600).round(2))
+    test = ThresholdTest(LoopSettings(0.1, 0.05, 900, 600, pool_only))
+    certified = test.certified_after(sample, sample.candidates) != NEVER
+    assert test.threshold(sample) == sample.candidates[certified].min()
     assert certified[certified.argmax() :].all()
 
 
 @pytest.mark.parametrize(("rows", "expected"), [(10, 9), (100, 90), (95, 86), (5, 5)])
 def test_a_wholly_labelled_pool_is_certified_at_its_own_quantile(rows, expected):
-    evidence = uniform_evidence(np.random.default_rng(4).permutation(rows) + 1)
-    assert Referee(Terms(0.1, 1e-6, rows, pool_only=True)).threshold(evidence) == expected
+    sample = uniform_sample(np.random.default_rng(4).permutation(rows) + 1)
+    assert ThresholdTest(LoopSettings(0.1, 1e-6, rows, pool_only=True)).threshold(sample) == expected
 
 
 def test_a_skipped_row_is_a_miss_even_for_the_full_set():
-    assert uniform_evidence([1, np.nan, np.inf]).losses(np.array([5, np.inf])).tolist() == [
+    assert uniform_sample([1, np.nan, np.inf]).losses(np.array([5, np.inf])).tolist() == [
         [0, 0],
         [1, 1],
         [1, 0],
