@@ -69,6 +69,7 @@ _NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 @click.option("--conformity-score", metavar="NAME", help="As for calibrate. Default: from the columns.")
 @click.option("--show", multiple=True, metavar="COL", help="A column for the labeller to see. Repeatable.")
 @options.drop_option
+@click.option("--proxy", metavar="COL", help="A column of cheap labels, such as a language model's.")
 @click.option(
     "--sampling",
     type=click.Choice(["auto", "uniform"]),
@@ -89,6 +90,7 @@ def label(
     keep_going: bool,
     show: tuple[str, ...],
     drop: tuple[str, ...],
+    proxy: str | None,
     as_json: bool,
     reading: options.Reading,
     **settings: Any,
@@ -105,21 +107,15 @@ def label(
     choices = {
         name: settings.pop(name) for name in ("model", "task", "conformity_score", "confidence", "assurance")
     }
-    rows = read_pool(pool, reading, saved, show, drop, **choices)
-    loop = bqcp.ActiveCalibrator(rows.predictor, rows.X, storage=out / STORAGE, **settings)
+    rows = read_pool(pool, reading, saved, show, drop, proxy, **choices)
+    loop = bqcp.ActiveCalibrator(rows.predictor, rows.X, storage=out / STORAGE, proxy=rows.proxy, **settings)
     sheets = Sheets(rows)
     try:
         if tell is not None:
             _tell(loop, sheets.read(tell, loop))
         if ask is not None:
-            _ask(
-                loop,
-                sheets,
-                ask,
-                batch,
-                keep_going,
-                told=tell is not None and tell.resolve() == ask.resolve(),
-            )
+            was_told = tell is not None and tell.resolve() == ask.resolve()
+            _ask(loop, sheets, ask, batch, keep_going, was_told)
         elif tell is None:
             _converse(loop, sheets, batch, keep_going)
     finally:
@@ -152,6 +148,7 @@ def _check_paths(out: Path, ask: Path | None) -> None:
 def _ask(
     loop: "ActiveCalibrator", sheets: "Sheets", path: Path, count: int, keep_going: bool, told: bool
 ) -> None:
+    """Write the next sheet. The file is checked before rows are drawn, and again just before it is replaced."""
     if loss := sheets.loss_if_replaced(path, loop, told=told):
         raise ValueError(f"--ask would write over {path}, but {loss}")
     rows = _next_rows(loop, count, keep_going)

@@ -16,6 +16,7 @@ from bqcp.cli.messages import quote_all
 from bqcp.cli.options import Reading
 from bqcp.cli.table import Table, read_table
 from bqcp.limits import check_limit
+from bqcp.predictors.base import ConformalPredictor, parts_of
 
 _PREFIX = re.compile(r"(?i)\.?(p|pred|prob|proba|probability|logit)[_. ](?=.)")
 _ADVICE = "give other columns to --show or --drop"
@@ -23,19 +24,29 @@ _ADVICE = "give other columns to --show or --drop"
 
 @dataclass(frozen=True)
 class PoolRows:
-    predictor: Any
+    """A pool as the command has read it."""
+
+    predictor: ConformalPredictor
     layout: Layout
     X: pd.DataFrame
     classes: list | None
     shown: dict[str, np.ndarray]  # (n,) cells as typed
     names: list[str]  # of all the pool's columns
+    proxy: np.ndarray | None  # (n,) cheap labels
 
 
 def read_pool(
-    path: Path, reading: Reading, saved: Path | None, show: Sequence[str], drop: Sequence[str], **choices: Any
+    path: Path,
+    reading: Reading,
+    saved: Path | None,
+    show: Sequence[str],
+    drop: Sequence[str],
+    proxy: str | None,
+    **choices: Any,
 ) -> PoolRows:
     """`choices` are the flags model, task, conformity_score, confidence and assurance, or None."""
     given = {name: value for name, value in choices.items() if value is not None}
+    drop = drop if proxy is None else [*drop, proxy]  # a labeller who sees the cheap label tends to copy it
     if saved is None:
         table = read_table(path, reading, [*show, *drop, *REGRESSION_OUTPUTS])
         model, task = given.pop("model", "precomputed"), given.pop("task", None)
@@ -45,11 +56,12 @@ def read_pool(
         if fixed := sorted(given.keys() - {"confidence", "assurance"}):
             raise ValueError(f"--{fixed[0].replace('_', '-')} is settled by the --predictor; leave it out")
         predictor = bqcp.load(saved)
-        if predictor._task == "multilabel":
+        parts = parts_of(predictor)
+        if parts.task == "multilabel":
             raise ValueError("bqcp label takes one label a row; use ActiveCalibrator for this predictor")
         table, layout = read_rows(predictor, path, reading)
-        classes = None if predictor._task == "regression" else predictor.classes_.tolist()
-        if given and predictor._method is None:
+        classes = None if parts.classes is None else parts.classes.tolist()
+        if given and parts.calibration is not None:
             if isinstance(predictor.threshold_, dict):
                 warnings.warn("the loop certifies one threshold for all rows, not one a group", stacklevel=1)
             predictor.set_params(conformity_score=predictor.score_, **given)
@@ -58,11 +70,21 @@ def read_pool(
     if not names:
         dropped = set(map(table.find, drop))
         kept = [name for name in table.names if name not in dropped]
-        precomputed = isinstance(predictor._model_as_it_is(), str)
+        precomputed = saved is None or parts.is_precomputed
         outputs = {table.find(name) for name in layout.columns or X} if precomputed else set()
         names = [name for name in kept if name not in outputs] or kept
     shown = {name: table.text(name) for name in names}
-    return PoolRows(predictor, replace(layout, by=None), X, classes, shown, list(table.names))
+    cheap_labels = None if proxy is None else _read_proxy(table, proxy, is_number=classes is None)
+    return PoolRows(predictor, replace(layout, by=None), X, classes, shown, list(table.names), cheap_labels)
+
+
+def _read_proxy(table: Table, name: str, is_number: bool) -> np.ndarray:
+    """(n,) numbers or texts, with NaN or None for an empty cell."""
+    if is_number:
+        return table.numbers(name)
+    cells = table.text(name).astype(object)
+    cells[cells == ""] = None
+    return cells
 
 
 def _find_outputs(

@@ -28,6 +28,14 @@ def add_control_variates(
     return adjusted
 
 
+def rows_of_blocks(earlier: RowDraws, new: RowDraws, sampler: RowSampler) -> np.ndarray:
+    """Every row whose proxy label the control variates of the new draws may need."""
+    if not sampler.settings.pool_only:
+        return sampler.order[earlier.rows_seen : new.rows_seen]
+    draws, uniform = earlier + new, len(earlier) + np.flatnonzero(new.variance_ratio == 1)
+    return np.concatenate([new.row, *(_block_of_undrawn(draws, number, sampler) for number in uniform)])
+
+
 def block_offsets(predicted: np.ndarray, max_estimate: float) -> np.ndarray:
     """(n, m) predicted losses -> (n, m) the offset that each row of a block would get as the labelled one.
 

@@ -16,7 +16,7 @@ from bqcp.checks import check_count, check_option, to_numpy
 from bqcp.conformal.threshold import rows_needed
 from bqcp.labelling.answers import AnswerScorer, check_labels, check_rows, new_answers
 from bqcp.labelling.certificate import ThresholdTest
-from bqcp.labelling.control_variates import add_control_variates
+from bqcp.labelling.control_variates import add_control_variates, rows_of_blocks
 from bqcp.labelling.draws import LoopSettings, RowDraws
 from bqcp.labelling.forecast import Forecast, forecast_sizes
 from bqcp.labelling.loss_model import LossLearner
@@ -91,7 +91,7 @@ class ActiveCalibrator:
         self._target = None if target_size is None else _check_size(target_size)
 
         self._pool = Pool(predictor, pool, seed, has_target=target_size is not None)
-        proxy_labels = None if proxy is None else ProxyLabels(proxy, self._pool)
+        self._proxy = None if proxy is None else ProxyLabels(proxy, self._pool)
         guarantee = self._pool.guarantee
         self._assurance = guarantee.assurance or _DEFAULT_ASSURANCE
         self._settings = settings = LoopSettings(
@@ -103,13 +103,13 @@ class ActiveCalibrator:
             binary=guarantee.loss is None,
             has_proxy=proxy is not None,
         )
-        self._learner = LossLearner(settings, (proxy_labels or self._pool).loss_features)
+        self._learner = LossLearner(settings, (self._proxy or self._pool).loss_features)
         self._sampler = RowSampler(settings, self._learner if sampling == "auto" else None, seed)
         self._scorer, self._test = AnswerScorer(self._pool), ThresholdTest(settings)
         self._certified = (0, np.inf)  # a number of labels, and the threshold that they certify
 
         options = {"budget": budget, "seed": seed, "sampling": sampling, "pool_only": settings.pool_only}
-        options |= {} if proxy_labels is None else {"proxy": proxy_labels.identity()}
+        options |= {} if self._proxy is None else {"proxy": self._proxy.identity()}
         self._store = self._open_store(storage, options)
         self._warn_of_too_few_rows()
 
@@ -132,6 +132,8 @@ class ActiveCalibrator:
         with self._current_sample() as sample:
             draws = self._sampler.draw(n, self._store.draws, sample)
             self._pool.evaluate(draws.row)  # if the model fails on a row, nobody has paid for its label
+            if self._proxy is not None:
+                self._proxy.record(rows_of_blocks(self._store.draws, draws, self._sampler), self._store)
             self._store.add_draws(draws)
         return draws.row
 
@@ -295,16 +297,20 @@ class ActiveCalibrator:
     @contextmanager
     def _current_sample(self) -> Iterator[LabelledSample]:
         """The answers that count, scored. No other thread or process changes the store during the block."""
-        store, has_proxy = self._store, self._settings.has_proxy
-        if has_proxy:
+        store, proxy = self._store, self._proxy
+        if proxy is not None:
             # Control variates are stored before they are used, so no certificate is ever worked out twice.
             with store.current():
+                proxy.restore(store)
                 sample = self._scorer.sample(store.draws, store.answers)
                 adjusted = add_control_variates(sample, store.adjusted, self._sampler, self._learner)
                 store.add_adjusted(adjusted[len(store.adjusted) :])
         with store.current():
             sample = self._scorer.sample(store.draws, store.answers)
-            yield replace(sample.first(len(store.adjusted)), draws=store.adjusted) if has_proxy else sample
+            if proxy is not None:
+                proxy.restore(store)
+                sample = replace(sample.first(len(store.adjusted)), draws=store.adjusted)
+            yield sample
 
     def _threshold(self, sample: LabelledSample) -> float:
         if self._certified[0] != len(sample):
@@ -337,11 +343,11 @@ class ActiveCalibrator:
             return LabelStore(None, {}, self._settings)
         guarantee = self._pool.guarantee
         if guarantee.loss is None:
-            promise: dict = {"confidence": guarantee.confidence}
+            limits: dict = {"confidence": guarantee.confidence}
         else:
             loss = guarantee.loss if isinstance(guarantee.loss, str) else fingerprint(guarantee.loss)
-            promise = {"loss": loss, "max_risk": guarantee.max_risk, "max_loss": guarantee.max_loss}
-        identity = self._pool.identity() | promise | {"assurance": self._assurance} | options
+            limits = {"loss": loss, "max_risk": guarantee.max_risk, "max_loss": guarantee.max_loss}
+        identity = self._pool.identity() | limits | {"assurance": self._assurance} | options
         store = LabelStore(path, identity, self._settings)
         if not self._pool.has_model_of(store.model_summary(self._pool.model_summary)):
             raise ValueError(

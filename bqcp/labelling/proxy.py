@@ -12,6 +12,7 @@ from bqcp.conformal.labels import plain
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.targets import label_table
 from bqcp.labelling.pool import Pool
+from bqcp.labelling.store import LabelStore
 from bqcp.storage.fingerprint import fingerprint
 from bqcp.tables.containers import TableLike
 from bqcp.tables.spelling import match_labels
@@ -20,14 +21,19 @@ ProxyLike = ArrayLike | Callable[[TableLike], ArrayLike]
 
 
 class ProxyLabels:
-    """A cheap label for each row of a pool. A function is asked about a row only when needed, and once."""
+    """A cheap label for each row of a pool.
+
+    A function is asked about a row once, when the row's block is drawn, and its answer is stored. So it cannot
+    have seen the true label yet, even if it goes on learning from the labels as they arrive.
+    """
 
     def __init__(self, proxy: ProxyLike, pool: Pool) -> None:
         self._pool, self._function = pool, proxy if callable(proxy) else None
         columns = (len(pool.layout.labels),) if pool.layout.multilabel else ()
         self._targets = np.full((pool.count, *columns), np.nan)  # encoded, or NaN if unusable or not known
         self._is_known = np.zeros(pool.count, dtype=bool)
-        self._has_warned = False
+        self._is_stored = np.zeros(pool.count, dtype=bool)
+        self._restored, self._has_warned = 0, False
         if not callable(proxy):
             self._keep(np.arange(pool.count), proxy)
 
@@ -35,12 +41,23 @@ class ProxyLabels:
         """Given labels must stay the same, or they could be corrected on just the rows that were bought."""
         return "a function" if self._function is not None else fingerprint(self._targets)
 
+    def restore(self, store: LabelStore) -> None:
+        """Take up the function's answers that were stored since the last call."""
+        for row, target in store.proxy_labels[self._restored :]:
+            self._targets[row], self._is_known[row], self._is_stored[row] = target, True, True
+        self._restored = len(store.proxy_labels)
+
+    def record(self, rows: np.ndarray, store: LabelStore) -> None:
+        """Ask the function about these rows, and store all of its answers that are new."""
+        if self._function is not None:
+            self._fetch(rows)
+            new = np.flatnonzero(self._is_known & ~self._is_stored)
+            store.add_proxy_labels(new, self._targets[new])
+
     def loss_features(self, rows: np.ndarray, threshold: float) -> np.ndarray:
         """(m, 3) the model's probability of a miss, and the cheap label's conformity score and loss."""
         pool, features = self._pool, np.full((len(rows), 2), np.nan)
-        new = np.unique(rows[~self._is_known[rows]])
-        if self._function is not None and len(new):
-            self._keep(new, self._function(pool.rows(new)))
+        self._fetch(rows)
         usable = ~np.isnan(self._targets[rows]).reshape(len(rows), -1).any(axis=1)
         if usable.any():
             outputs = pool.outputs(rows)[usable]
@@ -51,6 +68,11 @@ class ProxyLabels:
             losses = scores > threshold if is_miss else pool.losses(pool.sets(outputs, threshold), targets)
             features[usable] = np.column_stack([scores, losses])
         return np.hstack([pool.loss_features(rows, threshold), features])
+
+    def _fetch(self, rows: np.ndarray) -> None:
+        new = np.unique(rows[~self._is_known[rows]])  # sorted, so the order does not show which row is bought
+        if self._function is not None and len(new):
+            self._keep(new, self._function(self._pool.rows(new)))
 
     def _keep(self, rows: np.ndarray, labels: ArrayLike) -> None:
         layout = self._pool.layout

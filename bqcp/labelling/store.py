@@ -2,6 +2,7 @@
 
 import json
 import os
+import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -31,6 +32,7 @@ _PROXY_SCHEMA = """
 CREATE TABLE proxy_estimates (
     number INTEGER PRIMARY KEY, "offset" REAL NOT NULL, ceiling REAL NOT NULL, saving REAL NOT NULL
 );
+CREATE TABLE proxy_labels (arrival INTEGER PRIMARY KEY, "row" INTEGER NOT NULL UNIQUE, target TEXT NOT NULL);
 """
 _ADJUSTED_DRAWS = """
 SELECT number, "row", seen, proxy."offset", weight, proxy.ceiling, proxy.saving
@@ -46,6 +48,7 @@ class LabelStore:
         numbers: the place of each of those rows in `draws`.
         answers: each answered row's label, or None if it was skipped.
         adjusted: with a proxy, the draws that count, each with the control variate that it was given.
+        proxy_labels: each row that a proxy function was asked about, with its encoded answer.
     """
 
     def __init__(self, path: str | os.PathLike | None, identity: dict, settings: LoopSettings) -> None:
@@ -56,6 +59,7 @@ class LabelStore:
         self.draws = self.adjusted = RowDraws.none()
         self.numbers: dict[int, int] = {}
         self.answers: dict[int, Label | None] = {}
+        self.proxy_labels: list[tuple[int, np.ndarray]] = []
 
     def model_summary(self, summarise: Callable[[], np.ndarray]) -> np.ndarray:
         """The summary of the model that the job began with. A new job stores what `summarise` gives."""
@@ -75,17 +79,13 @@ class LabelStore:
             draws = connection.execute(query, [len(self.draws)]).fetchall()
             query = 'SELECT arrival, "row", label FROM label_answers WHERE arrival > ? ORDER BY arrival'
             answers = connection.execute(query, [len(self.answers)]).fetchall()
-            has_proxy = self._settings.has_proxy
-            adjusted = (
-                connection.execute(_ADJUSTED_DRAWS, [len(self.adjusted)]).fetchall() if has_proxy else []
-            )
             with self._reading():
                 if draws:
                     self.draws += self._checked_draws(draws, len(self.draws))
                     self.numbers.update({row: number for number, row, *_ in draws})
-                if adjusted:
-                    self.adjusted += self._checked_draws(adjusted, len(self.adjusted))
                 self._take_answers(answers)
+                if self._settings.has_proxy:
+                    self._take_proxy_records(connection)
             yield
 
     def add_draws(self, draws: RowDraws) -> None:
@@ -105,6 +105,20 @@ class LabelStore:
         with self._database.transaction() as connection:
             records = zip(numbers, *columns, strict=True)
             connection.executemany("INSERT INTO proxy_estimates VALUES (?, ?, ?, ?)", records)
+
+    def add_proxy_labels(self, rows: np.ndarray, targets: np.ndarray) -> None:
+        records = zip(rows.tolist(), map(json.dumps, targets.tolist()), strict=True)
+        with self._database.transaction() as connection:
+            connection.executemany('INSERT INTO proxy_labels ("row", target) VALUES (?, ?)', records)
+
+    def _take_proxy_records(self, connection: sqlite3.Connection) -> None:
+        if adjusted := connection.execute(_ADJUSTED_DRAWS, [len(self.adjusted)]).fetchall():
+            self.adjusted += self._checked_draws(adjusted, len(self.adjusted))
+        query = 'SELECT arrival, "row", target FROM proxy_labels WHERE arrival > ? ORDER BY arrival'
+        for arrival, row, text in connection.execute(query, [len(self.proxy_labels)]).fetchall():
+            if arrival != len(self.proxy_labels) + 1 or not 0 <= row < self._settings.pool_size:
+                raise ValueError("a proxy's label is missing or out of range")
+            self.proxy_labels.append((row, np.array(json.loads(text), dtype=float)))
 
     def _checked_draws(self, records: list[tuple], first_number: int) -> RowDraws:
         numbers, *columns = map(np.array, zip(*records, strict=True))

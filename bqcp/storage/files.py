@@ -69,10 +69,6 @@ def write_safely(files: Mapping[Path, bytes], *, is_ours: Callable[[Path], bool]
                 draft.unlink()
 
 
-def write_together(files: Mapping[Path, bytes]) -> None:  # TRANSITIONAL
-    write_safely(files, is_ours=lambda path: True)
-
-
 def _write_through(path: Path, data: bytes) -> None:
     with open(path, "xb") as file:
         file.write(data)

@@ -249,3 +249,22 @@ def test_only_the_loops_own_picture_is_replaced(label, tmp_path):
     picture.write_bytes(b"my own drawing")
     assert "did not draw" in label("--tell", "sheet.csv").stderr
     assert picture.read_bytes() == b"my own drawing"
+
+
+def test_a_proxy_column_is_hidden_from_the_labeller_and_gives_the_python_loops_result(label):
+    y = class_pool(2000)
+    cheap = np.where(np.arange(2000) % 50, y, "")
+    read("pool.csv").assign(guess=np.char.upper(cheap)).to_csv("pool.csv", index=False)
+    flags = ("--proxy", "guess", "--budget", 300)
+    label(*flags, "--batch", 300, "--ask", "sheet.csv")
+    assert "guess" not in read()
+    fill(y).to_csv("sheet.csv", index=False)
+    status = json.loads(label(*flags, "--tell", "sheet.csv", "--json").stdout)
+
+    pool = pd.read_csv("pool.csv").iloc[:, 1:-1].set_axis(CLASSES, axis=1)
+    proxy = [text or None for text in cheap.tolist()]
+    loop = bqcp.ActiveCalibrator(bqcp.ConformalClassifier("precomputed"), pool, budget=300, proxy=proxy)
+    rows = loop.ask(300)
+    loop.tell(rows, y[rows])
+    assert status["threshold"] == pytest.approx(loop.status.threshold, rel=1e-12)
+    assert "proxy was" in label("--budget", 300, "--drop", "guess", status=2).stderr

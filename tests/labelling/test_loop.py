@@ -351,7 +351,8 @@ def test_a_model_refitted_under_way_is_refused():
         _ = loop.predictor
 
 
-def test_a_large_pool_meets_the_model_only_as_it_is_drawn():
+@pytest.mark.parametrize("count", [6000, 300_000])
+def test_the_model_meets_little_more_than_the_rows_that_are_labelled(count):
     class Counting(LinearRegression):
         rows = 0
 
@@ -359,9 +360,9 @@ def test_a_large_pool_meets_the_model_only_as_it_is_drawn():
             Counting.rows += len(X)
             return super().predict(X)
 
-    X, y = np.zeros((300_000, 1)), noise(300_000)[1]
-    loop = label(ActiveCalibrator(ConformalRegressor(Counting().fit(X[:9], y[:9])), X, budget=500), y)
-    assert loop.status.certified and Counting.rows < 25_000
+    X, y = np.zeros((count, 1)), noise(count)[1]
+    loop = label(ActiveCalibrator(ConformalRegressor(Counting().fit(X[:9], y[:9])), X, budget=200), y)
+    assert loop.status.certified and loop.status.model_calls == Counting.rows < 250
 
 
 def test_a_pickled_loop_goes_on_alike_and_global_generators_are_left_alone():
