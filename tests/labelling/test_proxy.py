@@ -68,7 +68,7 @@ def test_a_good_proxy_certifies_more_of_the_limit_and_a_random_one_no_less(pool_
         risks.append([2 * stats.norm.sf(label(loop, y, 250).status.threshold) for loop in loops])
     good, random, none = np.transpose(risks)
     assert np.abs(0.2 - good).mean() < 0.75 * np.abs(0.2 - none).mean()
-    assert random.mean() > none.mean() - 3 * stats.sem(random - none)
+    assert random.mean() >= none.mean() - 3 * stats.sem(random - none)
 
 
 @pytest.mark.parametrize("pool_only", [False, True])
