@@ -148,7 +148,7 @@ def _check_paths(out: Path, ask: Path | None) -> None:
 def _ask(
     loop: "ActiveCalibrator", sheets: "Sheets", path: Path, count: int, keep_going: bool, told: bool
 ) -> None:
-    """Write the next sheet. The file is checked before rows are drawn, and again just before it is replaced."""
+    """Write the next sheet. The file is checked before rows are drawn, and again before it is replaced."""
     if loss := sheets.loss_if_replaced(path, loop, told=told):
         raise ValueError(f"--ask would write over {path}, but {loss}")
     rows = _next_rows(loop, count, keep_going)

@@ -177,7 +177,7 @@ class ActiveCalibrator:
         if skipped:
             warnings.warn(
                 "a skipped row counts as the worst loss, so the guarantee holds but the sets are larger; "
-                f"nothing can be certified if more than {100 * self._settings.limit:.3g}% of rows are skipped",
+                f"nothing can be certified if over {100 * self._settings.limit:.3g}% of rows are skipped",
                 stacklevel=2,
             )
 

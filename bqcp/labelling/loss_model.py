@@ -27,7 +27,7 @@ _INTERCEPT_PRECISION, _MODEL_PRECISION, _PROXY_PRECISION = 0.25, 1.0, 0.25
 
 @dataclass(frozen=True, eq=False)
 class LossModel:
-    """A predictor of the loss at one threshold, and how it does on the n labelled rows that it was fitted on."""
+    """A predictor of the loss at one threshold, and how it does on the n rows that it was fitted on."""
 
     regression: Regression
     features: Features

@@ -168,8 +168,8 @@ class Pool:
 def _usable_parts(predictor: ConformalPredictor) -> Parts:
     if not isinstance(predictor, ConformalPredictor):
         raise TypeError(
-            f"predictor must be a ConformalClassifier or a ConformalRegressor, got {type(predictor).__name__}; "
-            "wrap the model in one"
+            "predictor must be a ConformalClassifier or a ConformalRegressor, "
+            f"got {type(predictor).__name__}; wrap the model in one"
         )
     is_new_multilabel = predictor.loss == "false_negative_rate" and not hasattr(predictor, "model_")
     parts = parts_of(predictor, "multilabel" if is_new_multilabel else None)

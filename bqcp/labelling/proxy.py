@@ -23,8 +23,8 @@ ProxyLike = ArrayLike | Callable[[TableLike], ArrayLike]
 class ProxyLabels:
     """A cheap label for each row of a pool.
 
-    A function is asked about a row once, when the row's block is drawn, and its answer is stored. So it cannot
-    have seen the true label yet, even if it goes on learning from the labels as they arrive.
+    A function is asked about a row once, when the row's block is drawn, and its answer is stored. So it
+    cannot have seen the true label yet, even if it goes on learning from the labels as they arrive.
     """
 
     def __init__(self, proxy: ProxyLike, pool: Pool) -> None:
