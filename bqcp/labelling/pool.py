@@ -55,7 +55,7 @@ class Pool:
         if self._parts.is_precomputed:  # this finds a bad row now, before any label is paid for
             self._keep(np.arange(self.count), self._parts.outputs(self._rows))
         self.layout = self.outputs(self._size_rows[:PROBE_ROWS])
-        if self._parts.has_users_model:
+        if self._parts.model.is_users:
             self._probe = Probe.take(self._call_model, self._probe_rows(), self.layout, None)
         self.score = self._parts.resolve_score(self.layout)
         self.sets(self.layout, np.inf)  # fails now if the score needs an output that the model does not give
@@ -132,7 +132,7 @@ class Pool:
         """A new predictor with this threshold."""
         self._check_model()
         parts = self._parts
-        self.model_calls += len(self.layout) * parts.has_users_model  # the new predictor probes the model too
+        self.model_calls += len(self.layout) * parts.model.is_users  # the new predictor probes the model too
         return build_predictor(
             parts.model.estimator,
             copy.deepcopy(self.score),
