@@ -12,9 +12,11 @@ import click
 
 import bqcp
 from bqcp.cli import options
-from bqcp.cli.messages import note, quote_all
+from bqcp.cli.messages import note
 from bqcp.cli.output import write_json
 from bqcp.storage.files import is_free, lock_folder, write_safely
+from bqcp.tables.reading import Reading
+from bqcp.tables.spelling import quote_all
 
 if TYPE_CHECKING:
     from bqcp.cli.label_sheet import Sheets
@@ -92,7 +94,7 @@ def label(
     drop: tuple[str, ...],
     proxy: str | None,
     as_json: bool,
-    reading: options.Reading,
+    reading: Reading,
     **settings: Any,
 ) -> None:
     """Ask for labels of rows of the table POOL, which the model was not fitted or tuned on.
@@ -218,12 +220,13 @@ def _printable(text: str) -> str:
 
 def _save(loop: "ActiveCalibrator", sheets: "Sheets", out: Path) -> None:
     """Save the predictor. Write the list of answers and the plot too, unless that would lose something."""
+    from bqcp.cli.saved import save_with_layout
+
     with lock_folder(out):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "nothing is certified yet")  # the status says so
             predictor = loop.predictor
-        sheets.rows.layout.attach(predictor)
-        predictor.save(out)
+        save_with_layout(predictor, sheets.rows.layout, out)
         labels, picture = loop.labels, _picture(loop)
         files = {out / ANSWERS: sheets.render(list(labels), labels), out / PLOT: picture}
         losses = {

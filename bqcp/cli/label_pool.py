@@ -11,12 +11,20 @@ import numpy as np
 import pandas as pd
 
 import bqcp
-from bqcp.cli.layout import REGRESSION_OUTPUTS, Layout, read_rows
-from bqcp.cli.messages import quote_all
-from bqcp.cli.options import Reading
-from bqcp.cli.table import Table, read_table
+from bqcp.cli.saved import read_rows
 from bqcp.limits import check_limit
 from bqcp.predictors.base import ConformalPredictor, parts_of
+from bqcp.tables.layout import REGRESSION_OUTPUTS, Layout
+from bqcp.tables.outputs import (
+    could_be_a_class,
+    no_regression_outputs,
+    regression_outputs,
+    sort_classes,
+    sum_to_one,
+)
+from bqcp.tables.reading import Reading
+from bqcp.tables.spelling import quote_all
+from bqcp.tables.table import Table, read_table
 
 _PREFIX = re.compile(r"(?i)\.?(p|pred|prob|proba|probability|logit)[_. ](?=.)")
 _ADVICE = "give other columns to --show or --drop"
@@ -94,7 +102,7 @@ def _find_outputs(
     if not len(table):
         raise ValueError(f"{table.source} has column names but no rows")
     rest = [name for name in table.names if name not in others]
-    named = [name for name in REGRESSION_OUTPUTS if name in table and table.find(name) in rest]
+    named = regression_outputs(table, rest)
     prefixed = [name for name in rest if _PREFIX.match(name)]
     if task is None:
         if named and len(prefixed) > 1 and not logits:
@@ -106,16 +114,13 @@ def _find_outputs(
         task = "regression" if numeric and not logits else "classification"
     if task == "regression":
         if not named:
-            raise ValueError(
-                f"{table.source} needs a column named prediction (with scale, if the model gives one), or "
-                f"columns named lower and upper; it has {quote_all(table.names)}"
-            )
+            raise no_regression_outputs(table)
         return Layout(named, ["number"] * len(named), habits=table.habits), None
 
     if len(prefixed) > 1:
         columns, labels = prefixed, [_PREFIX.sub("", name, count=1) for name in prefixed]
     else:
-        columns = labels = [name for name in rest if _could_be_a_class(table, name, logits)]
+        columns = labels = [name for name in rest if could_be_a_class(table, name, logits, _ADVICE)]
     if len(columns) < 2:
         raise ValueError(
             f"{table.source} needs a model's outputs: a column named prediction, or a column of "
@@ -123,24 +128,9 @@ def _find_outputs(
             "If these are features, give the --predictor; if logits, --model logits"
         )
     check_limit("classes", len(columns))
-    if (
-        not logits
-        and np.median(np.abs(sum(table.numbers(name, required=True) for name in columns) - 1)) > 0.1
-    ):
+    if not logits and not sum_to_one(table, columns):
         raise ValueError(f"the columns {quote_all(columns)} are not probabilities that sum to 1; {_ADVICE}")
     if logits and len(prefixed) < 2:
         warnings.warn(f"the classes are taken to be {quote_all(columns)}; {_ADVICE}", stacklevel=1)
-    whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,14}", label) for label in labels)
-    pairs = sorted(
-        (int(label) if whole else label, name) for label, name in zip(labels, columns, strict=True)
-    )
-    classes: list = [label for label, _ in pairs]
-    return Layout([name for _, name in pairs], ["number"] * len(pairs), classes, habits=table.habits), classes
-
-
-def _could_be_a_class(table: Table, name: str, logits: bool) -> bool:
-    if table.kind(name, _ADVICE) != "number":
-        return False
-    values = table.numbers(name, advice=_ADVICE)
-    values = values[~np.isnan(values)]
-    return bool((values != values.round()).any() if logits else ((values >= 0) & (values <= 1)).all())
+    columns, classes = sort_classes(dict(zip(columns, labels, strict=True)))
+    return Layout(columns, ["number"] * len(columns), classes, habits=table.habits), classes

@@ -10,22 +10,21 @@ from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from bqcp.cli.cells import fold
 from bqcp.cli.label_pool import PoolRows
-from bqcp.cli.messages import quote, quote_all
-from bqcp.cli.numbers import Numerals
-from bqcp.cli.options import Reading
 from bqcp.cli.output import unguard, write_csv
-from bqcp.cli.table import Table, read_table
 from bqcp.labelling.answers import new_answers
 from bqcp.labelling.loop import ActiveCalibrator
+from bqcp.labelling.store import Label
 from bqcp.storage.files import is_free
 from bqcp.storage.fingerprint import fingerprint
+from bqcp.tables.reading import Reading
+from bqcp.tables.spelling import fold, quote, quote_all
+from bqcp.tables.table import Table, read_table
+from bqcp.tables.text import TextColumn
 
 SKIP, QUIT = ":skip", ":quit"
 _OWN = ("row", "label", "check")
@@ -37,11 +36,11 @@ class Sheets:
     def __init__(self, rows: PoolRows) -> None:
         self.rows, self._job = rows, fingerprint(rows.X)
         self._exact = {str(label): label for label in rows.classes or ()}
-        self._alike: dict[Any, list] = {}
+        self._alike: dict[Decimal | str, list] = {}
         for text, label in self._exact.items():
             self._alike.setdefault(_likeness(text), []).append(label)
 
-    def render(self, rows: Sequence[int], labels: Mapping[int, Any]) -> bytes:
+    def render(self, rows: Sequence[int], labels: Mapping[int, Label | None]) -> bytes:
         """A sheet of these rows. It has a byte order mark, without which spreadsheets misread UTF-8."""
         shown = self.rows.shown
         answers = {row: SKIP if label is None else label for row, label in labels.items()}
@@ -53,7 +52,7 @@ class Sheets:
         write_csv(["row", "label", *map(_heading, shown), "check"], lines, text)
         return text.getvalue().encode("utf-8-sig")
 
-    def read(self, path: Path, loop: ActiveCalibrator) -> dict[int, Any]:
+    def read(self, path: Path, loop: ActiveCalibrator) -> dict[int, Label | None]:
         """The answers that the loop does not have yet. One bad line refuses the file."""
         table, rows = self._open(path, loop)
         return self._new_answers(table, rows, loop)
@@ -87,7 +86,7 @@ class Sheets:
         asked = {self._check(row): row for row in (*loop.labels, *loop.pending.tolist())}
         return table, np.array([asked.get(cell.lower(), -1) for cell in table.text("check")], dtype=np.int64)
 
-    def _new_answers(self, table: Table, rows: np.ndarray, loop: ActiveCalibrator) -> dict[int, Any]:
+    def _new_answers(self, table: Table, rows: np.ndarray, loop: ActiveCalibrator) -> dict[int, Label | None]:
         cells = table.text("label")
         filled = cells != ""
         if (strange := filled & (rows < 0)).any():
@@ -105,7 +104,7 @@ class Sheets:
         """The colon may be left out, unless a class has that name."""
         return fold(text) in (command, command[1:]) and _likeness(text) not in self._alike
 
-    def parse(self, text: str) -> Any:
+    def parse(self, text: str) -> Label | None:
         """One typed label. Numbers have a decimal point."""
         if self.means(text, SKIP):
             return None
@@ -157,7 +156,7 @@ def _encoding(path: Path) -> str | None:
     return None
 
 
-def _likeness(text: str) -> Any:
+def _likeness(text: str) -> Decimal | str:
     """What a spreadsheet keeps of a cell: its number if it is one, or else its letters in any case."""
     with suppress(InvalidOperation):
         if (number := Decimal(re.sub(r",(?!\d{3}$)", ".", text))).is_finite():
@@ -172,7 +171,7 @@ def _spells(cell: str, row: int) -> bool:
 
 def _numbers(table: Table, lines: np.ndarray, skipped: np.ndarray) -> list[float | None]:
     cells = np.where(skipped, "", table.text("label"))
-    column = Numerals(pa.array(cells.tolist(), pa.large_string()))
+    column = TextColumn(pa.array(cells.tolist(), pa.large_string()))
     plain = table.habits["separator"] in (",", None) and not any("," in cell for cell in cells)
     mark = column.mark or ("." if plain else None)
     if mark is None and (marked := column.marked()).any():
