@@ -4,6 +4,7 @@ tune.py              the public function, which checks its input and builds the 
 steps.py             the four steps in one function, and the choice of what to search
 settings.py          the options of one call; `task.py` and `candidates.py` read the model and the space
 rows.py, split.py    all that has a value for each row, and which rows calibrate or form each fold
+cross_validation.py, fit_params.py    the user's own folds, and the arguments for the model's `fit`
 data.py, fits.py     the tuning rows, which are all that a search sees, and the fits on them
 problem.py           what a search is given and what it returns
 model_search.py, score_search.py, posterior_search.py    one kind of search each

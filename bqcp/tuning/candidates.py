@@ -1,13 +1,14 @@
 """The models and scores to choose among: which one a set of params stands for, and the user's defaults."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from bqcp.checks import check_option
 from bqcp.conformal.nested import Knobs, Score
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.scores import CLASS_SCORES, REGRESSION_SCORES, make_score, resolve_score
+from bqcp.limits import check_limit
 from bqcp.models.adapt import adapt
 from bqcp.models.builtin import NAMES, make_model
 from bqcp.models.parameters import check_param_names
@@ -25,6 +26,7 @@ class Candidates:
     model_space: dict[str, Dimension]
     score: str | Score | Callable
     score_space: dict[str, Dimension] | None  # None stands for the score's own ranges
+    starts: list[Params]  # the user's, which may have keys of the model and of the score
 
     def build(self, params: Params) -> UserModel:
         """The unfitted model with those of the params that are its own."""
@@ -33,6 +35,15 @@ class Candidates:
     def default_params(self) -> Params:
         """The model's defaults, for the knobs whose range holds them."""
         return within(self.model_space, adapt(self.model).get_params())
+
+    def model_starts(self) -> list[Params]:
+        """The user's starts, completed by the model's defaults, and then those defaults."""
+        default = self.default_params()
+        return [*(default | own for own in self.starts_in(self.model_space)), default]
+
+    def starts_in(self, space: Mapping[str, Dimension]) -> list[Params]:
+        """The parts of the user's starts that lie in a space."""
+        return [own for start in self.starts if (own := within(space, start))]
 
     def score_name(self, fitted: UserModel) -> str | None:
         """The score to prepare a fitted model's outputs for; None if its outputs decide."""
@@ -55,6 +66,7 @@ def check_candidates(
     model: UserModel,
     score: str | Score | Callable,
     space: Mapping[str, Dimension] | None,
+    start: Params | Sequence[Params] | None,
     task: str,
     seed: int,
 ) -> Candidates:
@@ -62,7 +74,7 @@ def check_candidates(
     if isinstance(model, str) and model in NAMES:
         model = make_model(model, task, seed)
     adapter, knobs = adapt(model), {} if space is None else space
-    Space(knobs)  # raises unless this is a dict of knobs
+    starts = _check_starts(start, Space(knobs))
     model_space = {key: knob for key, knob in knobs.items() if not key.startswith(SCORE_PREFIX)}
     score_space = {key: knob for key, knob in knobs.items() if key.startswith(SCORE_PREFIX)}
     if model_space and adapter.is_frozen:
@@ -79,7 +91,8 @@ def check_candidates(
             f"conformity_score must be a name, a result of make_score or a callable, got {score!r}"
         )
 
-    candidates = Candidates(model, model_space, score, score_space if score_space or space == {} else None)
+    searched = score_space if score_space or space == {} else None
+    candidates = Candidates(model, model_space, score, searched, starts)
     # The outputs of a frozen regressor decide its score and cost no fit, so its keys are checked later.
     if not score_space or (score == "auto" and task == "regression" and adapter.is_frozen):
         return candidates
@@ -87,6 +100,12 @@ def check_candidates(
         score = adapter.expected_score(task)
     check_score_keys(score_space, make_score(score) if isinstance(score, str) else score)
     return replace(candidates, score=score)
+
+
+def _check_starts(start: Params | Sequence[Params] | None, space: Space) -> list[Params]:
+    starts = [] if start is None else start if isinstance(start, list | tuple) else [start]
+    check_limit("trials", len(starts))
+    return [space.decode(space.encode(params, "start")) for params in starts]
 
 
 def with_params(score: Score, params: Params) -> Score:

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from bqcp.conformal.density import NormalMixture
 from bqcp.conformal.outputs import Outputs, concatenate
@@ -15,6 +14,7 @@ from bqcp.conformal.targets import encode_targets
 from bqcp.models.adapt import adapt
 from bqcp.models.conversions import with_classes
 from bqcp.models.protocols import Params, UserModel
+from bqcp.tuning.cross_validation import Fold
 from bqcp.tuning.objective import Objective, Sample
 from bqcp.tuning.rows import LabelledRows
 from bqcp.tuning.settings import Settings
@@ -43,16 +43,12 @@ class HeldOut:
 
 @dataclass(frozen=True)
 class TuningData:
-    """The tuning rows, the (n,) fold of each, and the effective number of rows that will calibrate."""
+    """The tuning rows, their folds, and the effective number of rows that will calibrate."""
 
     settings: Settings
     rows: LabelledRows
-    folds: np.ndarray
+    folds: list[Fold]
     calibration_count: int
-
-    @cached_property
-    def fold_count(self) -> int:
-        return int(self.folds.max()) + 1
 
     @cached_property
     def classes(self) -> np.ndarray | None:
@@ -60,20 +56,38 @@ class TuningData:
 
     def fit(self, params: Params, rows: LabelledRows, executor: Executor | None = None) -> UserModel:
         """Every fit that `tune` makes goes through here."""
+        rows, validation = self._hold_out_validation(rows)
         return adapt(self.settings.candidates.build(params)).fit(
             rows.X,
-            rows.y.to_numpy() if isinstance(rows.y, pd.DataFrame) else rows.y,
+            rows.fit_targets,
             self.settings.task,
             seed=self.settings.seed,
             confidence=self.settings.guarantee.confidence,
             clusters=rows.clusters,
             executor=executor,
+            fit_params=self.settings.fit_params.shared_arguments() | (rows.fit_params or {}) | validation,
         )
+
+    def _hold_out_validation(self, rows: LabelledRows) -> tuple[LabelledRows, Params]:
+        """The rows to fit on, and the arguments of `fit` that hold the others, if the user asked for any."""
+        settings = self.settings
+        if settings.fit_params.validation_name is None:
+            return rows, {}
+        units = np.arange(len(rows)) if rows.clusters is None else rows.clusters
+        labels = rows.fit_targets if settings.task == "classification" else None
+        mask = settings.fit_params.validation_mask(units, labels, settings.seed)
+        held = rows[np.flatnonzero(mask)]
+        return rows[np.flatnonzero(~mask)], settings.fit_params.validation_arguments(held.X, held.fit_targets)
 
     def fit_fold(self, fold: int, params: Params) -> HeldOut:
         """The outputs for one fold, from a fit on the others."""
-        model = self.fit(params, self.rows[np.flatnonzero(self.folds != fold)])
-        return self.outputs_at(model, self.subsample(np.flatnonzero(self.folds == fold)))
+        train, test = self.folds[fold]
+        return self.outputs_at(self.fit(params, self.rows[train]), self.subsample(test))
+
+    def folds_of(self, held: HeldOut) -> list[np.ndarray]:
+        """For each fold that has any of the held-out rows, their positions among those rows."""
+        found = (np.flatnonzero(np.isin(held.positions, fold.test)) for fold in self.folds)
+        return [rows for rows in found if len(rows)]
 
     def outputs_at(self, model: UserModel, positions: np.ndarray) -> HeldOut:
         name = self.settings.candidates.score_name(model)

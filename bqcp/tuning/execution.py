@@ -3,12 +3,13 @@
 import math
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from time import monotonic
 
 from tqdm.auto import tqdm
 
 from bqcp.search.study import Study, state_of
+from bqcp.search.trials import Trial
 from bqcp.tuning.problem import TuningProblem
 from bqcp.tuning.settings import Settings
 
@@ -28,22 +29,36 @@ class Execution:
         """Start no optional work after Ctrl-C, and none on the executor, whose workers it may have killed."""
         self._deadline, self.executor = -math.inf, None
 
-    def search(self, problem: TuningProblem, study: Study) -> None:
-        """Run trials until the problem's budget or the time is spent."""
+    def search(
+        self, problem: TuningProblem, study: Study, callback: Callable[[Trial], object] | None = None
+    ) -> None:
+        """Run trials until the problem's budget or the time is spent, or the callback ends the search."""
         executor = None if problem.is_cheap else self.executor
 
         def count(*states: str) -> int:
             return sum(trial.state in states for trial in study.trials)
 
         with self.progress(problem.title, problem.budget, count("done", "failed")) as advance:
-            options = {"executor": executor, "callback": lambda trial: advance()}
-            study.optimize(problem.evaluate, problem.budget, timeout=self.seconds_left, **options)
+
+            def run(budget: int, timeout: float | None, may_stop: bool) -> None:
+                def on_trial(trial: Trial) -> None:
+                    advance()
+                    if callback is not None:
+                        with nullcontext() if may_stop else suppress(StopIteration):
+                            callback(trial)
+
+                with suppress(StopIteration):
+                    study.optimize(
+                        problem.evaluate, budget, executor=executor, timeout=timeout, callback=on_trial
+                    )
+
+            run(problem.budget, self.seconds_left, may_stop=True)
             if state_of(study).interrupted:
                 self.stop()
                 if not count("done"):
                     raise KeyboardInterrupt
             elif not count("done") or count("done", "failed") < problem.fewest_trials:
-                study.optimize(problem.evaluate, problem.fewest_trials, **options)
+                run(problem.fewest_trials, None, may_stop=False)
 
     @contextmanager
     def progress(self, title: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:

@@ -52,8 +52,8 @@ def fit_default(data: TuningData, execution: Execution, store: TuningStore) -> t
 
 def _fit_default_folds(data: TuningData, execution: Execution, store: TuningStore) -> HeldOut:
     """The default model's outputs on as many folds as the search can use and the budget allows."""
-    useful = math.ceil(MOST_SCORED_ROWS * data.fold_count / len(data.rows))
-    wanted = range(min(data.fold_count, data.settings.budget, useful))
+    useful = math.ceil(MOST_SCORED_ROWS / np.mean([len(fold.test) for fold in data.folds]))
+    wanted = range(min(len(data.folds), data.settings.budget, useful))
     held = {fold: HeldOut.from_state(state) for fold in wanted if (state := store.get(f"fold {fold}"))}
     with execution.progress("Fitting folds", len(wanted), len(held)) as advance:
 
@@ -102,8 +102,13 @@ def _fit_each(
 
 
 def _has_own_held_out(data: TuningData, model: UserModel) -> bool:
-    """Leave-one-out outputs leak where rows share a cluster, unless the model was told of the clusters."""
+    """Leave-one-out outputs leak where rows share a cluster, unless the model was told of the clusters.
+
+    Nor do they respect whatever made the user choose their own folds.
+    """
     adapter = adapt(model)
+    if not isinstance(data.settings.cv, int):
+        return False
     return adapter.with_held_out is not None and (data.rows.clusters is None or adapter.uses_clusters)
 
 

@@ -22,6 +22,8 @@ from bqcp.search.space import Space
 from bqcp.storage.fingerprint import fingerprint
 from bqcp.storage.user_code import used_by
 from bqcp.tuning.candidates import Candidates
+from bqcp.tuning.cross_validation import DEFAULT_FOLDS
+from bqcp.tuning.fit_params import FitParams
 from bqcp.tuning.rows import LabelledRows
 from bqcp.tuning.settings import Settings
 
@@ -53,7 +55,16 @@ def describe_call(settings: Settings, rows: LabelledRows, calibration_count: int
         "pooled": settings.pooled,
         "allow_empty": guarantee.allow_empty,
         "calibration rows": calibration_count,
+        "the hash of fit_params": _hash_if(
+            rows.fit_params or settings.fit_params != FitParams(), [rows.fit_params, settings.fit_params]
+        ),
+        "the hash of cv": _hash_if(settings.cv != DEFAULT_FOLDS, settings.cv),
+        "the hash of start": _hash_if(candidates.starts, candidates.starts),
     }
+
+
+def _hash_if(is_given: object, argument: object) -> str | None:
+    return fingerprint(argument) if is_given else None
 
 
 def version_1(settings: Settings, rows: LabelledRows) -> dict[str, str]:
@@ -108,6 +119,7 @@ def _hash_globals(settings: Settings) -> str:
     """An estimator counts by what its methods read and not by their source, so that a crash can be mended."""
     candidates, model = settings.candidates, adapt(settings.candidates.model)
     code: list[object] = [candidates.score, settings.guarantee.loss]
+    code += filter(callable, settings.fit_params.shared.values())  # such as a metric for early stopping
     if model.is_factory:
         code.append(candidates.model)
     elif not model.is_frozen:

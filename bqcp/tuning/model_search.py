@@ -26,9 +26,9 @@ def model_problem(data: TuningData, execution: Execution, store: TuningStore) ->
     return TuningProblem(
         title="Searching",
         space=data.settings.candidates.model_space,
-        measure=Indices(data.fold_count),
+        measure=Indices(len(data.folds)),
         evaluate=partial(_evaluate, data),
-        start=[data.settings.candidates.default_params()],
+        start=data.settings.candidates.model_starts(),
         select=partial(_select, data, execution, store),
         budget=data.settings.budget,
     )
@@ -39,7 +39,8 @@ def _evaluate(data: TuningData, fold: int, params: Params) -> Evaluation:
     objective = data.objective(held)
     default = data.default_score(held, objective)
     space = data.settings.candidates.space_of_score(objective.knobs(default))
-    others = sobol_params(space, _SCORE_SETTINGS_PER_KNOB * len(space), data.settings.seed)
+    others = data.settings.candidates.starts_in(space)
+    others += sobol_params(space, _SCORE_SETTINGS_PER_KNOB * len(space), data.settings.seed)
     size = min(objective.expected_size(with_params(default, knobs)) for knobs in [{}, *others])
     return Evaluation(size, artifact=pack({"held": held.to_state()}))
 

@@ -79,7 +79,7 @@ def posterior_problem(data: TuningData, execution: Execution, store: TuningStore
         evaluate=evaluate,
         max_risk=evaluate.max_risk,
         constraint=settings.constraint,
-        start=[boundary, inside],
+        start=[boundary, inside, *(boundary | own for own in settings.candidates.starts_in(knobs))],
         select=select,
         budget=settings.budget,
     )

@@ -16,6 +16,7 @@ from bqcp.conformal.threshold import check_weights
 from bqcp.limits import check_limit
 from bqcp.models.adapt import adapt
 from bqcp.models.encoding import typed_table
+from bqcp.models.protocols import Params
 from bqcp.tables.containers import TableLike, count_rows, take_rows
 from bqcp.tables.suspects import find_suspects
 from bqcp.tuning.candidates import check_score_keys
@@ -32,6 +33,7 @@ class LabelledRows:
     clusters: np.ndarray | None = None  # integer codes
     weights: np.ndarray | None = None
     outputs: Outputs | None = None  # those of a frozen model
+    fit_params: Params | None = None  # the arguments of the model's `fit` that have a value for each row
 
     def __len__(self) -> int:
         return len(self.y)
@@ -45,6 +47,11 @@ class LabelledRows:
     def units(self) -> int:
         """How many exchangeable things these rows are: clusters if there are any, or else rows."""
         return len(self) if self.clusters is None else len(np.unique(self.clusters))
+
+    @property
+    def fit_targets(self) -> np.ndarray:
+        """y as a model's `fit` takes it."""
+        return np.asarray(self.y)
 
     def importance(self) -> np.ndarray:
         """(n,) what each row counts for under the guarantee, which weighs every cluster alike."""
@@ -75,6 +82,7 @@ def check_rows(
     by: ArrayLike | str | None,
     clusters: ArrayLike | None,
     weights: ArrayLike | None,
+    fit_params: Params,
 ) -> LabelledRows:
     """The arguments of `tune` as rows. This precedes the split, so that errors name the user's own rows."""
     targets, count = _check_targets(y, settings.task), count_rows(X)
@@ -87,6 +95,7 @@ def check_rows(
         groups=_check_groups(by, count) if settings.by == "group" else None,
         clusters=None if clusters is None else _check_clusters(clusters, count),
         weights=None if weights is None else _check_weights(weights, count, settings),
+        fit_params=fit_params or None,
     )
     if model.is_frozen:
         rows = replace(rows, outputs=_frozen_outputs(settings, rows))

@@ -37,6 +37,7 @@ def score_problem_on(data: TuningData, model: UserModel, held: HeldOut) -> Tunin
     objective.risk_targets(default)  # fixed by the first score asked about, which a resumed study would skip
     space = settings.candidates.space_of_score(objective.knobs(default))
     start = [within(space, score_params(default))]
+    start += [start[0] | own for own in settings.candidates.starts_in(space)]
     start += sobol_params(space, _STARTS_PER_KNOB * len(space), settings.seed)
 
     def evaluate(theta: int, params: Params) -> float:
@@ -49,7 +50,7 @@ def score_problem_on(data: TuningData, model: UserModel, held: HeldOut) -> Tunin
         score = with_params(default, params)
         thresholds = objective.thresholds(score)
         if settings.constraint == "worst":
-            thresholds = _worst_thresholds(objective, score, data.folds[held.positions], thresholds)
+            thresholds = _worst_thresholds(objective, score, data.folds_of(held), thresholds)
         return Selection(
             model=model,
             score=score,
@@ -81,12 +82,12 @@ def _is_reliably_smaller(objective: Objective, score: Score, default: Score) -> 
 
 
 def _worst_thresholds(
-    objective: Objective, score: Score, folds: np.ndarray, overall: np.ndarray
+    objective: Objective, score: Score, folds: list[np.ndarray], overall: np.ndarray
 ) -> np.ndarray:
     """(P,) the thresholds that meet the constraint on every fold that has rows of the stratum."""
     worst = dict(zip(objective.labels or [None], overall, strict=True))
-    for fold in np.unique(folds):
-        on_fold = objective.on(objective.sample[np.flatnonzero(folds == fold)])
+    for rows in folds:
+        on_fold = objective.on(objective.sample[rows])
         for label, threshold in zip(on_fold.labels or [None], on_fold.thresholds(score), strict=True):
             if np.isfinite(threshold):
                 worst[label] = max(worst[label], threshold)

@@ -2,6 +2,7 @@
 
 import numbers
 import os
+from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Literal
@@ -13,7 +14,10 @@ from bqcp.conformal.guarantee import Guarantee
 from bqcp.limits import check_limit
 from bqcp.models.adapt import adapt
 from bqcp.search.run import check_executor
+from bqcp.search.trials import Trial
 from bqcp.tuning.candidates import Candidates
+from bqcp.tuning.cross_validation import CheckedCV
+from bqcp.tuning.fit_params import FitParams
 
 Grouping = Literal["group", "class"] | None
 
@@ -24,6 +28,8 @@ class Settings:
 
     task: str
     candidates: Candidates
+    fit_params: FitParams
+    cv: CheckedCV
 
     guarantee: Guarantee
     by: Grouping
@@ -39,6 +45,7 @@ class Settings:
     storage: str | os.PathLike | None
     executor: Executor | None
     progress: bool
+    callback: Callable[[Trial], object] | None
 
     def __post_init__(self) -> None:
         self._check_execution()
@@ -46,8 +53,8 @@ class Settings:
         self._check_search()
 
     def __getstate__(self) -> dict[str, object]:
-        """A worker process is sent the settings without the executor, which cannot be pickled."""
-        return vars(self) | {"executor": None}
+        """A worker process is sent the settings without what it has no use for and may not be pickled."""
+        return vars(self) | {"executor": None, "callback": None}
 
     @property
     def seed(self) -> int:
@@ -62,6 +69,8 @@ class Settings:
         if self.timeout is not None and not (isinstance(self.timeout, numbers.Real) and self.timeout >= 0):
             raise ValueError(f"timeout must be a number of seconds, at least 0, got {self.timeout!r}")
         check_executor(self.executor)
+        if self.callback is not None and not callable(self.callback):
+            raise TypeError(f"callback must be a function of a trial, got {self.callback!r}")
 
     def _check_calibration(self) -> None:
         check_option("correction", self.correction, ("exact", "widen"))

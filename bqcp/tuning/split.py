@@ -1,5 +1,6 @@
 """Which rows calibrate, and how the others are divided into folds."""
 
+import copy
 import math
 from numbers import Integral
 
@@ -10,11 +11,11 @@ from bqcp.conformal.calibration import fewest_rows
 from bqcp.conformal.guarantee import Guarantee
 from bqcp.conformal.scores import SCORES, make_score
 from bqcp.conformal.threshold import conformal_rank
+from bqcp.tuning.cross_validation import DEFAULT_FOLDS, Fold, check_folds, read_folds, restrict
 from bqcp.tuning.data import TuningData
 from bqcp.tuning.rows import LabelledRows
 from bqcp.tuning.settings import Settings
 
-FOLDS = 5
 CALIBRATION = -1  # stands in place of the fold of a calibration row
 
 # The default share of rows that calibrate. The less the tuning rows have to do, the fewer are needed.
@@ -29,23 +30,41 @@ _FEWEST_TUNING_UNITS = 2  # one to fit on and one to hold out
 _STREAM = int.from_bytes(b"bqcp")
 
 
-def assign_folds(rows: LabelledRows, calibration_count: int, seed: int) -> np.ndarray:
+def assign_folds(
+    rows: LabelledRows, calibration_count: int, seed: int, count: int = DEFAULT_FOLDS
+) -> np.ndarray:
     """(n,) the fold of each row, or CALIBRATION. The draw is uniform, and keeps each cluster together."""
     place = np.random.default_rng([seed, _STREAM]).permutation(rows.units) - calibration_count
-    folds = np.where(place < 0, CALIBRATION, place % FOLDS).astype(np.int8)
+    folds = np.where(place < 0, CALIBRATION, place % count).astype(np.int8)
     return folds if rows.clusters is None else folds[rows.clusters]
 
 
-def split_rows(settings: Settings, rows: LabelledRows, folds: np.ndarray) -> tuple[TuningData, LabelledRows]:
+def make_folds(settings: Settings, rows: LabelledRows, assigned: np.ndarray) -> list[Fold]:
+    """The folds of the tuning rows, given the result of `assign_folds`. A splitter sees no other row."""
+    cv, tuning = settings.cv, np.flatnonzero(assigned != CALIBRATION)
+    if isinstance(cv, int):
+        own = assigned[tuning]
+        return [Fold(np.flatnonzero(own != fold), np.flatnonzero(own == fold)) for fold in np.unique(own)]
+    rows = rows[tuning]
+    if isinstance(cv, list):
+        return check_folds(restrict(cv, tuning), rows.clusters)
+    pairs = copy.deepcopy(cv).split(rows.X, rows.fit_targets, rows.clusters)
+    return check_folds(read_folds(pairs, len(rows)), rows.clusters)
+
+
+def split_rows(
+    settings: Settings, rows: LabelledRows, assigned: np.ndarray, folds: list[Fold]
+) -> tuple[TuningData, LabelledRows]:
     """The tuning rows with their folds, and the calibration rows."""
-    tuning, calibration = np.flatnonzero(folds != CALIBRATION), rows[np.flatnonzero(folds == CALIBRATION)]
+    tuning = np.flatnonzero(assigned != CALIBRATION)
+    calibration = rows[np.flatnonzero(assigned == CALIBRATION)]
     if calibration.weights is not None and not calibration.weights.any():
         raise ValueError(
             f"weights are zero in all {len(calibration):,} calibration rows; leave out the rows of no weight"
         )
     tuning_rows = rows[tuning]
     count = _effective_count(calibration.units, tuning_rows.weights)
-    return TuningData(settings, tuning_rows, folds[tuning], count), calibration
+    return TuningData(settings, tuning_rows, folds, count), calibration
 
 
 def calibration_count(settings: Settings, rows: LabelledRows) -> int:

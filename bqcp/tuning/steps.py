@@ -18,7 +18,7 @@ def run_steps(
 ) -> tuple[TuningData, Selection, Correction]:
     """Search on some of the rows, and calibrate on the others."""
     # The calibration rows are set aside first. Nothing that steps 1 to 3 are given refers to them.
-    data, calibration_rows = split_rows(settings, rows, store.folds)
+    data, calibration_rows = split_rows(settings, rows, store.assigned, store.folds)
     execution = Execution(settings)
     problem = pose_problem(data, execution, store)
 
@@ -26,7 +26,7 @@ def run_steps(
     # 2. Quadrature: it integrates that GP over `problem.measure`, which leaves a GP over the params.
     study = problem.open_study(store.path, settings.seed)
     # 3. Search: an acquisition on the integrated GP picks each trial, whose result updates steps 1 and 2.
-    execution.search(problem, study)
+    execution.search(problem, study, settings.callback)
     selection = problem.select(study)
 
     # 4. Correction: the model and the score are now frozen, and split conformal sets the threshold.

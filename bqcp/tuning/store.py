@@ -11,9 +11,10 @@ import numpy as np
 from bqcp.storage.database import Database
 from bqcp.storage.state import pack, unpack
 from bqcp.tuning import identity
+from bqcp.tuning.cross_validation import Fold
 from bqcp.tuning.rows import LabelledRows
 from bqcp.tuning.settings import Settings
-from bqcp.tuning.split import CALIBRATION, assign_folds, calibration_count
+from bqcp.tuning.split import CALIBRATION, assign_folds, calibration_count, make_folds
 
 VERSION = 2
 _SCHEMA = "CREATE TABLE tuning (name TEXT PRIMARY KEY, state BLOB NOT NULL)"
@@ -22,16 +23,28 @@ _SCHEMA = "CREATE TABLE tuning (name TEXT PRIMARY KEY, state BLOB NOT NULL)"
 class TuningStore:
     """States by name, in the file `settings.storage`. Without a file it keeps nothing.
 
-    Opening refuses the file of any other call. `folds` is the split, which a resumed run never draws anew.
+    Opening refuses the file of any other call. A resumed run never draws the split or the folds anew.
+
+    Attributes:
+        assigned: (n,) the result of `assign_folds`, which says which rows calibrate.
+        folds: the folds of the other rows.
     """
 
     def __init__(self, settings: Settings, rows: LabelledRows) -> None:
         self.path = settings.storage
         count = calibration_count(settings, rows)
+        assigned = assign_folds(
+            rows, count, settings.seed, settings.cv if isinstance(settings.cv, int) else 1
+        )
+        self.folds = make_folds(settings, rows, assigned)  # before the file is made, since it may refuse `cv`
         self._database = None if self.path is None else _open_database(self.path, settings, rows, count)
-        self.folds: np.ndarray = self._first_stored("folds", assign_folds(rows, count, settings.seed))
+        self.assigned: np.ndarray = self._first_stored("folds", assigned)
+        if isinstance(settings.cv, int):
+            self.folds = make_folds(settings, rows, self.assigned)
+        else:
+            self.folds = [Fold(*pair) for pair in self._first_stored("cv", list(map(list, self.folds)))]
         if self.path is not None:
-            behaviour = identity.behaviour(settings, rows[np.flatnonzero(self.folds != CALIBRATION)])
+            behaviour = identity.behaviour(settings, rows[np.flatnonzero(self.assigned != CALIBRATION)])
             identity.check_behaviour(self._first_stored("behaviour", behaviour), behaviour, self.path)
 
     def get(self, name: str) -> Any:
@@ -56,7 +69,7 @@ class TuningStore:
         with self._database.transaction() as connection:
             kinds = {kind for (kind,) in connection.execute("SELECT kind FROM formats")}
             names = {name for (name,) in connection.execute("SELECT name FROM tuning")}
-            if kinds - {"tuning", "study"} or names - {"folds", "behaviour"}:
+            if kinds - {"tuning", "study"} or names - {"folds", "cv", "behaviour"}:
                 return
             if (
                 "study" in kinds

@@ -1,7 +1,7 @@
 """From a model and labelled rows to tuned sets with a guarantee."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 
 from numpy.typing import ArrayLike
@@ -10,15 +10,18 @@ from bqcp.checks import check_count
 from bqcp.conformal.guarantee import Guarantee
 from bqcp.conformal.scores import Score
 from bqcp.models.adapt import adapt
-from bqcp.models.protocols import UserModel
+from bqcp.models.protocols import Params, UserModel
 from bqcp.predictors.arguments import rows_hash
 from bqcp.predictors.assembly import build_predictor
 from bqcp.predictors.classifier import ConformalClassifier
 from bqcp.predictors.regressor import ConformalRegressor
 from bqcp.report.notes import add_notes, recorded_warnings
 from bqcp.search.space import Dimension
-from bqcp.tables.containers import TableLike
+from bqcp.search.trials import Trial
+from bqcp.tables.containers import TableLike, count_rows
 from bqcp.tuning.candidates import check_candidates
+from bqcp.tuning.cross_validation import CVLike, check_cv
+from bqcp.tuning.fit_params import check_fit_params
 from bqcp.tuning.reporting import build_report
 from bqcp.tuning.rows import check_rows, check_table
 from bqcp.tuning.settings import Settings, grouping
@@ -56,6 +59,10 @@ def tune(
     allow_empty: bool = True,
     calibration_size: float | int | None = None,
     progress: bool = False,
+    fit_params: Mapping[str, object] | None = None,
+    cv: CVLike = None,
+    start: Params | Sequence[Params] | None = None,
+    callback: Callable[[Trial], object] | None = None,
 ) -> ConformalRegressor | ConformalClassifier:
     """Search for small prediction sets on some rows, and calibrate them on the others.
 
@@ -91,6 +98,14 @@ def tune(
         allow_empty: False gives a row whose set would be empty its most plausible target.
         calibration_size: the share or the count of rows (or of clusters) that calibrate.
         progress: whether to show progress on stderr.
+        fit_params: keyword arguments for your model's `fit`. Those with a value for each row follow the
+            splits. For early stopping, give "eval_set", "eval_X", "X_val" or "validation_data" a share such
+            as 0.2, which each fit takes from its own rows, or rows that are not in X.
+        cv: the folds of the tuning rows: a number (by default 5), a scikit-learn splitter, which gets the
+            clusters as its groups, or pairs (train, test) of positions in X.
+        start: params from the space, or a list of them, to try first. The first of a model's is kept unless
+            another is clearly better.
+        callback: is called with each finished trial. It may raise StopIteration to end the search.
 
     Returns:
         A calibrated predictor. Its `report` describes the outcome, and its `study` holds the trials.
@@ -110,9 +125,13 @@ def tune(
     seed = check_count("seed", seed, 0)
     table = check_table(X)
     task = infer_task(model, table, y, conformity_score, task)
+    candidates = check_candidates(model, conformity_score, space, start, task, seed)
+    for_every_fit, for_each_row = check_fit_params(fit_params, candidates.model, table, y)
     settings = Settings(
         task=task,
-        candidates=check_candidates(model, conformity_score, space, task, seed),
+        candidates=candidates,
+        fit_params=for_every_fit,
+        cv=check_cv(cv, count_rows(table), seed),
         guarantee=Guarantee(confidence, assurance, loss, max_risk, max_loss, risk_method, seed, allow_empty),
         by=grouping(by, task),
         pooled=pooled,
@@ -125,9 +144,12 @@ def tune(
         storage=storage,
         executor=executor,
         progress=progress,
+        callback=callback,
     )
     with recorded_warnings() as warned:
-        rows = check_rows(settings, table, y, by=by, clusters=clusters, weights=weights)
+        rows = check_rows(
+            settings, table, y, by=by, clusters=clusters, weights=weights, fit_params=for_each_row
+        )
         with open_store(settings, rows) as store:
             data, selection, corrected = run_steps(settings, rows, store)
         report = build_report(data, selection, corrected)
@@ -141,7 +163,7 @@ def tune(
             task=task,
             X=corrected.rows.X,
             outputs=corrected.sample.outputs,
-            template=settings.candidates.build(selection.params),
+            template=candidates.build(selection.params),
             fitted_on=rows_hash(X, y, task) if has_learned else None,
             report=report,
             study=selection.study,

@@ -1,0 +1,155 @@
+"""Keyword arguments for the model's `fit`: which follow the rows, and which hold validation rows."""
+
+import copy
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from numbers import Real
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from scipy import sparse, stats
+
+from bqcp.checks import check_probability, to_numpy
+from bqcp.models.adapt import adapt
+from bqcp.models.protocols import Params, UserModel
+from bqcp.tables.containers import TableLike, as_frame, count_rows
+
+# The arguments by which LightGBM, XGBoost, CatBoost, Keras and scikit-learn take validation rows. Some take
+# pairs (X, y), and the others take X and name a second argument for y.
+_TAKE_PAIRS = ("eval_set", "validation_data")
+_TARGET_ARGUMENT = {"X_val": "y_val", "eval_X": "eval_y"}
+_VALIDATION_ARGUMENTS = (*_TAKE_PAIRS, *_TARGET_ARGUMENT, *_TARGET_ARGUMENT.values())
+_FALSE_REFUSAL_RATE = 1e-6  # the chance that independent validation rows are taken for rows of X
+
+
+@dataclass(frozen=True)
+class FitParams:
+    """The arguments that are not divided among the rows. Those that are, `LabelledRows` holds."""
+
+    shared: Params = field(default_factory=dict)
+    validation_name: str | None = None  # the argument that gets a share of each fit's own rows
+    validation_share: float = 0.0
+
+    def validation_mask(self, units: np.ndarray, labels: np.ndarray | None, seed: int) -> np.ndarray:
+        """(n,) whether each row of a fit validates it, given each row's cluster and class.
+
+        A cluster stays whole, and every class keeps a row to be fitted on.
+        """
+        distinct = np.unique(units)
+        count = min(math.ceil(self.validation_share * len(distinct)), len(distinct) - 1)
+        mask = np.isin(units, np.random.default_rng([seed, 4]).permutation(distinct)[:count])
+        if labels is None:
+            return mask
+        return mask & ~np.isin(units, units[~np.isin(labels, labels[~mask])])
+
+    def validation_arguments(self, X: TableLike, y: TableLike) -> Params:
+        """Validation rows in the form that their argument takes."""
+        name = self.validation_name
+        if name in _TARGET_ARGUMENT:
+            return {name: X, _TARGET_ARGUMENT[name]: y}
+        return {"eval_set": [(X, y)]} if name == "eval_set" else {"validation_data": (X, y)}
+
+    def shared_arguments(self) -> Params:
+        """Each fit gets its own callbacks, since one for early stopping remembers the best round."""
+        return {
+            name: copy.deepcopy(value) if _unprefixed(name) == "callbacks" else value
+            for name, value in self.shared.items()
+        }
+
+
+def check_fit_params(
+    given: Mapping[str, object] | None, model: UserModel, X: TableLike, y: ArrayLike
+) -> tuple[FitParams, Params]:
+    """Divide the arguments into those for every fit, and those that have a value for each row."""
+    if given is None:
+        return FitParams(), {}
+    if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
+        raise TypeError(f"fit_params must be a dict of keyword arguments for the model's fit, got {given!r}")
+    adapter = adapt(model)
+    if given and (adapter.is_frozen or adapter.is_builtin):
+        reason = "is built in" if adapter.is_builtin else "is kept as it is"
+        raise ValueError(f"fit_params are for your own model's fit, but the model {adapter.name!r} {reason}")
+
+    shared, per_row, shares = {}, {}, {}
+    for name, value in given.items():
+        if _unprefixed(name) not in _VALIDATION_ARGUMENTS:
+            (per_row if _is_per_row(value, count_rows(X)) else shared)[name] = value
+        elif isinstance(value, Real):
+            shares[name] = _check_share(name, value, given)
+        else:
+            shared[name] = value
+            for pair in _validation_pairs(name, given):
+                _check_other_rows(name, *pair, X, y)
+    if len(shares) > 1:
+        raise ValueError(f"fit_params may ask for one share of validation rows, got {list(shares)}")
+    return FitParams(shared, *next(iter(shares.items()), (None, 0.0))), per_row
+
+
+def _unprefixed(name: str) -> str:
+    """The name without the step of a pipeline."""
+    return name.rpartition("__")[2]
+
+
+def _is_per_row(value: object, count: int) -> bool:
+    is_sequence = isinstance(value, list | tuple | range) or len(getattr(value, "shape", ())) > 0
+    return (is_sequence or hasattr(value, "to_pandas")) and count_rows(value) == count
+
+
+def _check_share(name: str, value: Real, given: Mapping[str, object]) -> float:
+    if name != _unprefixed(name):
+        raise ValueError(
+            f"fit_params[{name!r}] cannot be a share, because the earlier steps of the pipeline would not "
+            "transform those rows. Use the model's own validation_fraction, or a model without a pipeline"
+        )
+    if name in _TARGET_ARGUMENT.values() or _TARGET_ARGUMENT.get(name) in given:
+        raise ValueError("give a share of validation rows for X_val or eval_X alone; their targets follow")
+    return check_probability(f"fit_params[{name!r}]", value)
+
+
+def _validation_pairs(name: str, given: Mapping[str, object]) -> list[tuple[TableLike, TableLike]]:
+    """The pairs (X, y) of a validation argument. One in a library's own container cannot be read."""
+    value, own = given[name], _unprefixed(name)
+    if own in _TARGET_ARGUMENT:
+        targets = given.get(name.removesuffix(own) + _TARGET_ARGUMENT[own])
+        if isinstance(value, tuple) and isinstance(targets, tuple):
+            return list(zip(value, targets, strict=False))
+        return [] if value is None or targets is None else [(value, targets)]
+    if own not in _TAKE_PAIRS:
+        return []
+    pairs = value if isinstance(value, list) else [value]
+    return [(pair[0], pair[1]) for pair in pairs if isinstance(pair, tuple | list) and len(pair) >= 2]
+
+
+def _check_other_rows(name: str, X_valid: TableLike, y_valid: TableLike, X: TableLike, y: ArrayLike) -> None:
+    """Refuse validation rows that were taken from X, since some of them would calibrate.
+
+    Independent rows equal a row of X about as often as the rows of X equal each other. A binomial test
+    allows for that.
+    """
+    own, other = _row_hashes(X, y), _row_hashes(X_valid, y_valid)
+    repeated = np.count_nonzero(pd.Series(own).duplicated(keep=False))
+    found = np.count_nonzero(np.isin(other, own))
+    if stats.betabinom.sf(found - 1, len(other), repeated + 1, len(own) - repeated + 1) < _FALSE_REFUSAL_RATE:
+        raise ValueError(
+            f"{found:,} of the {len(other):,} rows in fit_params[{name!r}] are rows of X, so early stopping "
+            "would see calibration rows and void the guarantee. Give other rows, or a share such as "
+            f"{{{_unprefixed(name)!r}: 0.2}}, which each fit takes from its own rows"
+        )
+
+
+def _row_hashes(X: TableLike, y: ArrayLike) -> np.ndarray:
+    """(n,) a hash of each row with its target, whatever the container and the precision of its numbers."""
+    if sparse.issparse(X):
+        X = X @ np.cos(np.arange(X.shape[1]))
+    elif len(getattr(X, "shape", ())) > 2:
+        X = to_numpy(X).reshape(count_rows(X), -1)
+    columns = [column for table in (X, y) for _, column in as_frame(table).infer_objects().items()]
+    plain = [
+        column.to_numpy(np.float32, na_value=np.nan)
+        if column.dtype.kind in "biuf"
+        else column.astype(str).array
+        for column in columns
+    ]
+    return pd.util.hash_pandas_object(pd.DataFrame(dict(enumerate(plain))), index=False).to_numpy()
