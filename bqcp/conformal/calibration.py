@@ -62,7 +62,6 @@ def calibrate(
     offsets: Mapping | None = None,
     floor: float | Mapping | None = None,
     warn: bool = True,
-    allow_empty: bool = True,  # TRANSITIONAL
 ) -> Calibration:
     """Thresholds with which the score's sets meet the guarantee.
 
@@ -75,10 +74,9 @@ def calibrate(
         floor: a number, or one for each label, that thresholds are raised to.
         warn: whether to warn of an infinite threshold.
     """
-    if not allow_empty:  # TRANSITIONAL
-        guarantee = replace(guarantee, allow_empty=False)
     if len(y) != len(outputs):
         raise ValueError(f"X has {len(outputs):,} rows but y has {len(y):,}")
+    guarantee.support_of(outputs).check(y)
     strata = _strata(outputs, y, groups, per_class, offsets)
     floors = _per_label(floor, strata.labels, -math.inf)
     counts = np.bincount(strata.codes, minlength=len(strata.labels)) if strata.by else np.array([len(y)])

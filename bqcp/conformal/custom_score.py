@@ -12,6 +12,7 @@ from bqcp.conformal.level_sets import profiles
 from bqcp.conformal.nested import Knobs, Score, Thresholds
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.sets import IntervalSets, join_intervals
+from bqcp.conformal.support import REALS, Support
 
 # With no density to give knots, look either side of the prediction at distances from 1e-12 to 1e12.
 _DISTANCES = np.exp2(np.arange(-40, 40.5, 0.5))
@@ -99,13 +100,14 @@ class CustomRegressionScore(CustomScore):
     def best(self, outputs: Outputs, seed: int = 0) -> np.ndarray:
         return np.concatenate([profile.mode for _, profile in profiles(_Negated(self.function, outputs))])
 
-    def sizes(self, outputs: Outputs, thresholds: np.ndarray, seed: int = 0) -> np.ndarray:
+    def sizes(
+        self, outputs: Outputs, thresholds: np.ndarray, seed: int = 0, support: Support = REALS
+    ) -> np.ndarray:
         surface, sizes = _Negated(self.function, outputs), np.empty((len(outputs), len(thresholds)))
         for rows, profile in profiles(surface):
             for column, threshold in enumerate(thresholds):
-                sizes[rows, column] = profile.intervals(
-                    surface[rows], np.full(len(profile.peak), -threshold)
-                ).size
+                sets = profile.intervals(surface[rows], np.full(len(profile.peak), -threshold))
+                sizes[rows, column] = support.cut(sets).size
         return sizes
 
 

@@ -10,6 +10,7 @@ from bqcp.conformal.level_sets import profiles
 from bqcp.conformal.nested import Score, Thresholds, knob
 from bqcp.conformal.outputs import Density, Outputs
 from bqcp.conformal.sets import IntervalSets, join_intervals
+from bqcp.conformal.support import REALS, Support
 
 
 @dataclass(kw_only=True)
@@ -59,15 +60,19 @@ class NegativeLogDensity(Score):
             return normal[0]
         return np.concatenate([profile.mode for _, profile in profiles(density)])
 
-    def sizes(self, outputs: Outputs, thresholds: np.ndarray, seed: int = 0) -> np.ndarray:
+    def sizes(
+        self, outputs: Outputs, thresholds: np.ndarray, seed: int = 0, support: Support = REALS
+    ) -> np.ndarray:
         density, thresholds = self._density(outputs), np.asarray(thresholds, dtype=np.float64)
         if normal := _as_normal(density):
+            if support != REALS:
+                return super().sizes(outputs, thresholds, seed, support)
             _, scale, peak = normal
             return 2 * scale[:, None] * np.sqrt(2 * np.maximum(self._drop(peak[:, None], thresholds), 0))
         sizes = np.empty((len(density), len(thresholds)))
         for rows, profile in profiles(density):
             levels = profile.peak - self._drop(profile.peak, thresholds[:, None])
-            sizes[rows] = np.column_stack([profile.lengths(level) for level in levels])
+            sizes[rows] = np.column_stack([profile.lengths(level, support) for level in levels])
         return sizes
 
     def _density(self, outputs: Outputs) -> Density:

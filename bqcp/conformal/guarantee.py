@@ -11,6 +11,7 @@ from bqcp.conformal.nested import Score, Thresholds
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.risk import RISK_METHODS, check_losses, check_positive, check_risk, rows_for_risk
 from bqcp.conformal.sets import LabelSets, Sets, false_negative_rates, fill_empty
+from bqcp.conformal.support import Support, SupportChoice, check_support
 from bqcp.conformal.threshold import rows_needed
 
 
@@ -19,7 +20,7 @@ class Guarantee:
     """`loss` is None for miscoverage, "false_negative_rate", or `loss(sets, y) -> (n,)` on the user's labels.
 
     With a loss, `max_risk` defaults to 1 - confidence and `assurance` to 0.95. The promise is about sets
-    that are made with this `seed` and this `allow_empty`, so sets are always made through `sets` or `fill`.
+    made with this `seed`, `allow_empty` and `support`, so sets always pass through `sets` or `finish`.
     """
 
     confidence: float = 0.9
@@ -30,6 +31,7 @@ class Guarantee:
     risk_method: str = "bq"
     seed: int = 0
     allow_empty: bool = True
+    support: SupportChoice = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.allow_empty, bool | np.bool_):
@@ -39,14 +41,13 @@ class Guarantee:
             "confidence": check_probability("confidence", self.confidence),
             "max_loss": check_positive("max_loss", self.max_loss),
             "seed": check_count("seed", self.seed, 0),
+            "support": check_support(self.support),
         }
         if self.assurance is not None:
             checked["assurance"] = check_probability("assurance", self.assurance)
         if self.max_risk is not None:
             checked["max_risk"] = check_positive("max_risk", self.max_risk)
         vars(self).update(checked)
-        if self.allow_empty:  # TRANSITIONAL: tune passes allow_empty beside **vars(guarantee)
-            del vars(self)["allow_empty"]
         check_option("risk_method", self.risk_method, RISK_METHODS)
         if self.loss is None:
             if self.max_risk is not None:
@@ -77,21 +78,33 @@ class Guarantee:
             return rows_needed(self.confidence, self.assurance)
         return rows_for_risk(*self.risk_rule)
 
+    def support_of(self, outputs: Outputs | None = None) -> Support:
+        """The targets that are possible. Under a model with a discrete density, they are whole numbers."""
+        return Support.of(self.support, getattr(getattr(outputs, "density", None), "is_discrete", False))
+
     def sets(self, score: Score, outputs: Outputs, thresholds: Thresholds) -> Sets:
         """The score's sets at these thresholds, as the predictor gives them."""
         sets = score.sets(outputs, thresholds, self.seed)
-        return self.fill(sets, lambda rows: score.best(outputs[rows], self.seed))
+        return self.finish(sets, outputs, lambda rows: score.best(outputs[rows], self.seed))
 
     def sizes(self, score: Score, outputs: Outputs, thresholds: np.ndarray) -> np.ndarray:
         """(n, T) sizes of `sets` at each of (T,) thresholds. The point that fills an interval has no size."""
-        sizes = score.sizes(outputs, thresholds, self.seed)
-        return sizes if self.allow_empty or outputs.probabilities is None else np.maximum(sizes, 1)
+        support = self.support_of(outputs)
+        sizes = score.sizes(outputs, thresholds, self.seed, support)
+        is_counted = support.whole or outputs.probabilities is not None
+        return np.maximum(sizes, 1) if is_counted and not self.allow_empty else sizes
 
-    def fill(self, sets: Sets, best: Callable[[np.ndarray], np.ndarray]) -> Sets:
-        """Unless empty sets are allowed, give each its row's best target. `best` takes those rows."""
+    def finish(self, sets: Sets, outputs: Outputs, best: Callable[[np.ndarray], np.ndarray]) -> Sets:
+        """Cut sets down to the support and, unless empty sets are allowed, give those their best target.
+
+        `best` takes the positions of the rows whose sets are empty.
+        """
+        support = self.support_of(outputs)
+        sets = support.cut(sets)
         if self.allow_empty or not (empty := np.flatnonzero(sets.empty)).size:
             return sets
-        return fill_empty(sets, empty, best(empty))
+        targets = best(empty)
+        return fill_empty(sets, empty, targets if isinstance(sets, LabelSets) else support.nearest(targets))
 
     def losses(self, sets: Sets, y: np.ndarray) -> np.ndarray:
         """(n,) losses of the sets on encoded targets."""

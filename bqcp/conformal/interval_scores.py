@@ -12,6 +12,7 @@ from bqcp.conformal.blocks import row_blocks
 from bqcp.conformal.nested import Knobs, Score, Thresholds, knob, raise_until
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.sets import IntervalSets
+from bqcp.conformal.support import REALS, Support
 
 Band = tuple[np.ndarray, np.ndarray, np.ndarray | float]
 
@@ -41,10 +42,15 @@ class IntervalScore(Score):
         low, high, _ = self._band(outputs)
         return (low + high) / 2
 
-    def sizes(self, outputs: Outputs, thresholds: np.ndarray, seed: int = 0) -> np.ndarray:
+    def sizes(
+        self, outputs: Outputs, thresholds: np.ndarray, seed: int = 0, support: Support = REALS
+    ) -> np.ndarray:
         low, high, unit = self._band(outputs)
         below, above = self._margins(np.asarray(thresholds, dtype=np.float64))
-        return np.maximum((high - low)[:, None] + np.multiply.outer(unit, below + above), 0)
+        if support == REALS:
+            return np.maximum((high - low)[:, None] + np.multiply.outer(unit, below + above), 0)
+        starts = support.edges(low[:, None] - np.multiply.outer(unit, below), is_upper=False)
+        return np.maximum(support.edges(high[:, None] + np.multiply.outer(unit, above), True) - starts, 0)
 
     def _margins(self, thresholds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return thresholds, thresholds

@@ -12,6 +12,7 @@ from bqcp.conformal.blocks import row_blocks
 from bqcp.conformal.nested import Score, Thresholds, knob
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.sets import LabelSets
+from bqcp.conformal.support import REALS, Support
 from bqcp.conformal.tail import TAIL, complement, least_float, plain_threshold
 
 # With many classes, `RankScore` first looks for a row's set among this many of the likeliest.
@@ -53,7 +54,9 @@ class LabelScore(Score):
     def best(self, outputs: Outputs, seed: int = 0) -> np.ndarray:
         return np.concatenate([score._best(p, seed) for score, _, p in self._blocks(outputs)])
 
-    def sizes(self, outputs: Outputs, thresholds: np.ndarray, seed: int = 0) -> np.ndarray:
+    def sizes(
+        self, outputs: Outputs, thresholds: np.ndarray, seed: int = 0, support: Support = REALS
+    ) -> np.ndarray:
         sizes = np.empty((len(outputs), len(thresholds)))
         for score, rows, p in self._blocks(outputs):
             table = score._unordered(p, seed)

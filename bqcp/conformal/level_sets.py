@@ -10,6 +10,7 @@ from scipy.optimize.elementwise import find_minimum, find_root
 
 from bqcp.conformal.outputs import Surface
 from bqcp.conformal.sets import IntervalSets
+from bqcp.conformal.support import REALS, Support
 
 _BLOCK_ROWS = 2048
 _CACHED_ROWS = 20_000
@@ -52,8 +53,8 @@ class Profile:
         """The root of the drop from the peak, which is linear in y on either side of a normal density."""
         return np.sqrt(self.peak[self.rows] - self.height)
 
-    def lengths(self, levels: np.ndarray) -> np.ndarray:
-        """(n,) lengths of the regions at (n,) levels, interpolated with no call of the density."""
+    def lengths(self, levels: np.ndarray, support: Support = REALS) -> np.ndarray:
+        """(n,) interpolated sizes, in the support, of the regions at (n,) levels, with no call of the density."""
         inside, inner, outer = self._crossings(levels)
         ends = np.concatenate([self.first, self.last])
         # Past an outermost knot that is still inside, go on along the line from the knot before it.
@@ -65,9 +66,10 @@ class Profile:
         rows, rise = self.rows[inner], self._depth[outer] - self._depth[inner]
         wanted = np.sqrt(np.clip(self.peak - levels, 0, -_LOWEST))[rows] - self._depth[inner]
         share = np.divide(wanted, rise, out=np.ones(len(rows)), where=rise > 0)
-        position = self.y[inner] - self.mode[rows] + share * (self.y[outer] - self.y[inner])
-        lengths = np.bincount(rows, np.sign(outer - inner) * position, len(levels))
-        return np.where(levels == -np.inf, np.inf, np.maximum(lengths, 0))
+        position = support.edges(self.y[inner] + share * (self.y[outer] - self.y[inner]), outer > inner)
+        lengths = np.bincount(rows, np.sign(outer - inner) * (position - self.mode[rows]), len(levels))
+        everything = support.high - support.low + support.whole
+        return np.where(levels == -np.inf, everything, np.maximum(lengths, 0))
 
     def intervals(self, density: Surface, levels: np.ndarray) -> IntervalSets:
         """The regions at (n,) levels. Each end errs outward, by at most a billionth of a knot's gap."""

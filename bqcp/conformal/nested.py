@@ -12,6 +12,7 @@ import numpy as np
 
 from bqcp.conformal.outputs import Outputs, given_fields
 from bqcp.conformal.sets import Sets
+from bqcp.conformal.support import REALS, Support
 
 Thresholds = float | np.ndarray
 Knobs = dict[str, tuple[float, float, bool]]
@@ -34,23 +35,16 @@ class Score(ABC):
 
     name: ClassVar[str]
 
-    def __init_subclass__(cls) -> None:  # TRANSITIONAL: tuning and labelling still pass allow_empty
+    def __init_subclass__(cls) -> None:  # TRANSITIONAL: labelling still passes allow_empty
         from bqcp.conformal.sets import fill_empty
 
-        def wrap(name: str, method: Any) -> Any:
-            def call(
-                self: Any, outputs: Any, thresholds: Any, seed: int = 0, allow_empty: bool = True
-            ) -> Any:
-                found = method(self, outputs, thresholds, seed)
-                if allow_empty or name == "sizes":
-                    return found if allow_empty or outputs.probabilities is None else np.maximum(found, 1)
-                empty = np.flatnonzero(found.empty)
-                return fill_empty(found, empty, self.best(outputs[empty], seed)) if len(empty) else found
+        def sets(self: Any, outputs: Any, thresholds: Any, seed: int = 0, allow_empty: bool = True) -> Any:
+            found = method(self, outputs, thresholds, seed)
+            empty = () if allow_empty else np.flatnonzero(found.empty)
+            return fill_empty(found, empty, self.best(outputs[empty], seed)) if len(empty) else found
 
-            return call
-
-        for name in {"sets", "sizes"} & set(vars(cls)):
-            setattr(cls, name, wrap(name, vars(cls)[name]))
+        if method := vars(cls).get("sets"):
+            cls.sets = sets
 
     def __post_init__(self) -> None:
         self._anchor: dict[str, Any] = {}
@@ -123,9 +117,11 @@ class Score(ABC):
     def best(self, outputs: Outputs, seed: int = 0) -> np.ndarray:
         """(n,) targets with the lowest score, which are the last to leave a shrinking set."""
 
-    def sizes(self, outputs: Outputs, thresholds: np.ndarray, seed: int = 0) -> np.ndarray:
-        """(n, T) sizes of the sets at each of (T,) thresholds."""
-        return np.column_stack([self.sets(outputs, t, seed).size for t in thresholds])
+    def sizes(
+        self, outputs: Outputs, thresholds: np.ndarray, seed: int = 0, support: Support = REALS
+    ) -> np.ndarray:
+        """(n, T) sizes of the sets at each of (T,) thresholds, counting only what is in the support."""
+        return np.column_stack([support.cut(self.sets(outputs, t, seed)).size for t in thresholds])
 
     def to_state(self) -> dict[str, Any]:
         return {"name": self.name, "params": self.get_params(), "anchor": dict(self._anchor)}

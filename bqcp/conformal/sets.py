@@ -47,10 +47,11 @@ class IntervalSets:
     @cached_property
     def size(self) -> np.ndarray:
         """(n,) total lengths."""
-        lengths = self._bounds[:, 1] - self._bounds[:, 0]
-        return (
-            lengths if self._owners is None else np.bincount(self._rows, lengths, self._count).astype(float)
-        )
+        return self._totals(self._bounds[:, 1] - self._bounds[:, 0])
+
+    def _totals(self, sizes: np.ndarray) -> np.ndarray:
+        """(n,) sums of the sizes of each row's intervals."""
+        return sizes if self._owners is None else np.bincount(self._rows, sizes, self._count).astype(float)
 
     @property
     def empty(self) -> np.ndarray:
@@ -125,10 +126,28 @@ class IntervalSets:
         counts = np.diff(self._starts)[chosen]
         owners = np.repeat(np.arange(len(chosen)), counts)
         shifts = self._starts[chosen] - (np.cumsum(counts) - counts)
-        return IntervalSets(self._bounds[np.arange(len(owners)) + shifts[owners]], owners, len(chosen))
+        return type(self)(self._bounds[np.arange(len(owners)) + shifts[owners]], owners, len(chosen))
 
     def __repr__(self) -> str:
         return _describe(self)
+
+
+class CountSets(IntervalSets):
+    """Sets of whole numbers. `sets[i]` lists runs of them as (first, last) pairs, and `size` counts them.
+
+    Example:
+        >>> sets = CountSets(np.array([[2.0, 4.0], [7.0, 7.0]]))
+        >>> sets.size.tolist(), sets.contains([2.5, 7]).tolist()
+        ([3.0, 1.0], [False, True])
+    """
+
+    @cached_property
+    def size(self) -> np.ndarray:
+        """(n,) how many whole numbers each set holds."""
+        return self._totals(self._bounds[:, 1] - self._bounds[:, 0] + 1)
+
+    def contains(self, y: ArrayLike) -> np.ndarray:
+        return super().contains(y) & (check_targets(y, "regression") % 1 == 0)
 
 
 class LabelSets:
@@ -220,7 +239,24 @@ def join_intervals(parts: Sequence[IntervalSets]) -> IntervalSets:
     starts = np.cumsum([0, *map(len, parts)])
     bounds = np.concatenate([np.empty((0, 2)), *(part._bounds for part in parts)])
     rows = [part._rows + start for part, start in zip(parts, starts, strict=False)]
-    return IntervalSets(bounds, np.concatenate([np.empty(0, np.intp), *rows]), int(starts[-1]))
+    kind = type(parts[0]) if parts else IntervalSets
+    return kind(bounds, np.concatenate([np.empty(0, np.intp), *rows]), int(starts[-1]))
+
+
+def cut_intervals(sets: IntervalSets, low: float, high: float, whole: bool) -> IntervalSets:
+    """The part of each set from `low` to `high`, or the whole numbers in that part."""
+    bounds = np.clip(sets._bounds, [low, -np.inf], [np.inf, high])
+    if not whole:
+        return IntervalSets(bounds, sets._owners, len(sets))
+    bounds = np.column_stack([np.ceil(bounds[:, 0]), np.floor(bounds[:, 1])]) + 0.0  # which turns -0 into 0
+    counts = CountSets(bounds, sets._owners, len(sets))
+    if sets._owners is None or not len(counts._bounds):
+        return counts
+    # Runs that touch, such as 1 to 3 and 4 to 6, become one.
+    bounds, rows = counts._bounds, counts._rows
+    is_gap = (np.diff(rows) > 0) | (bounds[1:, 0] > bounds[:-1, 1] + 1)
+    first, last = np.append(True, is_gap), np.append(is_gap, True)
+    return CountSets(np.column_stack([bounds[first, 0], bounds[last, 1]]), rows[first], len(sets))
 
 
 def fill_empty(sets: Sets, rows: np.ndarray, targets: np.ndarray) -> Sets:
@@ -231,7 +267,7 @@ def fill_empty(sets: Sets, rows: np.ndarray, targets: np.ndarray) -> Sets:
         return LabelSets(mask, sets.classes, sets._multilabel)
     places = sets._starts[rows]
     bounds = np.insert(sets._bounds, places, targets[:, None], axis=0)
-    return IntervalSets(bounds, np.insert(sets._rows, places, rows), len(sets))
+    return type(sets)(bounds, np.insert(sets._rows, places, rows), len(sets))
 
 
 def true_columns(sets: LabelSets, y: ArrayLike) -> np.ndarray:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from bqcp.conformal.labels import as_labels
+from bqcp.conformal.support import Support
 from bqcp.conformal.targets import check_targets
 from bqcp.limits import check_limit
 from bqcp.models.adapt import adapt
@@ -19,7 +20,7 @@ def table_length(X: TableLike) -> int:
     return rows
 
 
-def check_labelled(model: Any, X: TableLike, y: Any, task: str) -> int:
+def check_labelled(model: Any, X: TableLike, y: Any, task: str, support: Support) -> int:
     """The number of rows, once the model, the rows and their targets fit the task and each other."""
     if isinstance(model, type):
         raise TypeError(f"model must be an estimator, not a class: write {model.__name__}()")
@@ -33,9 +34,10 @@ def check_labelled(model: Any, X: TableLike, y: Any, task: str) -> int:
         raise ValueError(f"X has {rows:,} rows but y has {len(targets):,}")
     if rows == 0:
         raise ValueError("X and y have no rows")
+    support.check(targets)
     is_fractional = task == "classification" and targets.dtype.kind == "f" and (targets % 1).any()
     if is_fractional and len(np.unique(targets)) > max(20, rows // 2):
-        raise ValueError("y holds real numbers that hardly repeat, not classes: use ConformalRegressor")
+        raise ValueError("y holds continuous numbers that hardly repeat, not classes: use ConformalRegressor")
     return rows
 
 

@@ -82,5 +82,7 @@ def assemble(parts: Parts, report: "Report | None" = None, study: "Study | None"
     """The predictor that has these parts."""
     kind = ConformalRegressor if parts.task == "regression" else ConformalClassifier
     settings = {field.name: getattr(parts.guarantee, field.name) for field in fields(parts.guarantee)}
+    if parts.task != "regression":
+        del settings["support"]
     predictor = kind(parts.template, conformity_score=parts.conformity_score, **settings)
     return with_parts(predictor, parts, report, study)

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import fields, replace
 from os import PathLike
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
+from sklearn.utils import Tags, get_tags
 
 from bqcp.conformal.calibration import Calibration, Guarantee
 from bqcp.conformal.labels import as_labels
@@ -40,34 +41,12 @@ class ConformalPredictor(BaseEstimator):
 
     report: "Report | None" = None
     study: "Study | None" = None
+    model: UserModel
+    conformity_score: ScoreChoice
     _default_task: ClassVar[str]
     _fitted: FittedModel | None = None  # set by `fit` or by calibration, and outlives a change of settings
     _calibrated: Parts | None = None
-
-    def __init__(
-        self,
-        model: UserModel,
-        *,
-        conformity_score: ScoreChoice = "auto",
-        confidence: float = 0.9,
-        assurance: float | None = None,
-        seed: int = 0,
-        allow_empty: bool = True,
-        loss: str | Callable | None = None,
-        max_risk: float | None = None,
-        max_loss: float = 1.0,
-        risk_method: str = "bq",
-    ) -> None:
-        self.model = model
-        self.conformity_score = conformity_score
-        self.confidence = confidence
-        self.assurance = assurance
-        self.seed = seed
-        self.allow_empty = allow_empty
-        self.loss = loss
-        self.max_risk = max_risk
-        self.max_loss = max_loss
-        self.risk_method = risk_method
+    _notes: Mapping[str, Any] = {}  # replaced, and never changed in place
 
     def fit(self, X: TableLike, y: ArrayLike) -> Self:
         """Fit a clone of the model, and discard any calibration. Keep other rows for `conformalize`.
@@ -87,7 +66,7 @@ class ConformalPredictor(BaseEstimator):
             [6.0]
         """
         task, guarantee = self._task_of(y), self._guarantee()
-        check_labelled(self.model, X, y, task)
+        check_labelled(self.model, X, y, task, guarantee.support_of())
         model = adapt(self.model)
         fitted_on = None if model.is_frozen else rows_hash(X, y, task)
         estimator = model.fit(X, y, task, seed=guarantee.seed, confidence=guarantee.confidence)
@@ -136,7 +115,7 @@ class ConformalPredictor(BaseEstimator):
             8.0
         """
         parts = self._uncalibrated(self._task_of(y))
-        rows = check_labelled(self.model, X, y, parts.task)
+        rows = check_labelled(self.model, X, y, parts.task, parts.guarantee.support_of())
         batch = replace(
             _check_batch(X, by, weights, parts.task),
             y=y,
@@ -234,6 +213,13 @@ class ConformalPredictor(BaseEstimator):
         self._calibrated = self._calibrated and replace(self._calibrated, model=self._fitted)
 
     @property
+    def n_features_in_(self) -> int:
+        """The number of columns of X, if the fitted model records it, as scikit-learn's models do."""
+        if self._fitted is None:
+            raise AttributeError("n_features_in_ is not known yet: call fit or conformalize first")
+        return self._fitted.members[0].estimator.n_features_in_
+
+    @property
     def score_(self) -> Score:
         """The score that was calibrated."""
         return self._calibrated_parts().score
@@ -252,10 +238,18 @@ class ConformalPredictor(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return self._fitted is not None
 
+    def __sklearn_tags__(self) -> Tags:
+        """X goes to the model as it is, so the predictor takes what the model takes."""
+        tags = super().__sklearn_tags__()
+        if isinstance(self.model, BaseEstimator):
+            tags.input_tags = get_tags(self.model).input_tags
+        return tags
+
     def _become(self, fitted: FittedModel | None, calibrated: Parts | None = None) -> None:
         """Replace all that was learned. The report and the study describe what was there before."""
         self._fitted, self._calibrated = fitted, calibrated
-        self.report = self.study = None
+        vars(self).pop("report", None)
+        vars(self).pop("study", None)
 
     def _discard_after(self, parameter: str) -> None:
         self._become(None if parameter == "model" or isinstance(self._fitted, FoldModels) else self._fitted)
@@ -264,7 +258,8 @@ class ConformalPredictor(BaseEstimator):
         return self._default_task
 
     def _guarantee(self) -> Guarantee:
-        return Guarantee(**{field.name: getattr(self, field.name) for field in fields(Guarantee)})
+        names = {field.name for field in fields(Guarantee)}
+        return Guarantee(**{name: value for name, value in vars(self).items() if name in names})
 
     def _parts(self, task: str | None = None) -> Parts:
         if self._calibrated is not None:
@@ -300,14 +295,6 @@ class ConformalPredictor(BaseEstimator):
     _count = staticmethod(table_length)
 
     @property
-    def _notes(self) -> dict:
-        return vars(self).setdefault("_stored_notes", {})
-
-    @_notes.setter
-    def _notes(self, notes: dict) -> None:
-        self._stored_notes = notes
-
-    @property
     def _task(self) -> str:
         return self._parts(vars(self).get("_forced_task")).task
 
@@ -341,7 +328,10 @@ class ConformalPredictor(BaseEstimator):
         self, *, model: Any, score: Score, calibration: Calibration, classes: Any, task: str
     ) -> Self:
         self.conformity_score = score
-        fitted, calibrator = FittedModel(model, task, classes), split_calibrator(self.loss)(calibration, None)
+        fitted, calibrator = (
+            FittedModel(model, task, classes),
+            split_calibrator(self._guarantee().loss)(calibration, None),
+        )
         self._become(fitted, Parts(self.model, fitted, self._guarantee(), score, score, calibrator))
         return self
 

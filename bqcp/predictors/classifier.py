@@ -63,18 +63,16 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor):
         max_loss: float = 1.0,
         risk_method: str = "bq",
     ) -> None:
-        super().__init__(
-            model,
-            conformity_score=conformity_score,
-            confidence=confidence,
-            assurance=assurance,
-            seed=seed,
-            allow_empty=allow_empty,
-            loss=loss,
-            max_risk=max_risk,
-            max_loss=max_loss,
-            risk_method=risk_method,
-        )
+        self.model = model
+        self.conformity_score = conformity_score
+        self.confidence = confidence
+        self.assurance = assurance
+        self.seed = seed
+        self.allow_empty = allow_empty
+        self.loss = loss
+        self.max_risk = max_risk
+        self.max_loss = max_loss
+        self.risk_method = risk_method
 
     @property
     def classes_(self) -> np.ndarray:
@@ -118,5 +116,5 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor):
         return outputs.labels[probabilities.argmax(axis=1)]
 
     def _task_of(self, y: Any) -> str:
-        shape = np.shape(y)
+        shape = y.shape if hasattr(y, "shape") else np.asarray(y).shape
         return "multilabel" if len(shape) == 2 and shape[1] > 1 else "classification"

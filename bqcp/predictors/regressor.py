@@ -1,5 +1,6 @@
 """Prediction sets for a real target."""
 
+from collections.abc import Callable
 from typing import cast
 
 import numpy as np
@@ -7,7 +8,10 @@ from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin
 
 from bqcp.conformal.sets import IntervalSets
+from bqcp.conformal.support import SupportChoice
+from bqcp.models.protocols import UserModel
 from bqcp.predictors.base import ConformalPredictor
+from bqcp.predictors.parts import ScoreChoice
 from bqcp.tables.containers import TableLike
 
 
@@ -28,6 +32,8 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor):
         max_risk: the bound on the mean loss.
         max_loss: the largest loss that a row can have.
         risk_method: "bq", "crc" or "rcps", as in `risk_threshold`.
+        support: what the target can be: (low, high), with None for no bound, or "counts" for 0, 1, 2 and so
+            on. Sets hold nothing else, and the size of a set of counts is how many it holds.
 
     Attributes:
         model_: the fitted model; after "cv+", a list with one for each fold.
@@ -45,8 +51,35 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor):
 
     _default_task = "regression"
 
+    def __init__(
+        self,
+        model: UserModel,
+        *,
+        conformity_score: ScoreChoice = "auto",
+        confidence: float = 0.9,
+        assurance: float | None = None,
+        seed: int = 0,
+        allow_empty: bool = True,
+        loss: str | Callable | None = None,
+        max_risk: float | None = None,
+        max_loss: float = 1.0,
+        risk_method: str = "bq",
+        support: SupportChoice = None,
+    ) -> None:
+        self.model = model
+        self.conformity_score = conformity_score
+        self.confidence = confidence
+        self.assurance = assurance
+        self.seed = seed
+        self.allow_empty = allow_empty
+        self.loss = loss
+        self.max_risk = max_risk
+        self.max_loss = max_loss
+        self.risk_method = risk_method
+        self.support = support
+
     def predict(self, X: TableLike) -> np.ndarray:
-        """The model's own point predictions. This needs no calibration.
+        """The model's own point predictions, kept within the bounds of `support`. This needs no calibration.
 
         Args:
             X: n rows.
@@ -58,10 +91,11 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor):
             >>> ConformalRegressor("precomputed").predict({"lower": [1.0], "upper": [3.0]}).tolist()
             [2.0]
         """
-        prediction = self._parts().outputs(X).prediction
+        parts = self._parts()
+        prediction, support = parts.outputs(X).prediction, parts.guarantee.support_of()
         if prediction is None:
             raise ValueError("the model gives no point prediction; use predict_set")
-        return prediction
+        return np.clip(prediction, support.low, support.high)
 
     def predict_interval(
         self, X: TableLike, *, by: ArrayLike | None = None, weights: ArrayLike | None = None

@@ -20,7 +20,7 @@ TableLike: TypeAlias = Any
 
 def count_rows(X: TableLike) -> int:
     """The number of rows in a container."""
-    if isinstance(X, Mapping):
+    if _is_columns(X):
         return count_rows(_in_order(next(iter(X.values()), ())))
     if isinstance(X, str) or not (len(X.shape) if hasattr(X, "shape") else hasattr(X, "__len__")):
         raise TypeError(f"X must be a table or a sequence of rows, got {type(X).__name__}")
@@ -33,7 +33,7 @@ def take_rows(X: TableLike, rows: np.ndarray | slice) -> TableLike:
         return X[rows]
     if hasattr(X, "iloc"):
         return X.iloc[rows]
-    if isinstance(X, Mapping):
+    if _is_columns(X):
         return {name: take_rows(_in_order(column), rows) for name, column in X.items()}
     if sparse.issparse(X):
         return X.tocsr()[rows]
@@ -51,7 +51,7 @@ def column_names(X: TableLike) -> list[Hashable] | None:
     """The names of the columns, or None if they have only positions, as in pandas' default 0, 1, 2."""
     if isinstance(X, pd.DataFrame):
         return None if list(X.columns) == list(range(X.shape[1])) else list(X.columns)
-    if isinstance(X, Mapping):
+    if _is_columns(X):
         return list(X)
     if isinstance(X, np.ndarray):
         return list(X.dtype.names) if X.dtype.names else None
@@ -83,7 +83,7 @@ def reorder_columns(X: TableLike, names: Sequence[Hashable]) -> TableLike:
         return X
     if isinstance(X, pd.DataFrame):
         return X.iloc[:, positions]
-    if isinstance(X, Mapping):
+    if _is_columns(X):
         return {name: X[name] for name in order}
     if isinstance(X, np.ndarray):
         return X[order]
@@ -96,7 +96,7 @@ def as_frame(X: TableLike) -> pd.DataFrame:
     """Any table as a pandas frame, with its column names and types. A vector becomes one column."""
     if isinstance(X, pd.DataFrame):
         return X
-    if isinstance(X, Mapping):
+    if _is_columns(X):
         count_rows(X)  # refuses a dict of single values
         return pd.DataFrame({name: _as_pandas_column(column) for name, column in X.items()})
     if isinstance(X, list | tuple | pd.Series):
@@ -121,6 +121,11 @@ def _other_frame(X: TableLike) -> nw.DataFrame | None:
     """X as a narwhals frame, if it is a table of polars, Arrow or another library that narwhals knows."""
     wrapped = nw.from_native(X, eager_only=True, pass_through=True)
     return wrapped if isinstance(wrapped, nw.DataFrame) else None
+
+
+def _is_columns(X: TableLike) -> bool:
+    """Whether X is a dict of columns. SciPy's dictionary-of-keys matrix is a dict too."""
+    return isinstance(X, Mapping) and not sparse.issparse(X)
 
 
 def _is_records(X: TableLike) -> bool:

@@ -6,10 +6,13 @@ from sklearn.base import clone
 
 from bqcp import conformal_threshold, make_score
 from bqcp.conformal.density import NormalMixture
+from bqcp.conformal.guarantee import Guarantee
 from bqcp.conformal.label_scores import row_uniforms
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.scores import CLASS_SCORES, REGRESSION_SCORES, SCORES, resolve_score, score_from_state
 from bqcp.storage.state import pack, unpack
+
+NEVER_EMPTY = Guarantee(allow_empty=False)
 
 
 def problem(name, n=300, unit=1.0):
@@ -50,10 +53,11 @@ def test_a_score_equal_to_the_threshold_is_inside_and_a_higher_one_is_not(case):
 def test_sizes_are_those_of_the_sets_and_grow_from_empty_to_full(case, allow_empty):
     score, outputs, y = case
     thresholds = [-np.inf, *np.quantile(score.scores(outputs, y, 3), [0.6, 0.9], method="lower"), np.inf]
-    sets = [score.sets(outputs, threshold, 3, allow_empty) for threshold in thresholds]
+    guarantee = Guarantee(seed=3, allow_empty=allow_empty)
+    sets = [guarantee.sets(score, outputs, threshold) for threshold in thresholds]
     sizes = np.column_stack([each.size for each in sets])
     slack = 0.15 if score.name == "density" else 1e-9
-    np.testing.assert_allclose(score.sizes(outputs, thresholds, 3, allow_empty), sizes, atol=slack)
+    np.testing.assert_allclose(guarantee.sizes(score, outputs, thresholds), sizes, atol=slack)
     assert (np.diff(sizes, axis=1) >= 0).all()
     assert (sets[0].empty == allow_empty).all()
     assert (sizes[:, -1] == (np.inf if score.name in REGRESSION_SCORES else 7)).all()
@@ -204,7 +208,7 @@ def test_crossed_quantiles_give_an_empty_set_of_size_zero():
     outputs = Outputs(lower=np.array([0.0, 5.0]), upper=np.array([1.0, 1.0]))
     sets = make_score("quantile").sets(outputs, 1.0)
     assert list(sets) == [[(-1, 2)], []] and sets.size.tolist() == [3, 0]
-    assert make_score("quantile").sets(outputs, 1.0, allow_empty=False)[1] == [(3, 3)]
+    assert NEVER_EMPTY.sets(make_score("quantile"), outputs, 1.0)[1] == [(3, 3)]
 
 
 @pytest.mark.filterwarnings("error")
@@ -239,8 +243,8 @@ def test_a_users_class_score_gives_the_sets_of_the_built_in_one():
     outputs, y = problem("lac")
     own = resolve_score(lambda outputs, y: 1 - np.take_along_axis(outputs.probabilities, y, 1), outputs)
     np.testing.assert_array_equal(own.scores(outputs, y), make_score("lac").scores(outputs, y))
-    assert list(own.sets(outputs, 0.5, allow_empty=False)) == list(
-        make_score("lac").sets(outputs, 0.5, 0, False)
+    assert list(NEVER_EMPTY.sets(own, outputs, 0.5)) == list(
+        NEVER_EMPTY.sets(make_score("lac"), outputs, 0.5)
     )
 
 

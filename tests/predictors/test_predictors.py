@@ -21,6 +21,7 @@ from sklearn.linear_model import BayesianRidge, LinearRegression, LogisticRegres
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
 
 from bqcp import ConformalClassifier, ConformalRegressor, make_score
 
@@ -72,6 +73,28 @@ def test_predictors_are_scikit_learn_estimators():
     predictor = classifier()
     np.testing.assert_array_equal(predictor.predict(X), predictor.model_.predict(X))
     np.testing.assert_array_equal(predictor.predict_proba(X), predictor.model_.predict_proba(X))
+
+
+EXPECTED_FAILURES = {
+    "check_requires_y_none": "a missing y is a TypeError, as a missing argument is in Python",
+    "check_regressor_data_not_an_array": "X goes to the model as it is, so it must have a length or a shape",
+    "check_classifier_data_not_an_array": "the same",
+}
+EXPECTED_OF_REGRESSORS = {
+    "check_complex_data": "a complex y is a TypeError, as a y of dates is",
+    "check_supervised_y_2d": "a y of one column is read as a vector, with no warning",
+}
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
+@pytest.mark.parametrize(
+    "predictor", [ConformalRegressor(Ridge()), ConformalClassifier(LogisticRegression())]
+)
+def test_scikit_learns_own_checks_pass(predictor):
+    expected = EXPECTED_FAILURES | (EXPECTED_OF_REGRESSORS if is_regressor(predictor) else {})
+    results = check_estimator(predictor, on_fail=None, expected_failed_checks=expected)
+    assert {each["check_name"]: each["exception"] for each in results if each["status"] == "failed"} == {}
+    assert sum(each["status"] == "passed" for each in results) > 40
 
 
 def test_a_pickle_keeps_the_calibration_and_a_clone_only_the_settings():

@@ -40,6 +40,7 @@ class FullBayesCalibrator:
         ):
             raise ValueError("method='full' needs the very rows that the model was fitted on")
         targets, likelihoods = encode_targets(batch.y, outputs), posterior.likelihoods(model.arrange(batch.X))
+        parts.guarantee.support_of(outputs).check(targets)
         if not likelihoods.exact:
             warnings.warn(
                 "method='full' has its guarantee only for draws from the true posterior, such as MCMC's, and "
@@ -55,11 +56,13 @@ class FullBayesCalibrator:
         sets: Any
         if outputs.density is not None:
             sets, sizes = full_intervals(self.fitted, likelihoods, outputs.density)
-            sets = parts.guarantee.fill(sets, lambda rows: outputs.prediction[rows])
+            sets = parts.guarantee.finish(sets, outputs, lambda rows: outputs.prediction[rows])
         else:
             mask, sizes = full_mask(self.fitted, likelihoods, len(outputs.labels))
             sets = LabelSets(mask, outputs.labels)
-            sets = parts.guarantee.fill(sets, lambda rows: outputs.probabilities[rows].argmax(axis=1))
+            sets = parts.guarantee.finish(
+                sets, outputs, lambda rows: outputs.probabilities[rows].argmax(axis=1)
+            )
         warn_if_degenerate(sizes, self.fitted.relative.shape[1])
         sets.effective_sample_size = sizes
         return sets
@@ -86,7 +89,8 @@ class CredibleCalibrator:
         return parts.calibrated(model, score, cls(), batch.X, outputs)
 
     def sets(self, parts: Parts, batch: Batch) -> Sets:
-        return credible_sets(parts.outputs(batch.X), parts.guarantee.confidence)
+        outputs = parts.outputs(batch.X)
+        return parts.guarantee.support_of(outputs).cut(credible_sets(outputs, parts.guarantee.confidence))
 
     def to_state(self) -> dict[str, Any]:
         return {}

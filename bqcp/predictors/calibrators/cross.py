@@ -9,6 +9,7 @@ from sklearn.base import clone
 
 from bqcp.conformal.blocks import row_blocks
 from bqcp.conformal.cross import cross_bounds, cross_mask
+from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.sets import IntervalSets, LabelSets, Sets, join_intervals
 from bqcp.conformal.targets import check_targets, encode_targets
 from bqcp.conformal.threshold import check_scores, checked_rank
@@ -51,7 +52,9 @@ class CrossCalibrator:
             model = FittedModel(estimator, task, classes)
             outputs = model.outputs(take_rows(X, scored), confidence, parts.score_name)
             parts = replace(parts, resolved_score=parts.resolve_score(outputs))
-            scores = parts.score.scores(outputs, encode_targets(y[scored], outputs), seed)
+            targets = encode_targets(y[scored], outputs)
+            parts.guarantee.support_of(outputs).check(targets)
+            scores = parts.score.scores(outputs, targets, seed)
             estimators.append(estimator)
             held_out.append(np.sort(check_scores(scores)))
         calibrator = cls(held_out, checked_rank(sum(map(len, held_out)), confidence))
@@ -83,7 +86,7 @@ class CrossCalibrator:
                 yield score.label_scores(outputs, parts.guarantee.seed)
 
         sets = LabelSets(cross_mask(self.held_out, label_scores(), self.rank), classes)
-        return parts.guarantee.fill(sets, lambda rows: total[rows].argmax(axis=1))
+        return parts.guarantee.finish(sets, Outputs(), lambda rows: total[rows].argmax(axis=1))
 
     def _intervals(self, parts: Parts, X: TableLike) -> Any:
         stacked: Any = parts.member_outputs(X)
@@ -94,6 +97,6 @@ class CrossCalibrator:
             return sets.hull()
 
         sets = IntervalSets(cross_bounds(self.held_out, hulls, count, self.rank))
-        return parts.guarantee.fill(
-            sets, lambda rows: stacked.prediction.reshape(-1, count).mean(axis=0)[rows]
+        return parts.guarantee.finish(
+            sets, stacked, lambda rows: stacked.prediction.reshape(-1, count).mean(axis=0)[rows]
         )
