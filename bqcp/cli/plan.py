@@ -10,7 +10,7 @@ from bqcp.cli.output import write_json
 from bqcp.limits import LIMITS
 
 if TYPE_CHECKING:
-    from bqcp.conformal.plan import Plan
+    from bqcp.conformal.plan import LabelPlan
 
 
 @click.command(short_help="Say how many labels a guarantee needs, and what they give.")
@@ -38,7 +38,7 @@ def plan(
     min_coverage: float | None,
     as_json: bool,
 ) -> None:
-    """Plan a calibration. The answers hold for any model and any data, and for each group under --by.
+    """LabelPlan a calibration. The answers hold for any model and any data, and for each group under --by.
 
     Labels that fit or tune a model are extra.
     """
@@ -76,6 +76,6 @@ def plan(
         )
 
 
-def _fields(item: "Plan") -> dict:
+def _fields(item: "LabelPlan") -> dict:
     names = ("labels", "rank", "mean_coverage", "coverage_range", "chance_of_confidence")
     return {name: getattr(item, name) for name in names}

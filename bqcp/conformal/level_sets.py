@@ -54,7 +54,7 @@ class Profile:
         return np.sqrt(self.peak[self.rows] - self.height)
 
     def lengths(self, levels: np.ndarray, support: Support = REALS) -> np.ndarray:
-        """(n,) interpolated sizes, in the support, of the regions at (n,) levels, with no call of the density."""
+        """(n,) sizes within the support of the regions at (n,) levels, interpolated between the points."""
         inside, inner, outer = self._crossings(levels)
         ends = np.concatenate([self.first, self.last])
         # Past an outermost knot that is still inside, go on along the line from the knot before it.

@@ -35,17 +35,6 @@ class Score(ABC):
 
     name: ClassVar[str]
 
-    def __init_subclass__(cls) -> None:  # TRANSITIONAL: labelling still passes allow_empty
-        from bqcp.conformal.sets import fill_empty
-
-        def sets(self: Any, outputs: Any, thresholds: Any, seed: int = 0, allow_empty: bool = True) -> Any:
-            found = method(self, outputs, thresholds, seed)
-            empty = () if allow_empty else np.flatnonzero(found.empty)
-            return fill_empty(found, empty, self.best(outputs[empty], seed)) if len(empty) else found
-
-        if method := vars(cls).get("sets"):
-            cls.sets = sets
-
     def __post_init__(self) -> None:
         self._anchor: dict[str, Any] = {}
         self.set_params(**self.get_params())

@@ -90,6 +90,3 @@ def _is_enough(counts: np.ndarray, ranks: np.ndarray, lowest: float, assurance: 
     close = np.abs(chance - assurance) <= 0.5 / spread
     chance[close] = 1 - betainc(ranks[close], (counts + 1 - ranks)[close], lowest)
     return chance >= assurance
-
-
-Plan = LabelPlan  # TRANSITIONAL

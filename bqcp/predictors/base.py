@@ -22,7 +22,7 @@ from bqcp.conformal.threshold import check_weights
 from bqcp.models.adapt import adapt
 from bqcp.models.protocols import UserModel
 from bqcp.predictors.arguments import check_by, check_labelled, rows_hash, table_length
-from bqcp.predictors.calibrators import choose_calibrator, split_calibrator
+from bqcp.predictors.calibrators import choose_calibrator
 from bqcp.predictors.fitted_model import FittedModel, FoldModels
 from bqcp.predictors.parts import Batch, Parts, ScoreChoice
 from bqcp.predictors.saving import write_folder
@@ -290,50 +290,6 @@ class ConformalPredictor(BaseEstimator):
                 "holds: call conformalize again, on rows that it has not seen"
             )
         return parts
-
-    # TRANSITIONAL: from here to the end of the class
-    _count = staticmethod(table_length)
-
-    @property
-    def _task(self) -> str:
-        return self._parts(vars(self).get("_forced_task")).task
-
-    @_task.setter
-    def _task(self, task: str) -> None:
-        self._forced_task = task
-
-    @property
-    def _method(self) -> Any:
-        return self._calibrated.calibrator if self._calibrated and self.calibration_ is None else None
-
-    @property
-    def _fitted_on(self) -> Any:
-        return self._fitted and self._fitted.fitted_on
-
-    @_fitted_on.setter
-    def _fitted_on(self, value: str) -> None:
-        self._fitted = replace(self._parts().model, fitted_on=value)
-        self._calibrated = replace(self._parts(), model=self._fitted)
-
-    def _outputs(self, X: TableLike) -> Any:
-        return self._parts(self._task).outputs(X)
-
-    def _resolved_score(self, outputs: Any) -> Score:
-        return self._parts().resolve_score(outputs)
-
-    def _model_as_it_is(self) -> Any:
-        return self._parts().model.estimator
-
-    def _install(
-        self, *, model: Any, score: Score, calibration: Calibration, classes: Any, task: str
-    ) -> Self:
-        self.conformity_score = score
-        fitted, calibrator = (
-            FittedModel(model, task, classes),
-            split_calibrator(self._guarantee().loss)(calibration, None),
-        )
-        self._become(fitted, Parts(self.model, fitted, self._guarantee(), score, score, calibrator))
-        return self
 
 
 AnyPredictor = TypeVar("AnyPredictor", bound=ConformalPredictor)
