@@ -13,8 +13,9 @@ from bqcp.tables.reading import Reading
 from bqcp.tables.table import read_table
 
 
-def too_many_rows(path):
-    path.write_text("x,y\n" + "1,2\n" * (LIMITS["rows"] + 1))
+def too_many_cells(path):
+    """Lines are counted before they are read, so only the first need to be whole."""
+    path.write_text("x," * 9 + "y\n" + ("1," * 9 + "2\n") * 100 + "1\n" * (LIMITS["cells"] // 10))
 
 
 def too_many_columns(path):
@@ -31,13 +32,13 @@ def too_long_a_line(path):
 
 
 def too_many_classes(path):
-    path.write_text("x,y\n" + "".join(f"1,c{i // 3}\n" for i in range(3 * LIMITS["classes"] + 1)))
+    path.write_text("x,y\n" + "".join(f"1,c{i}\n" for i in range(LIMITS["classes"] + 1)))
 
 
 @pytest.mark.parametrize(
     ("make", "what"),
     [
-        (too_many_rows, "rows"),
+        (too_many_cells, "cells"),
         (too_many_columns, "columns"),
         (too_many_bytes, "bytes"),
         (too_long_a_line, "characters a line"),
@@ -53,7 +54,7 @@ def test_a_file_past_a_limit_is_refused_before_anything_is_saved(run, tmp_path, 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a cap on the address space")
 def test_the_refusal_fits_under_a_memory_cap(tmp_path):
-    too_many_rows(tmp_path / "t.csv")
+    too_many_cells(tmp_path / "t.csv")
     capped = ["sh", "-c", 'ulimit -v 1000000; exec "$@"', "sh", sys.executable, "-m", "bqcp"]
     arguments = ["tune", tmp_path / "t.csv", "--target", "y", "--out", tmp_path / "out"]
     result = subprocess.run(capped + arguments, capture_output=True, text=True)
