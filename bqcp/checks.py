@@ -12,15 +12,6 @@ def to_numpy(values: Any) -> np.ndarray:
     return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
 
 
-def take_rows(table: Any, rows: np.ndarray | slice) -> Any:  # TRANSITIONAL: see bqcp.tables.containers
-    """Rows by position, in a container of the kind that they came in."""
-    if hasattr(table, "iloc"):
-        return table.iloc[rows]
-    if isinstance(table, list | tuple) and not isinstance(rows, slice):
-        return [table[row] for row in rows]
-    return table[rows]
-
-
 def count_rows(table: Any) -> int:  # TRANSITIONAL: see bqcp.tables.containers
     """The length of a table, sparse matrices included."""
     return int(table.shape[0]) if getattr(table, "shape", ()) else len(table)

@@ -7,8 +7,6 @@ from contextlib import contextmanager
 
 import click
 
-from bqcp.tables.spelling import quote, quote_all  # noqa: F401  # TRANSITIONAL
-
 # Errors that another path would cure. A TimeoutError says that another command has locked the folder.
 _WRONG_PATH = (
     FileNotFoundError,

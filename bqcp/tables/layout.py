@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Hashable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -31,9 +31,6 @@ class Layout:
     target: str | None = None
     by: str | None = None
     habits: Habits = field(default_factory=Habits)
-
-    def attach(self, predictor) -> None:  # TRANSITIONAL: bqcp.cli.saved.save_with_layout
-        predictor._notes["table"] = asdict(self)
 
     def read(self, path: Path, reading: Reading) -> Table:
         """New rows. Without a header, they have the first table's columns, with or without the target."""

@@ -1,1 +1,0 @@
-from bqcp.tables.spelling import fold  # noqa: F401  # TRANSITIONAL

@@ -1,1 +1,0 @@
-from bqcp.tables.text import TextColumn as Numerals  # noqa: F401  # TRANSITIONAL
