@@ -38,7 +38,7 @@ def plan(
     min_coverage: float | None,
     as_json: bool,
 ) -> None:
-    """LabelPlan a calibration. The answers hold for any model and any data, and for each group under --by.
+    """Plan a calibration. The answers hold for any model and any data, and for each group under --by.
 
     Labels that fit or tune a model are extra.
     """
