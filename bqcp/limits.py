@@ -9,6 +9,8 @@ LIMITS = {
     "columns": 300_000,  # a file of precomputed outputs has one for each class
     "classes": 300_000,  # above ImageNet-21k and the vocabularies of language models
     "groups": 300_000,
+    "confidences": 10_000,
+    "targets": 1_000,
     "trials": 2_000,
     "knobs": 200,
     "options": 1_000,

@@ -18,6 +18,7 @@ SELF_CONTAINED = [
     "quadrature_speed",
     "conformal_bayes --nuts",
     "calibration_speed",
+    "calibration_speed --growth",
     "labelling_speed",
 ]
 ON_TABLES = [

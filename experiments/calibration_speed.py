@@ -92,12 +92,12 @@ def coverage(result: np.ndarray, y: np.ndarray) -> float:
     return ((result[:, 0] <= y) & (y <= result[:, 1])).mean()
 
 
-def compare(score: str, rows: int, repeats: int) -> tuple[dict, dict]:
-    """One row of the comparison with MAPIE, and one of bqcp's growth with ten times the rows."""
+def compare(score: str, rows: int, repeats: int) -> dict:
+    """One row of the comparison with MAPIE."""
     calibration, (test, y) = simulate(score, rows, 0), simulate(score, rows, 1)
     seconds, peak, result = measure(partial(ours, score, calibration, test), repeats)
     peer_seconds, peer_peak, peer_result = measure(partial(mapie, score, calibration, test), repeats)
-    versus = {
+    return {
         "score": score,
         "rows": f"{rows:,}",
         "bqcp, s": f"{seconds:.3f}",
@@ -107,25 +107,31 @@ def compare(score: str, rows: int, repeats: int) -> tuple[dict, dict]:
         "MAPIE, MB": f"{peer_peak:.0f}",
         "coverage, bqcp / MAPIE": f"{coverage(result, y):.3f} / {coverage(peer_result, y):.3f}",
     }
-    # One table serves as calibration and as test rows, since it takes 2 GB.
-    large = np.tile(test, (10, 1)), np.tile(y, 10)
+
+
+def growth(score: str, rows: int, repeats: int) -> dict:
+    """bqcp on ten times the rows. One table serves as calibration and as test rows, since it takes 2 GB."""
+    small = simulate(score, rows, 0)
+    large = np.tile(small[0], (10, 1)), np.tile(small[1], 10)
+    seconds, peak, _ = measure(partial(ours, score, small, small[0]), repeats)
     large_seconds, large_peak, _ = measure(partial(ours, score, large, large[0]), 1)
-    growth = {
+    return {
         "score": score,
         "rows": f"{10 * rows:,}",
         "time, as a multiple": f"{large_seconds / seconds:.1f}",
         "memory, as a multiple": f"{large_peak / peak:.1f}",
     }
-    return versus, growth
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = options(__doc__, repeats=2)
     parser.add_argument("--share", type=float, default=1.0, help="of the published numbers of rows")
+    parser.add_argument("--growth", action="store_true", help="measure bqcp alone, on ten times the rows")
     args = parser.parse_args(argv)
-    results = [compare(score, round(args.share * rows), args.repeats) for score, rows in ROWS.items()]
-    publish("calibration-speed", [versus for versus, _ in results], args.write)
-    publish("calibration-growth", [growth for _, growth in results], args.write)
+    name, row = ("calibration-growth", growth) if args.growth else ("calibration-speed", compare)
+    publish(
+        name, [row(score, round(args.share * rows), args.repeats) for score, rows in ROWS.items()], args.write
+    )
 
 
 if __name__ == "__main__":

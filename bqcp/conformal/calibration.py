@@ -18,6 +18,7 @@ from bqcp.conformal.nested import Score
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.risk import is_controlled, no_threshold_holds, smallest_threshold
 from bqcp.conformal.threshold import check_scores, check_weights, order_statistic, rows_needed, too_few_rows
+from bqcp.conformal.venn_abers import VennAbers
 from bqcp.limits import check_limit
 
 __all__ = ["Calibration", "Guarantee", "calibrate", "fewest_rows", "tail_levels"]
@@ -85,7 +86,7 @@ def calibrate(
         weighted = _weighted(
             score, scores, guarantee, strata, check_weights("weights", weights, len(y)), floors
         )
-        table = weighted.thresholds(np.arange(len(counts)), np.full(len(counts), weighted.weights.mean()))
+        table = weighted.typical_thresholds()
     else:
         if guarantee.loss is None:
             deltas = _cover(score, scores, guarantee, strata)
@@ -93,15 +94,21 @@ def calibrate(
             deltas = _control_risk(score, outputs, y, scores.max(axis=1), guarantee, strata)
         deltas = np.broadcast_to(deltas, (len(counts), deltas.shape[1]))
         table = np.maximum(add_offsets(deltas, strata.shifts), floors[:, None])
-    if warn and np.isposinf(table).any():
-        sizes = counts if strata.separate else np.array([len(y)])
-        warnings.warn(
-            _why_infinite(score, guarantee, strata, table, sizes, weighted is not None), stacklevel=4
-        )
-    if weighted is not None:  # it holds the scores itself
-        return Calibration(strata.by, strata.labels, table, counts, weighted)
-    codes = strata.codes if strata.separate else None
-    return Calibration(strata.by, strata.labels, table, counts, scores=scores, codes=codes)
+    calibration = Calibration(strata.by, strata.labels, table, counts, weighted)
+    if weighted is None:  # otherwise that holds the scores itself
+        codes = strata.codes if strata.separate else None
+        calibration = replace(calibration, scores=scores, codes=codes, offsets=strata.offsets, floors=floors)
+    if warn:
+        warn_if_infinite(score, guarantee, calibration)
+    if outputs.probabilities is not None:
+        return replace(calibration, venn_abers=None if weighted else VennAbers.of(outputs, y))
+    return replace(calibration, residuals=signed_residuals(score, outputs, y))
+
+
+def signed_residuals(score: Score, outputs: Outputs, y: np.ndarray) -> np.ndarray | None:
+    """(n,) residuals of one real target; None if the outputs have no centre to measure them from."""
+    has_centre = outputs.prediction is not None
+    return score.residual_map(outputs).residuals(y) if has_centre and y.ndim == 1 else None
 
 
 def _strata(
@@ -221,17 +228,23 @@ def _control_risk(
     return np.array([solve(members) for members in strata.members()]).reshape(-1, 1)
 
 
-def _why_infinite(
-    score: Score, guarantee: Guarantee, strata: _Strata, table: np.ndarray, sizes: np.ndarray, weighted: bool
-) -> str:
-    infinite = np.flatnonzero(np.isposinf(table).any(axis=1)) if strata.separate else np.zeros(1, dtype=int)
-    where = f"{strata.by} {name_labels([strata.labels[i] for i in infinite])}: " if strata.separate else ""
-    fewest = int(sizes[infinite].min())
+def warn_if_infinite(score: Score, guarantee: Guarantee, calibration: Calibration) -> None:
+    if np.isposinf(calibration.table).any():
+        warnings.warn(_why_infinite(score, guarantee, calibration), stacklevel=5)
+
+
+def _why_infinite(score: Score, guarantee: Guarantee, calibration: Calibration) -> str:
+    assert calibration.ranked is not None
+    where, fewest = "", len(calibration.ranked.scores)
+    if calibration.by is not None and not calibration.is_shared:
+        infinite = np.flatnonzero(np.isposinf(calibration.table).any(axis=1))
+        where = f"{calibration.by} {name_labels([calibration.labels[i] for i in infinite])}: "
+        fewest = int(calibration.rows[infinite].min())
     if guarantee.loss is not None:
         return where + no_threshold_holds(fewest, *guarantee.risk_rule)
-    confidences, assurance = tail_levels(score, guarantee, strata.shared)
+    confidences, assurance = tail_levels(score, guarantee, calibration.is_shared)
     if fewest < rows_needed(max(confidences), assurance):
         tail = "in one tail, " * (len(confidences) > 1)
         return where + tail + too_few_rows(fewest, max(confidences), assurance)
-    cause = "the rows weigh too little" if weighted else "too many scores are infinite"
+    cause = "the rows weigh too little" if calibration.weighted else "too many scores are infinite"
     return f"{where}{cause}; the threshold is infinite, so sets are full"

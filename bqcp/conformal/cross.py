@@ -13,10 +13,12 @@ import numpy as np
 Hulls = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
-def cross_mask(held_out: Sequence[np.ndarray], label_scores: Iterable[np.ndarray], rank: int) -> np.ndarray:
-    """(m, K) whether fewer than `rank` rows score below a label, given each fold's (m, K) scores."""
-    below = sum(np.searchsorted(fold, table) for fold, table in zip(held_out, label_scores, strict=True))
-    return np.asarray(below < rank)
+def count_below(held_out: Sequence[np.ndarray], scores: Iterable[np.ndarray]) -> np.ndarray:
+    """How many rows score below each candidate, given the candidates' scores under each fold's model.
+
+    A candidate is in the cross-conformal set if that is fewer than `rank`.
+    """
+    return np.asarray(sum(np.searchsorted(fold, found) for fold, found in zip(held_out, scores, strict=True)))
 
 
 def cross_bounds(held_out: Sequence[np.ndarray], hulls: Hulls, rows: int, rank: int) -> np.ndarray:
@@ -25,19 +27,23 @@ def cross_bounds(held_out: Sequence[np.ndarray], hulls: Hulls, rows: int, rank: 
     Each held-out score, as a threshold for its own fold's model, gives a test row one interval. The result
     runs from the `rank`-th highest of their lower ends to the `rank`-th lowest of their upper ends.
     """
+    lower = cross_end(held_out, lambda folds, scores: hulls(folds, scores)[:, 0], rows, rank, -1)
+    upper = cross_end(held_out, lambda folds, scores: hulls(folds, scores)[:, 1], rows, rank, 1)
+    return np.column_stack([lower, upper])
+
+
+def cross_end(held_out: Sequence[np.ndarray], ends: Hulls, rows: int, rank: int, sign: int) -> np.ndarray:
+    """(m,) the `rank`-th lowest of the (m,) upper `ends` if `sign` is 1, or highest of lower ones if -1."""
     counts = np.array([len(fold) for fold in held_out])
     if rank > counts.sum():
-        return np.tile([-np.inf, np.inf], (rows, 1))
-    scores, ends = np.concatenate(held_out), np.cumsum(counts)
+        return np.full(rows, sign * np.inf)
+    scores, stops = np.concatenate(held_out), np.cumsum(counts)
 
-    def select(side: int, sign: int) -> np.ndarray:
-        def reach(folds: np.ndarray, depths: np.ndarray) -> np.ndarray:
-            values = sign * hulls(folds, scores[np.maximum(ends[folds] - 1 - depths, 0)])[:, side]
-            return np.where((depths >= counts[folds]) | np.isnan(values), -np.inf, values)
+    def reach(folds: np.ndarray, depths: np.ndarray) -> np.ndarray:
+        values = sign * ends(folds, scores[np.maximum(stops[folds] - 1 - depths, 0)])
+        return np.where((depths >= counts[folds]) | np.isnan(values), -np.inf, values)
 
-        return sign * _nth_largest(reach, rows, len(counts), len(scores) + 1 - rank)
-
-    return np.column_stack([select(0, -1), select(1, 1)])
+    return sign * _nth_largest(reach, rows, len(counts), len(scores) + 1 - rank)
 
 
 def _nth_largest(

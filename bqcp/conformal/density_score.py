@@ -9,6 +9,7 @@ from bqcp.conformal.density import LOG_SQRT_2PI, NormalMixture
 from bqcp.conformal.level_sets import profiles
 from bqcp.conformal.nested import Score, Thresholds, knob
 from bqcp.conformal.outputs import Density, Outputs
+from bqcp.conformal.residuals import MixtureResiduals, ResidualMap, ScaledResiduals
 from bqcp.conformal.sets import IntervalSets, join_intervals
 from bqcp.conformal.support import REALS, Support
 
@@ -74,6 +75,14 @@ class NegativeLogDensity(Score):
             levels = profile.peak - self._drop(profile.peak, thresholds[:, None])
             sizes[rows] = np.column_stack([profile.lengths(level, support) for level in levels])
         return sizes
+
+    def residual_map(self, outputs: Outputs) -> ResidualMap:
+        density = self._density(outputs)
+        if normal := _as_normal(density):
+            return ScaledResiduals(*normal[:2])
+        return (
+            MixtureResiduals(density) if isinstance(density, NormalMixture) else super().residual_map(outputs)
+        )
 
     def _density(self, outputs: Outputs) -> Density:
         if outputs.density is None and outputs.prediction is not None and outputs.scale is not None:

@@ -72,8 +72,22 @@ class FittedRows:
                 result[:, rows, columns] = found.reshape(2, *table.shape[1:])
         return result
 
-    def _margins(self, table: np.ndarray) -> np.ndarray:
-        """(S, c) log likelihoods, which are overwritten -> (2, c)."""
+    def p_values(self, likelihoods: LikelihoodTable, y: np.ndarray) -> np.ndarray:
+        """(m, c) candidates -> (m, c) shares of the rows, the candidate too, that are no likelier than it."""
+        found = np.empty(y.shape)
+        for rows in row_blocks(len(y), y.shape[1], _CELLS // max(self.relative.shape)):
+            table = np.array(likelihoods[rows].log_prob(y[rows]), dtype=float)
+            own, fitted, _, _ = self._densities(table.reshape(len(table), -1))
+            counts = np.count_nonzero(fitted <= own[:, None] + _TIE, axis=1)
+            found[rows] = (1 + counts).reshape(table.shape[1:]) / (1 + len(self.peaks))
+        return found
+
+    def _densities(self, table: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """From (S, c) log likelihoods of candidates, which are overwritten, and with each one added in turn:
+
+        its (c,) log predictive density, the (c, n) of the fitted rows, its (c,) highest log likelihood, and
+        the (c,) effective numbers of draws.
+        """
         top = table.max(axis=0)
         possible = top > -np.inf
         table[:, ~possible] = 0
@@ -81,12 +95,19 @@ class FittedRows:
         # The floor keeps products clear of subnormal numbers, on which matrix products crawl.
         weights = np.exp(np.maximum(table, -300, out=table), out=table)
         total, squares = weights.sum(axis=0), np.einsum("sc,sc->c", weights, weights)
-        with np.errstate(divide="ignore", invalid="ignore"):
+        weights /= total
+        with np.errstate(divide="ignore"):
             fitted = np.log(weights.T @ self.relative.T) + self.peaks
-            place = len(self.peaks) - self.rank
-            cut = np.partition(fitted, place, axis=1)[:, place] - np.log(total)
-            margin = np.where(possible, top + np.log(squares / total) - cut + _TIE, -np.inf)
-        return np.stack([margin, np.where(top + 1 >= cut, total**2 / squares, len(table))])
+        return top + np.log(squares / total), fitted, top, total**2 / squares
+
+    def _margins(self, table: np.ndarray) -> np.ndarray:
+        """(S, c) log likelihoods, which are overwritten -> (2, c)."""
+        own, fitted, top, effective = self._densities(table)
+        place = len(self.peaks) - self.rank
+        cut = np.partition(fitted, place, axis=1)[:, place]
+        with np.errstate(invalid="ignore"):
+            margin = np.where(top > -np.inf, own - cut + _TIE, -np.inf)
+        return np.stack([margin, np.where(top + 1 >= cut, effective, len(table))])
 
 
 def full_mask(

@@ -1,6 +1,6 @@
 """What a predictor promises: coverage, or a limit on the expected value of a loss."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -84,8 +84,14 @@ class Guarantee:
 
     def sets(self, score: Score, outputs: Outputs, thresholds: Thresholds) -> Sets:
         """The score's sets at these thresholds, as the predictor gives them."""
-        sets = score.sets(outputs, thresholds, self.seed)
-        return self.finish(sets, outputs, lambda rows: score.best(outputs[rows], self.seed))
+        return self.nested_sets(score, outputs, [thresholds])[0]
+
+    def nested_sets(self, score: Score, outputs: Outputs, levels: Sequence[Thresholds]) -> list[Sets]:
+        """As `sets`, at each of several levels."""
+        return [
+            self.finish(sets, outputs, lambda rows: score.best(outputs[rows], self.seed))
+            for sets in score.nested_sets(outputs, levels, self.seed)
+        ]
 
     def sizes(self, score: Score, outputs: Outputs, thresholds: np.ndarray) -> np.ndarray:
         """(n, T) sizes of `sets` at each of (T,) thresholds. The point that fills an interval has no size."""
@@ -105,6 +111,12 @@ class Guarantee:
             return sets
         targets = best(empty)
         return fill_empty(sets, empty, targets if isinstance(sets, LabelSets) else support.nearest(targets))
+
+    def rule_out(self, p_values: np.ndarray, outputs: Outputs, y: np.ndarray | None) -> np.ndarray:
+        """The p-values, with 0 for each target outside the support, which is in no set."""
+        if y is None or outputs.probabilities is not None:
+            return p_values
+        return p_values * self.support_of(outputs).contains(y).reshape(len(y), y[:1].size).all(axis=1)
 
     def losses(self, sets: Sets, y: np.ndarray) -> np.ndarray:
         """(n,) losses of the sets on encoded targets."""

@@ -11,6 +11,7 @@ import numpy as np
 from bqcp.conformal.blocks import row_blocks
 from bqcp.conformal.nested import Knobs, Score, Thresholds, knob, raise_until
 from bqcp.conformal.outputs import Outputs
+from bqcp.conformal.residuals import BandResiduals, ResidualMap, ScaledResiduals
 from bqcp.conformal.sets import IntervalSets
 from bqcp.conformal.support import REALS, Support
 
@@ -51,6 +52,12 @@ class IntervalScore(Score):
             return np.maximum((high - low)[:, None] + np.multiply.outer(unit, below + above), 0)
         starts = support.edges(low[:, None] - np.multiply.outer(unit, below), is_upper=False)
         return np.maximum(support.edges(high[:, None] + np.multiply.outer(unit, above), True) - starts, 0)
+
+    def residual_map(self, outputs: Outputs) -> ResidualMap:
+        low, high, unit = self._band(outputs)
+        if low is high:
+            return ScaledResiduals(low, unit)
+        return BandResiduals(low / 2 + high / 2, np.maximum(high - low, 0) / 2)
 
     def _margins(self, thresholds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return thresholds, thresholds
@@ -145,8 +152,10 @@ class TwoTailed(IntervalScore):
         return share
 
     def _band(self, outputs: Outputs) -> Band:
-        low, high = ("prediction", "prediction") if outputs.lower is None else ("lower", "upper")
-        return self._floats(outputs, low), self._floats(outputs, high), 1.0
+        if outputs.lower is not None:
+            return self._floats(outputs, "lower"), self._floats(outputs, "upper"), 1.0
+        prediction = self._floats(outputs, "prediction")
+        return prediction, prediction, 1.0
 
     def _reference(self, outputs: Outputs, y: np.ndarray | None) -> dict[str, Any]:
         if y is None or len(y) < 2:

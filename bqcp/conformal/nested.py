@@ -3,7 +3,7 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Real
 from typing import Any, ClassVar, Self
@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from bqcp.conformal.outputs import Outputs, given_fields
+from bqcp.conformal.residuals import ResidualMap, ScaledResiduals
 from bqcp.conformal.sets import Sets
 from bqcp.conformal.support import REALS, Support
 
@@ -106,11 +107,20 @@ class Score(ABC):
     def best(self, outputs: Outputs, seed: int = 0) -> np.ndarray:
         """(n,) targets with the lowest score, which are the last to leave a shrinking set."""
 
+    def nested_sets(self, outputs: Outputs, levels: Sequence[Thresholds], seed: int = 0) -> Sequence[Sets]:
+        """The `sets` at each of several levels. A score overrides this if the levels can share work."""
+        return [self.sets(outputs, thresholds, seed) for thresholds in levels]
+
     def sizes(
         self, outputs: Outputs, thresholds: np.ndarray, seed: int = 0, support: Support = REALS
     ) -> np.ndarray:
         """(n, T) sizes of the sets at each of (T,) thresholds, counting only what is in the support."""
         return np.column_stack([support.cut(self.sets(outputs, t, seed)).size for t in thresholds])
+
+    def residual_map(self, outputs: Outputs) -> ResidualMap:
+        """The signed residuals behind the predictive distributions that go with this score."""
+        centre = self._output(outputs, "prediction")
+        return ScaledResiduals(centre, 1.0 if outputs.scale is None else np.maximum(outputs.scale, 1e-100))
 
     def to_state(self) -> dict[str, Any]:
         return {"name": self.name, "params": self.get_params(), "anchor": dict(self._anchor)}

@@ -120,7 +120,7 @@ class WeightedQuantiles:
         order = np.argsort(scores)
         # Equal weights become exact ones, and so give the unweighted rank.
         self._unit = weights.max(initial=0)
-        self._mass = np.cumsum(weights[order] / (self._unit or 1))
+        self._mass = np.append(0, np.cumsum(weights[order] / (self._unit or 1)))  # below each score
         self._scores = np.append(scores[order], np.inf)
 
     def thresholds(self, test_weights: np.ndarray, confidence: float) -> np.ndarray:
@@ -128,7 +128,24 @@ class WeightedQuantiles:
         if not self._unit:
             return np.full(len(test_weights), np.inf)
         wanted = confidence * (self._mass[-1] + test_weights / self._unit) * (1 - 4 * np.finfo(float).eps)
-        return self._scores[np.searchsorted(self._mass, wanted)]
+        return self._scores[np.searchsorted(self._mass[1:], wanted)]
+
+    def order_statistic(self, confidence: float | Fraction, assurance: float | None) -> float:
+        """The threshold that ignores the weights."""
+        return float(self._scores[conformal_rank(len(self._scores) - 1, confidence, assurance) - 1])
+
+    def p_values(self, scores: np.ndarray, test_weights: np.ndarray) -> np.ndarray:
+        """(m,) the share of the weight, the test row's included, on scores at least as high as its own."""
+        if not self._unit:
+            return np.ones(len(scores))
+        total = self._mass[-1] + test_weights / self._unit
+        return (total - self._mass[np.searchsorted(self._scores[:-1], scores)]) / total
+
+    def cdf(self, values: np.ndarray) -> np.ndarray:
+        """(m,) the share of the weight on scores up to each value; a half if nothing has any weight."""
+        if not self._unit:
+            return np.full(len(values), 0.5)
+        return self._mass[np.searchsorted(self._scores[:-1], values, side="right")] / self._mass[-1]
 
 
 def check_scores(scores: ArrayLike) -> np.ndarray:

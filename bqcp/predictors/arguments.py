@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from bqcp.checks import check_probability
+from bqcp.conformal.guarantee import Guarantee
 from bqcp.conformal.labels import as_labels
 from bqcp.conformal.support import Support
 from bqcp.conformal.targets import check_targets
@@ -48,6 +50,17 @@ def check_by(by: Any, rows: int, task: str) -> np.ndarray | str | None:
     if by != "class" or task == "regression":
         raise ValueError(f"by must hold one group a row, or be 'class' for a classifier; got {by!r}")
     return by
+
+
+def check_confidences(confidence: Any, guarantee: Guarantee) -> tuple[float, ...]:
+    """The confidences at which sets are wanted: one, a list, or by default the guarantee's own."""
+    if confidence is None:
+        return (guarantee.confidence,)
+    if guarantee.loss is not None:
+        raise ValueError("this predictor controls a loss and not coverage, so it takes no confidence")
+    levels = list(confidence) if np.ndim(confidence) else [confidence]
+    check_limit("confidences", len(levels))
+    return tuple(check_probability("confidence", level) for level in levels)
 
 
 def rows_hash(X: TableLike, y: Any, task: str) -> str:

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from os import PathLike
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
@@ -17,14 +17,13 @@ from bqcp.conformal.calibration import Calibration, Guarantee
 from bqcp.conformal.labels import as_labels
 from bqcp.conformal.nested import Score
 from bqcp.conformal.scores import shown_thresholds
-from bqcp.conformal.sets import Sets
 from bqcp.conformal.threshold import check_weights
 from bqcp.models.adapt import adapt
 from bqcp.models.protocols import UserModel
-from bqcp.predictors.arguments import check_by, check_labelled, rows_hash, table_length
+from bqcp.predictors.arguments import check_by, check_confidences, check_labelled, rows_hash, table_length
 from bqcp.predictors.calibrators import choose_calibrator
 from bqcp.predictors.fitted_model import FittedModel, FoldModels
-from bqcp.predictors.parts import Batch, Parts, ScoreChoice
+from bqcp.predictors.parts import Batch, Calibrator, HasPValues, Parts, ScoreChoice
 from bqcp.predictors.saving import write_folder
 from bqcp.tables.containers import TableLike
 from bqcp.tables.suspects import find_time_order
@@ -131,30 +130,72 @@ class ConformalPredictor(BaseEstimator):
         return self
 
     def predict_set(
-        self, X: TableLike, *, by: ArrayLike | str | None = None, weights: ArrayLike | None = None
-    ) -> Sets:
+        self,
+        X: TableLike,
+        *,
+        by: ArrayLike | str | None = None,
+        weights: ArrayLike | None = None,
+        confidence: float | Sequence[float] | None = None,
+    ) -> Any:
         """The prediction set of each row.
 
         Args:
             X: m new rows.
             by: (m,) their groups, if `conformalize` had groups.
             weights: (m,) their likelihood ratios, if `conformalize` had weights.
+            confidence: another confidence than the predictor's, or a list of them. The model runs once.
 
         Returns:
-            `IntervalSets` from a regressor, and `LabelSets` from a classifier.
+            `IntervalSets` or `BoxSets` from a regressor, and `LabelSets` from a classifier. For a list of
+            confidences, a list of those.
 
         Example:
             >>> from bqcp import ConformalClassifier
             >>> predictor = ConformalClassifier("precomputed").conformalize([[0.6, 0.4]] * 9, [0] * 8 + [1])
             >>> list(predictor.predict_set([[0.9, 0.1], [0.5, 0.5]]))
             [[0], [0, 1]]
+            >>> [sets[0] for sets in predictor.predict_set([[0.6, 0.4]], confidence=[0.8, 0.9])]
+            [[0], [0, 1]]
         """
-        parts = self._unchanged_parts()
-        batch, calibrator = _check_batch(X, by, weights, parts.task), parts.calibrator
-        assert calibrator is not None
-        if (by is not None or weights is not None) and calibrator.supports.isdisjoint({"by", "weights"}):
-            raise ValueError(f"method={calibrator.name!r} takes neither by nor weights")
-        return calibrator.sets(parts, batch)
+        parts, calibrator, batch = self._prepare(X, by, weights)
+        batch = replace(batch, confidences=check_confidences(confidence, parts.guarantee))
+        each = calibrator.sets(parts, batch)
+        return each if np.ndim(confidence) else each[0]
+
+    def p_value(
+        self,
+        X: TableLike,
+        y: ArrayLike | None = None,
+        *,
+        by: ArrayLike | str | None = None,
+        weights: ArrayLike | None = None,
+    ) -> np.ndarray:
+        """How well each target fits its row: the share of calibration rows that fit no better, itself too.
+
+        A true target's p-value is at most a with probability at most a. The set at a confidence of 1 - a
+        holds the targets whose p-value is above a.
+
+        Args:
+            X: m new rows.
+            y: their targets. A classifier may leave this out, to test every class.
+            by: (m,) their groups, if `conformalize` had groups.
+            weights: (m,) their likelihood ratios, if `conformalize` had weights.
+
+        Returns:
+            (m,) p-values; without y, (m, K) in the order of `classes_`.
+
+        Example:
+            >>> from bqcp import ConformalRegressor
+            >>> predictor = ConformalRegressor("precomputed").conformalize([0] * 9, range(1, 10))
+            >>> predictor.p_value([0, 0, 0], [1, -8, 50]).tolist()
+            [1.0, 0.3, 0.1]
+        """
+        parts, calibrator, batch = self._prepare(X, by, weights)
+        if not isinstance(calibrator, HasPValues):
+            raise ValueError(f"method={calibrator.name!r} gives no p-values; use method='split'")
+        if y is None and parts.task == "regression":
+            raise TypeError("y is required: a regressor tests one target a row")
+        return calibrator.p_values(parts, replace(batch, y=y))
 
     def save(self, folder: str | PathLike) -> None:
         """Write what `bqcp.load` reads. A user's model, score object and loss are not saved.
@@ -244,6 +285,15 @@ class ConformalPredictor(BaseEstimator):
         if isinstance(self.model, BaseEstimator):
             tags.input_tags = get_tags(self.model).input_tags
         return tags
+
+    def _prepare(self, X: TableLike, by: Any, weights: Any) -> tuple[Parts, Calibrator, Batch]:
+        """What every question about new rows starts with: an unchanged model, and checked arguments."""
+        parts = self._unchanged_parts()
+        batch, calibrator = _check_batch(X, by, weights, parts.task), parts.calibrator
+        assert calibrator is not None
+        if (by is not None or weights is not None) and calibrator.supports.isdisjoint({"by", "weights"}):
+            raise ValueError(f"method={calibrator.name!r} takes neither by nor weights")
+        return parts, calibrator, batch
 
     def _become(self, fitted: FittedModel | None, calibrated: Parts | None = None) -> None:
         """Replace all that was learned. The report and the study describe what was there before."""

@@ -6,9 +6,11 @@ from typing import Any, cast
 import numpy as np
 from sklearn.base import ClassifierMixin
 
+from bqcp.conformal.levels import lacking
+from bqcp.conformal.venn_abers import KEPT_PROBABILITIES, VennAbers
 from bqcp.models.protocols import UserModel
 from bqcp.predictors.base import ConformalPredictor
-from bqcp.predictors.parts import ScoreChoice
+from bqcp.predictors.parts import Parts, ScoreChoice
 from bqcp.tables.containers import TableLike
 
 
@@ -81,11 +83,13 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor):
             raise AttributeError("classes_ is not known yet: call fit or conformalize first")
         return self._fitted.classes
 
-    def predict_proba(self, X: TableLike) -> np.ndarray:
-        """The model's own probabilities. This needs no calibration.
+    def predict_proba(self, X: TableLike, *, calibrated: bool = False) -> np.ndarray:
+        """The probability of each class.
 
         Args:
             X: n rows.
+            calibrated: False gives the model's own probabilities, and needs no calibration. True corrects
+                them on the calibration rows, by the Venn-Abers method.
 
         Returns:
             (n, K) probabilities, in the order of `classes_`.
@@ -93,8 +97,14 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor):
         Example:
             >>> ConformalClassifier("logits").predict_proba([[0.0, 0.0]]).tolist()
             [[0.5, 0.5]]
+            >>> too_sure = ConformalClassifier("precomputed").conformalize([[1, 0]] * 99, [0, 0, 1] * 33)
+            >>> too_sure.predict_proba([[1, 0]], calibrated=True).round(2).tolist()
+            [[0.66, 0.34]]
         """
-        return cast(np.ndarray, self._parts().outputs(X).probabilities)
+        if not calibrated:
+            return cast(np.ndarray, self._parts().outputs(X).probabilities)
+        parts = self._unchanged_parts()
+        return _venn_abers(parts).predict(cast(np.ndarray, parts.outputs(X).probabilities))
 
     def predict(self, X: TableLike) -> np.ndarray:
         """The model's own likeliest classes. This needs no calibration.
@@ -118,3 +128,18 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor):
     def _task_of(self, y: Any) -> str:
         shape = y.shape if hasattr(y, "shape") else np.asarray(y).shape
         return "multilabel" if len(shape) == 2 and shape[1] > 1 else "classification"
+
+
+def _venn_abers(parts: Parts) -> VennAbers:
+    """What calibration kept for calibrated probabilities, or an error that says why it kept nothing."""
+    calibration = parts.calibration
+    if calibration is None or calibration.weighted is not None:
+        raise ValueError("calibrated probabilities need method='split', without weights")
+    if calibration.scores is None:
+        raise lacking("calibration probabilities", "calibrated probabilities")
+    if calibration.venn_abers is None:
+        raise ValueError(
+            "for so many classes, calibrated probabilities need rows times classes to be within the "
+            f"limit of {KEPT_PROBABILITIES:,} at calibration"
+        )
+    return calibration.venn_abers

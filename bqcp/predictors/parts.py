@@ -5,11 +5,12 @@ The workflows read a predictor through its `Parts`, and make new predictors from
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, runtime_checkable
 
 import numpy as np
 
 from bqcp.conformal.calibration import Calibration, Guarantee
+from bqcp.conformal.distributions import Distributions
 from bqcp.conformal.nested import Score
 from bqcp.conformal.outputs import Outputs, concatenate
 from bqcp.conformal.scores import resolve_score
@@ -36,6 +37,7 @@ class Batch:
     by: np.ndarray | str | None = None  # (n,) groups, or "class"
     weights: np.ndarray | None = None
     clusters: np.ndarray | None = None
+    confidences: tuple[float, ...] = ()  # of the sets that are wanted
     folds: "int | BaseCrossValidator" = 5
 
     @property
@@ -61,14 +63,29 @@ class Calibrator(Protocol):
     def calibrate(cls, parts: "Parts", batch: Batch) -> "Parts":
         """Calibrate on labelled rows, and return the result of `parts.calibrated`."""
 
-    def sets(self, parts: "Parts", batch: Batch) -> Sets:
-        """The sets of new rows."""
+    def sets(self, parts: "Parts", batch: Batch) -> list[Sets]:
+        """The sets of new rows at each of `batch.confidences`, from one pass of the model."""
 
     def to_state(self) -> dict[str, Any]:
         """Plain values and arrays, for a saved folder."""
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self: ...
+
+
+@runtime_checkable
+class HasPValues(Protocol):
+    """A calibrator that can also test a target."""
+
+    def p_values(self, parts: "Parts", batch: Batch) -> np.ndarray:
+        """(n,) p-values of `batch.y`, or without targets the (n, K) p-values of every class."""
+
+
+@runtime_checkable
+class HasDistributions(Protocol):
+    """A calibrator that can also give the whole distribution of a real target."""
+
+    def distributions(self, parts: "Parts", batch: Batch) -> Distributions: ...
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,17 +1,17 @@
 """Prediction sets for a real target."""
 
-from collections.abc import Callable
-from typing import cast
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin
 
-from bqcp.conformal.sets import IntervalSets
+from bqcp.conformal.distributions import Distributions
 from bqcp.conformal.support import SupportChoice
 from bqcp.models.protocols import UserModel
 from bqcp.predictors.base import ConformalPredictor
-from bqcp.predictors.parts import ScoreChoice
+from bqcp.predictors.parts import HasDistributions, ScoreChoice
 from bqcp.tables.containers import TableLike
 
 
@@ -98,9 +98,39 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor):
         return np.clip(prediction, support.low, support.high)
 
     def predict_interval(
-        self, X: TableLike, *, by: ArrayLike | None = None, weights: ArrayLike | None = None
-    ) -> np.ndarray:
+        self,
+        X: TableLike,
+        *,
+        by: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        confidence: float | Sequence[float] | None = None,
+    ) -> Any:
         """The one interval that spans each row's set.
+
+        Args:
+            X: n new rows.
+            by: (n,) their groups, if `conformalize` had groups.
+            weights: (n,) their likelihood ratios, if `conformalize` had weights.
+            confidence: another confidence than the predictor's, or a list of them. The model runs once.
+
+        Returns:
+            (n, 2) lowest and highest points, or (n, k, 2) for k targets; NaN for an empty set. For a list of
+            confidences, a list of those.
+
+        Example:
+            >>> predictor = ConformalRegressor("precomputed").conformalize([0] * 9, range(1, 10))
+            >>> predictor.predict_interval([100]).tolist()
+            [[91.0, 109.0]]
+            >>> predictor.predict_interval([100], confidence=0.5).tolist()
+            [[95.0, 105.0]]
+        """
+        found = self.predict_set(X, by=by, weights=weights, confidence=confidence)
+        return [sets.hull() for sets in found] if isinstance(found, list) else found.hull()
+
+    def predict_distribution(
+        self, X: TableLike, *, by: ArrayLike | None = None, weights: ArrayLike | None = None
+    ) -> Distributions:
+        """The calibrated distribution of each row's target.
 
         Args:
             X: n new rows.
@@ -108,11 +138,16 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor):
             weights: (n,) their likelihood ratios, if `conformalize` had weights.
 
         Returns:
-            (n, 2) lowest and highest points; NaN for an empty set.
+            `Distributions`, which have `cdf(y)` and `quantile(q)`.
 
         Example:
             >>> predictor = ConformalRegressor("precomputed").conformalize([0] * 9, range(1, 10))
-            >>> predictor.predict_interval([100]).tolist()
-            [[91.0, 109.0]]
+            >>> predictor.predict_distribution([100, 200]).quantile(0.5).tolist()
+            [105.0, 205.0]
         """
-        return cast(IntervalSets, self.predict_set(X, by=by, weights=weights)).hull()
+        parts, calibrator, batch = self._prepare(X, by, weights)
+        if not isinstance(calibrator, HasDistributions):
+            raise ValueError(
+                f"method={calibrator.name!r} gives no distributions; use method='split' or 'cv+'"
+            )
+        return calibrator.distributions(parts, batch)

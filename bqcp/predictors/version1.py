@@ -25,9 +25,12 @@ def migrate(state: dict[str, Any]) -> dict[str, Any]:
     """The state of version 1 in the layout of version 2."""
     state = state | {"probe": None, "features": None}
     if state["method"] == "split":
-        state["calibration"] |= {"scores": None, "codes": None, "had_quantiles": state["had_quantiles"]}
+        new_keys = ("scores", "codes", "offsets", "floors", "residuals", "venn_abers")
+        state["calibration"] |= dict.fromkeys(new_keys) | {"had_quantiles": state["had_quantiles"]}
         if state["loss"] is not None or "loss" in state["own"]:
             state["method"] = "risk"
+    elif state["method"] == "cv+":
+        state["calibration"]["residuals"] = None
     return state
 
 

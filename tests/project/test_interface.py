@@ -15,6 +15,7 @@ RETURNED = [
     "conformal.diagnostics.Coverage",
     "conformal.diagnostics.Diagnostics",
     "conformal.diagnostics.Slab",
+    "conformal.distributions.Distributions",
     "conformal.nested.Score",
     "conformal.outputs.Outputs",
     "conformal.risk.LossPosterior",
@@ -32,7 +33,18 @@ RETURNED = [
 INTERNAL = {
     "ConformalClassifier": {"calibration_"},
     "ConformalRegressor": {"calibration_"},
-    "Score": {"anchored", "best", "restore", "scores", "sets", "shown", "sizes", "to_state"},
+    "Score": {
+        "anchored",
+        "best",
+        "nested_sets",
+        "residual_map",
+        "restore",
+        "scores",
+        "sets",
+        "shown",
+        "sizes",
+        "to_state",
+    },
     "Outputs": {"labels", "to_state", "from_state"},
 }
 

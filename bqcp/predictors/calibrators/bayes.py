@@ -1,11 +1,20 @@
 """Sets from a posterior predictive with no held-out rows: full conformal Bayes, and credible sets."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
+import numpy as np
+
 from bqcp.conformal.credible import credible_sets
-from bqcp.conformal.full_bayes import FittedRows, full_intervals, full_mask, warn_if_degenerate
+from bqcp.conformal.full_bayes import (
+    FittedRows,
+    LikelihoodTable,
+    full_intervals,
+    full_mask,
+    warn_if_degenerate,
+)
+from bqcp.conformal.guarantee import Guarantee
 from bqcp.conformal.nested import Score
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.scores import resolve_score
@@ -50,20 +59,36 @@ class FullBayesCalibrator:
         fitted = FittedRows.of(likelihoods, targets, checked_rank(len(targets), parts.guarantee.confidence))
         return parts.calibrated(model, score, cls(fitted), batch.X, outputs)
 
-    def sets(self, parts: Parts, batch: Batch) -> Sets:
-        outputs: Any = parts.outputs(batch.X)
+    def sets(self, parts: Parts, batch: Batch) -> list[Sets]:
+        outputs = parts.outputs(batch.X)
         likelihoods = parts.model.estimator.likelihoods(parts.model.arrange(batch.X))
+        return [self._sets(parts.guarantee, outputs, likelihoods, level) for level in batch.confidences]
+
+    def p_values(self, parts: Parts, batch: Batch) -> np.ndarray:
+        outputs = parts.outputs(batch.X)
+        likelihoods = parts.model.estimator.likelihoods(parts.model.arrange(batch.X))
+        if batch.y is None:
+            return self.fitted.p_values(
+                likelihoods, np.tile(np.arange(len(outputs.labels)), (len(outputs), 1))
+            )
+        y = encode_targets(batch.y, outputs)
+        return parts.guarantee.rule_out(self.fitted.p_values(likelihoods, y[:, None])[:, 0], outputs, y)
+
+    def _sets(
+        self, guarantee: Guarantee, outputs: Any, likelihoods: LikelihoodTable, confidence: float
+    ) -> Sets:
+        fitted = self.fitted
+        if confidence != guarantee.confidence:
+            fitted = replace(fitted, rank=checked_rank(len(fitted.peaks), confidence))
         sets: Any
         if outputs.density is not None:
-            sets, sizes = full_intervals(self.fitted, likelihoods, outputs.density)
-            sets = parts.guarantee.finish(sets, outputs, lambda rows: outputs.prediction[rows])
+            sets, sizes = full_intervals(fitted, likelihoods, outputs.density)
+            sets = guarantee.finish(sets, outputs, lambda rows: outputs.prediction[rows])
         else:
-            mask, sizes = full_mask(self.fitted, likelihoods, len(outputs.labels))
+            mask, sizes = full_mask(fitted, likelihoods, len(outputs.labels))
             sets = LabelSets(mask, outputs.labels)
-            sets = parts.guarantee.finish(
-                sets, outputs, lambda rows: outputs.probabilities[rows].argmax(axis=1)
-            )
-        warn_if_degenerate(sizes, self.fitted.relative.shape[1])
+            sets = guarantee.finish(sets, outputs, lambda rows: outputs.probabilities[rows].argmax(axis=1))
+        warn_if_degenerate(sizes, fitted.relative.shape[1])
         sets.effective_sample_size = sizes
         return sets
 
@@ -88,9 +113,10 @@ class CredibleCalibrator:
         model, outputs, score = _posterior_predictive(cls.name, parts, batch)
         return parts.calibrated(model, score, cls(), batch.X, outputs)
 
-    def sets(self, parts: Parts, batch: Batch) -> Sets:
+    def sets(self, parts: Parts, batch: Batch) -> list[Sets]:
         outputs = parts.outputs(batch.X)
-        return parts.guarantee.support_of(outputs).cut(credible_sets(outputs, parts.guarantee.confidence))
+        support = parts.guarantee.support_of(outputs)
+        return [support.cut(credible_sets(outputs, confidence)) for confidence in batch.confidences]
 
     def to_state(self) -> dict[str, Any]:
         return {}

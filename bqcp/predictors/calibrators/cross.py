@@ -2,14 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import clone
 
 from bqcp.conformal.blocks import row_blocks
-from bqcp.conformal.cross import cross_bounds, cross_mask
+from bqcp.conformal.calibration import signed_residuals
+from bqcp.conformal.cross import count_below, cross_bounds
+from bqcp.conformal.distributions import CrossSystem, Distributions
+from bqcp.conformal.levels import lacking
+from bqcp.conformal.nested import Score
 from bqcp.conformal.outputs import Outputs
+from bqcp.conformal.residuals import ResidualMap
 from bqcp.conformal.sets import IntervalSets, LabelSets, Sets, join_intervals
 from bqcp.conformal.targets import check_targets, encode_targets
 from bqcp.conformal.threshold import check_scores, checked_rank
@@ -31,6 +37,7 @@ class CrossCalibrator:
 
     held_out: list[np.ndarray]  # the sorted scores of each fold's rows
     rank: int  # the conformal rank among all of them
+    residuals: list[np.ndarray] | None  # the sorted signed residuals of each fold, for a real target
 
     @classmethod
     def calibrate(cls, parts: Parts, batch: Batch) -> Parts:
@@ -40,7 +47,7 @@ class CrossCalibrator:
         task, seed, confidence = parts.task, parts.guarantee.seed, parts.guarantee.confidence
         X, y = batch.X, check_targets(batch.y, task)
         classes = np.unique(y) if task == "classification" else None
-        estimators, held_out = [], []
+        estimators, held_out, residuals = [], [], []
         for fitting, scored in assign_folds(batch, y, seed):
             estimator = template.fit(
                 take_rows(X, fitting), y[fitting], task, seed=seed, confidence=confidence
@@ -57,46 +64,91 @@ class CrossCalibrator:
             scores = parts.score.scores(outputs, targets, seed)
             estimators.append(estimator)
             held_out.append(np.sort(check_scores(scores)))
-        calibrator = cls(held_out, checked_rank(sum(map(len, held_out)), confidence))
+            if (signed := signed_residuals(parts.score, outputs, targets)) is not None:
+                residuals.append(np.sort(signed))
+        calibrator = cls(held_out, checked_rank(sum(map(len, held_out)), confidence), residuals or None)
         return parts.calibrated(FoldModels(estimators, task, classes), parts.score, calibrator, X)
 
-    def sets(self, parts: Parts, batch: Batch) -> Sets:
+    def sets(self, parts: Parts, batch: Batch) -> list[Sets]:
+        own, count = parts.guarantee.confidence, sum(map(len, self.held_out))
+        ranks = [self.rank if level == own else checked_rank(count, level) for level in batch.confidences]
         if parts.classes is not None:
-            return self._label_sets(parts, parts.classes, batch.X)
-        X = batch.X
-        blocks = row_blocks(table_length(X), len(self.held_out), _OUTPUTS_AT_ONCE)
-        return join_intervals([self._intervals(parts, take_rows(X, rows)) for rows in blocks])
+            below, outputs = self._count_below_labels(parts, batch.X)
+            likeliest = np.argmax(outputs.probabilities, axis=1)
+            each = [LabelSets(below < rank, parts.classes) for rank in ranks]
+            return [parts.guarantee.finish(sets, outputs, likeliest.take) for sets in each]
+        blocks = row_blocks(table_length(batch.X), len(self.held_out), _OUTPUTS_AT_ONCE)
+        found = [self._intervals(parts, take_rows(batch.X, rows), ranks) for rows in blocks]
+        return [join_intervals([block[level] for block in found]) for level in range(len(ranks))]
+
+    def p_values(self, parts: Parts, batch: Batch) -> np.ndarray:
+        count = sum(map(len, self.held_out))
+        if parts.classes is not None:
+            below, outputs = self._count_below_labels(parts, batch.X)
+            table = (count + 1 - below) / (count + 1)
+            return (
+                table if batch.y is None else table[np.arange(len(table)), encode_targets(batch.y, outputs)]
+            )
+        y, possible = check_targets(batch.y, parts.task), np.ones(table_length(batch.X))
+
+        def scores(outputs: Outputs) -> np.ndarray:
+            possible[:] = parts.guarantee.rule_out(possible, outputs, encode_targets(y, outputs))
+            return parts.score.scores(outputs, y, parts.guarantee.seed)
+
+        below = count_below(self.held_out, map(scores, _each_fold(parts, batch.X)))
+        return possible * (count + 1 - below) / (count + 1)
+
+    def distributions(self, parts: Parts, batch: Batch) -> Distributions:
+        if self.residuals is None:
+            raise lacking("signed residuals", "distributions")
+        stacked, count = parts.member_outputs(batch.X), table_length(batch.X)
+        system = CrossSystem(self.residuals, partial(_residual_map, parts.score, stacked), count)
+        return Distributions(system, count, parts.guarantee.support_of(stacked))
 
     def to_state(self) -> dict[str, Any]:
-        return {"held_out": self.held_out, "rank": self.rank}
+        return dict(vars(self))
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
         return cls(**state)
 
-    def _label_sets(self, parts: Parts, classes: np.ndarray, X: TableLike) -> Sets:
+    def _count_below_labels(self, parts: Parts, X: TableLike) -> tuple[np.ndarray, Any]:
+        """(n, K) how many rows score below each label, and outputs with the sums of the probabilities."""
         score: Any = parts.score
-        total = np.zeros((table_length(X), len(classes)))
+        assert parts.classes is not None
+        total = np.zeros((table_length(X), len(parts.classes)))
 
-        def label_scores() -> Iterator[np.ndarray]:
-            """One fold at a time, so that memory does not grow with the folds."""
-            for member in parts.model.members:
-                outputs = member.outputs(X, parts.guarantee.confidence, score.name)
-                total[:] += outputs.probabilities
-                yield score.label_scores(outputs, parts.guarantee.seed)
+        def label_scores(outputs: Outputs) -> np.ndarray:
+            total[:] += outputs.probabilities
+            return score.label_scores(outputs, parts.guarantee.seed)
 
-        sets = LabelSets(cross_mask(self.held_out, label_scores(), self.rank), classes)
-        return parts.guarantee.finish(sets, Outputs(), lambda rows: total[rows].argmax(axis=1))
+        below = count_below(self.held_out, map(label_scores, _each_fold(parts, X)))
+        return below, Outputs(probabilities=total, classes=parts.classes)
 
-    def _intervals(self, parts: Parts, X: TableLike) -> Any:
+    def _intervals(self, parts: Parts, X: TableLike, ranks: list[int]) -> list[Any]:
         stacked: Any = parts.member_outputs(X)
         count = table_length(X)
 
         def hulls(folds: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
-            sets: Any = parts.score.sets(stacked[folds * count + np.arange(count)], thresholds)
+            sets: Any = parts.score.sets(_under_folds(stacked, folds), thresholds)
             return sets.hull()
 
-        sets = IntervalSets(cross_bounds(self.held_out, hulls, count, self.rank))
-        return parts.guarantee.finish(
-            sets, stacked, lambda rows: stacked.prediction.reshape(-1, count).mean(axis=0)[rows]
-        )
+        def mean_prediction(rows: np.ndarray) -> np.ndarray:
+            return stacked.prediction.reshape(-1, count).mean(axis=0)[rows]
+
+        each = [IntervalSets(cross_bounds(self.held_out, hulls, count, rank)) for rank in ranks]
+        return [parts.guarantee.finish(sets, stacked, mean_prediction) for sets in each]
+
+
+def _each_fold(parts: Parts, X: TableLike) -> Iterator[Outputs]:
+    """One fold's outputs at a time, so that memory does not grow with the folds."""
+    return (member.outputs(X, parts.guarantee.confidence, parts.score_name) for member in parts.model.members)
+
+
+def _under_folds(stacked: Outputs, folds: np.ndarray) -> Outputs:
+    """From the stacked outputs of all folds' models for n rows, each row's under one of (n,) folds."""
+    return stacked[folds * len(folds) + np.arange(len(folds))]
+
+
+def _residual_map(score: Score, stacked: Outputs, folds: np.ndarray) -> ResidualMap:
+    return score.residual_map(_under_folds(stacked, folds))

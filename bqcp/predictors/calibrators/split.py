@@ -4,8 +4,13 @@ import warnings
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
+import numpy as np
+
+from bqcp.conformal import levels
 from bqcp.conformal.calibration import Calibration, calibrate
+from bqcp.conformal.distributions import Distributions
 from bqcp.conformal.interval_scores import TwoTailed
+from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.sets import Sets
 from bqcp.conformal.splits import one_per_cluster
 from bqcp.conformal.targets import encode_targets
@@ -50,14 +55,26 @@ class SplitCalibrator:
         )
         return parts.calibrated(model, score, cls(calibration, outputs.lower is not None), batch.X, outputs)
 
-    def sets(self, parts: Parts, batch: Batch) -> Sets:
-        if batch.per_class and self.calibration.by != "class":
-            raise ValueError("by='class' must be given to conformalize, which sets the thresholds")
-        outputs = parts.outputs(batch.X)
-        if isinstance(parts.score, TwoTailed) and self.had_quantiles == (outputs.lower is None):
-            raise ValueError("X must have the columns lower and upper if, and only if, conformalize had them")
-        thresholds = self.calibration.thresholds_for(outputs, batch.groups, batch.weights)
-        return parts.guarantee.sets(parts.score, outputs, thresholds)
+    def sets(self, parts: Parts, batch: Batch) -> list[Sets]:
+        score, guarantee = parts.score, parts.guarantee
+        each = [levels.at_confidence(self.calibration, score, guarantee, c) for c in batch.confidences]
+        outputs = self._outputs(parts, batch)
+        thresholds = [found.thresholds_for(outputs, batch.groups, batch.weights) for found in each]
+        return guarantee.nested_sets(score, outputs, thresholds)
+
+    def p_values(self, parts: Parts, batch: Batch) -> np.ndarray:
+        outputs = self._outputs(parts, batch)
+        y = None if batch.y is None else encode_targets(batch.y, outputs)
+        found = levels.p_values(
+            self.calibration, parts.score, outputs, y, parts.guarantee.seed, batch.groups, batch.weights
+        )
+        return parts.guarantee.rule_out(found, outputs, y)
+
+    def distributions(self, parts: Parts, batch: Batch) -> Distributions:
+        outputs = self._outputs(parts, batch)
+        return levels.distributions(
+            self.calibration, parts.score, outputs, parts.guarantee, batch.groups, batch.weights
+        )
 
     def to_state(self) -> dict[str, Any]:
         return self.calibration.to_state() | {"had_quantiles": self.had_quantiles}
@@ -65,6 +82,14 @@ class SplitCalibrator:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
         return cls(Calibration.from_state(state), state["had_quantiles"])
+
+    def _outputs(self, parts: Parts, batch: Batch) -> Outputs:
+        if batch.per_class and self.calibration.by != "class":
+            raise ValueError("by='class' must be given to conformalize, which sets the thresholds")
+        outputs = parts.outputs(batch.X)
+        if isinstance(parts.score, TwoTailed) and self.had_quantiles == (outputs.lower is None):
+            raise ValueError("X must have the columns lower and upper if, and only if, conformalize had them")
+        return outputs
 
 
 class RiskCalibrator(SplitCalibrator):
