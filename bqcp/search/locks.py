@@ -22,11 +22,13 @@ class RunLocks:
         return RunLocks, (self._path,)
 
     def enter(self) -> str:
+        """Take a lock for a new run, and return the run's token."""
         token = secrets.token_hex(8)
         self._held[token] = None if self._path is None else _lock(Path(f"{self._path}-run-{token}"))
         return token
 
     def leave(self, token: str) -> None:
+        """Free a run's lock and remove its file."""
         lock = self._held.pop(token)
         if lock is not None:
             lock.close()

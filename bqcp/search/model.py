@@ -1,24 +1,24 @@
 """The integrated surrogate as a BoTorch model."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+from botorch.acquisition.objective import PosteriorTransform
 from botorch.models.model import Model
 from botorch.posteriors import GPyTorchPosterior, Posterior
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
 
-from bqcp.search.outcomes import Outcome
+from bqcp.search.outcomes import IntegratedOutcome
 
 
 class IntegratedModel(Model):
-    """Independent outputs over x, with θ integrated out, each in standard units less its entry of `zeros`."""
+    """Independent outputs over x, with θ integrated out, each on its GP's scale and less its offset."""
 
-    def __init__(self, outcomes: Sequence[Outcome], zeros: Sequence[float]) -> None:
+    def __init__(self, outcomes: Sequence[IntegratedOutcome], offsets: Sequence[float]) -> None:
         super().__init__()
-        self.outcomes, self.zeros = outcomes, zeros
+        self.outcomes, self.offsets = outcomes, offsets
 
     @property
     def num_outputs(self) -> int:
@@ -33,14 +33,14 @@ class IntegratedModel(Model):
         X: Tensor,
         output_indices: list[int] | None = None,
         observation_noise: bool | Tensor = False,
-        posterior_transform: Any = None,
+        posterior_transform: PosteriorTransform | None = None,
     ) -> Posterior:
         """The joint posterior at X (..., q, columns). An integral is never observed, so it has no noise."""
         chosen = range(self.num_outputs) if output_indices is None else output_indices
         moments = [self.outcomes[index].moments(X) for index in chosen]
-        mean = torch.stack([mean - self.zeros[i] for i, (mean, _) in zip(chosen, moments, strict=True)], -1)
+        mean = torch.stack([mean - self.offsets[i] for i, (mean, _) in zip(chosen, moments, strict=True)], -1)
         blocks = torch.stack([covariance for _, covariance in moments], -1)
-        # (..., q, q, outputs) to (..., q·outputs, q·outputs), zero between outputs.
+        # The blocks (..., q, q, outputs) become one matrix (..., q·outputs, q·outputs), zero between outputs.
         covariance = torch.diag_embed(blocks).transpose(-3, -2).flatten(-4, -3).flatten(-2)
         floor = 1e-9 - covariance.diagonal(dim1=-2, dim2=-1).clamp_max(0)
         covariance = DenseLinearOperator(covariance + torch.diag_embed(floor))

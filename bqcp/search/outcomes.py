@@ -1,104 +1,112 @@
-"""The quantities that the search compares, each a GP over x: a mean, a worst case, and the mean size."""
+"""The quantities that the search compares. Each turns a GP over (θ, x) into a GP over x alone."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
 
-from bqcp.quadrature.joint import Surrogate
-from bqcp.search.warp import SizeWarp
+from bqcp.gp.posterior import ExactPosterior
+from bqcp.quadrature.integrated import IntegratedGP, JointKernel
+from bqcp.search.transforms import LogWarp, Standardizer
 
-_PESSIMISM = 0.7  # far from every trial, sizes are expected this many standard deviations above their mean
-
-
-class Standard:
-    """Values (n,) at unit variance. Constant values get a tiny scale, and so a confident posterior."""
-
-    def __init__(self, values: Tensor, offset: float = 0.0) -> None:
-        self.scale = max(values.std(correction=0).item(), 1e-9 * values.abs().max().item()) or 1e-9
-        self.centre = values.mean().item() + offset * self.scale
-        self.values = (values - self.centre) / self.scale
+_NODE_JITTER = 1e-4  # Trials can share a θ, which makes their k_θ singular.
+_MIN_WEIGHT = 1e-6  # Far from every trial, all residuals count alike in the smearing estimate.
 
 
-class Outcome(Protocol):
-    surrogate: Surrogate
-    standard: Standard
+class IntegratedOutcome(ABC):
+    """A size or a risk as a function of x, from a `gp` of its standardised values."""
+
+    def __init__(self, gp: IntegratedGP, standardizer: Standardizer) -> None:
+        self.gp, self.standardizer = gp, standardizer
+
+    @abstractmethod
+    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean (..., q) and covariance (..., q, q) at x (..., q, columns), on the GP's scale."""
+
+    def transform(self, value: float) -> float:
+        """A value in the user's units, such as a limit, on the GP's scale."""
+        return float(self.standardizer(self.gp.y.new_tensor(value)))
+
+    def estimate(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean (m,) and standard deviation (m,) at x (m, columns), in the user's units."""
+        mean, variance = (part.flatten() for part in self.moments(x[:, None]))
+        return self.standardizer.inverse(mean), self.standardizer.scale * variance.clamp_min(0).sqrt()
+
+
+class MeanOutcome(IntegratedOutcome):
+    """The mean over θ, by Bayesian quadrature in closed form."""
 
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean (..., q) and covariance (..., q, q) at x (..., q, columns), in standard units."""
+        return self.gp.integrated(x)
 
 
-class Mean:
-    def __init__(self, surrogate: Surrogate, standard: Standard) -> None:
-        self.surrogate, self.standard = surrogate, standard
-
-    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return self.surrogate.integrated(x)
-
-
-class Worst:
+class WorstOutcome(IntegratedOutcome):
     """At each x, the GP at whichever of `nodes` (S, d) has the largest mean there."""
 
-    def __init__(self, surrogate: Surrogate, standard: Standard, nodes: Tensor) -> None:
-        self.surrogate, self.standard, self.nodes = surrogate, standard, nodes
-        self._k_theta = surrogate.kernel.theta.forward(nodes, surrogate.nodes)
+    def __init__(self, gp: IntegratedGP, standardizer: Standardizer, nodes: Tensor) -> None:
+        super().__init__(gp, standardizer)
+        self.nodes = nodes
+        self._k_theta = gp.kernel.theta.forward(nodes, gp.nodes)
 
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return self.surrogate.at(self.nodes[self.surrogate.sweep(x, self._k_theta).argmax(-1)], x)
+        return self.gp.at(self.nodes[self.gp.sweep(x, self._k_theta).argmax(-1)], x)
 
 
-class MeanSize:
-    """The warp of the mean size, from a GP of the warped size.
+class WarpedMeanOutcome(IntegratedOutcome):
+    """The mean over θ of values that the GP sees through a logarithmic `warp`.
 
-    The closed form gives the mean of the warped size, whose optimum can lie elsewhere. Two terms close the
-    gap. One unwarps the GP's mean at each node of `support` and averages. The other is a smearing estimate
-    from nearby residuals, for the variation over θ that the GP does not resolve.
+    Quadrature gives the mean of the logarithm, which is too small and can have its optimum elsewhere. Two
+    corrections close the gap. For the variation over θ that the GP resolves, its mean is unwarped at each
+    node of `support` and averaged. For the rest there is Duan's smearing estimate, from nearby residuals.
     """
 
     def __init__(
-        self, surrogate: Surrogate, standard: Standard, warp: SizeWarp, support: tuple[Tensor, Tensor]
+        self, gp: IntegratedGP, standardizer: Standardizer, warp: LogWarp, support: tuple[Tensor, Tensor]
     ) -> None:
-        self.surrogate, self.standard, self.warp = surrogate, standard, warp
+        super().__init__(gp, standardizer)
+        self.warp = warp
         nodes, self._masses = support
-        theta, count = surrogate.kernel.theta, len(surrogate.y)
-        self._k_theta = theta.forward(nodes, surrogate.nodes)
-
-        cross, own = self._k_theta[:, :count], theta.forward(nodes, nodes, diag=True)
-        seen = surrogate.k_theta[:count, :count] + 1e-4 * torch.eye(count, dtype=cross.dtype)
-        unresolved = self._masses @ (own - (cross * torch.linalg.solve(seen, cross.T).T).sum(1))
-        _, b, c, noise = surrogate.kernel.variances()
-        self._residuals = (noise + unresolved.clamp(0, 1) * (b + c)) * surrogate.weights[:count]
-        self._ceiling = surrogate.y.max()
+        self._k_theta = gp.kernel.theta.forward(nodes, gp.nodes)
+        self._residuals = self._unresolved_residuals(nodes)
 
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        mean, covariance = self.surrogate.integrated(x)
-        centre, scale = self.standard.centre, self.standard.scale
-        by_node = self.surrogate.sweep(x, self._k_theta)
-        resolved = self._log_mean(mean, by_node - (by_node @ self._masses)[..., None], self._masses)
+        logs, covariance = self._log_of_mean(x)
+        return self.standardizer(self.warp.from_log(logs)), covariance
 
-        near = self.surrogate.k_x_to_rows(x)[..., : len(self._residuals)].square() + 1e-6
-        near = near / near.sum(-1, keepdim=True)
-        smeared = self._log_mean(mean, self._residuals - (near @ self._residuals)[..., None], near)
-        log_size = resolved + smeared - self.warp.to_log(centre + scale * mean)
-        return (self.warp.from_log(log_size) - centre) / scale, covariance
+    def transform(self, value: float) -> float:
+        return float(self.standardizer(self.warp(self.gp.y.new_tensor(value))))
 
-    def _log_mean(self, mean: Tensor, deviations: Tensor, weights: Tensor) -> Tensor:
-        """The log of the mean size when the warped one is mean (...) plus deviations (..., S).
+    def estimate(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        logs, variance = (part.flatten() for part in self.log_moments(x[:, None]))
+        mean = torch.exp(logs + variance / 2)  # These are the moments of a log-normal distribution.
+        return mean - self.warp.shift, mean * variance.clamp_min(0).expm1().sqrt()
 
-        The GP is not trusted to foresee a size beyond the largest seen.
+    def log_moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean (..., q) and covariance (..., q, q) of the logarithm of the shifted outcome."""
+        logs, covariance = self._log_of_mean(x)
+        return logs, covariance * self.standardizer.scale**2
+
+    def _unresolved_residuals(self, support: Tensor) -> Tensor:
+        """The part (n,) of each trial's value that is noise, or an effect peculiar to its own θ."""
+        gp, count = self.gp, len(self.gp.y)
+        assert isinstance(gp.kernel, JointKernel)
+        seen = ExactPosterior(gp.k_theta[:count, :count] + _NODE_JITTER * torch.eye(count), gp.y)
+        unseen = seen.variance(gp.kernel.theta.forward(support, support, diag=True), self._k_theta[:, :count])
+        _, interaction, offset, noise = gp.kernel.variances()
+        return (noise + (self._masses @ unseen).clamp(0, 1) * (interaction + offset)) * gp.weights[:count]
+
+    def _log_of_mean(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        mean, covariance = self.gp.integrated(x)
+        resolved = self._log_average(mean, self.gp.sweep(x, self._k_theta), self._masses)
+        nearness = self.gp.k_x_to_rows(x)[..., : len(self._residuals)].square() + _MIN_WEIGHT
+        smeared = self._log_average(mean, self._residuals, nearness / nearness.sum(-1, keepdim=True))
+        return resolved + smeared - self.warp.to_log(self.standardizer.inverse(mean)), covariance
+
+    def _log_average(self, mean: Tensor, spread: Tensor, weights: Tensor) -> Tensor:
+        """The log of the weighted mean, unwarped, of `mean` (...) plus the centred `spread` (..., S).
+
+        The GP is not trusted to foresee a value beyond the largest that it has seen.
         """
-        values = (mean[..., None] + deviations).minimum(mean[..., None].maximum(self._ceiling))
-        logs = self.warp.to_log(self.standard.centre + self.standard.scale * values)
-        return torch.logsumexp(logs + weights.log(), -1)
-
-    def unwarped(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean size (m,) at x (m, columns) in its own units, and the covariance (m, m) of its log."""
-        mean, covariance = self.moments(x)
-        covariance = covariance * self.standard.scale**2
-        logs = self.warp.to_log(self.standard.centre + self.standard.scale * mean)
-        return torch.exp(logs + covariance.diagonal() / 2) - self.warp.shift, covariance
-
-
-def standard_sizes(sizes: Tensor) -> tuple[Standard, SizeWarp]:
-    warp = SizeWarp(sizes)
-    return Standard(warp(sizes), _PESSIMISM), warp
+        values = mean[..., None] + spread - (weights * spread).sum(-1, keepdim=True)
+        values = values.minimum(mean[..., None].maximum(self.gp.y.max()))
+        return torch.logsumexp(self.warp.to_log(self.standardizer.inverse(values)) + weights.log(), -1)

@@ -1,10 +1,11 @@
 """The knobs of a search, and the map between their values and points of the unit cube."""
 
+import graphlib
 import itertools
 import math
 import numbers
-from collections.abc import Iterable, Mapping, Set
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,23 +14,53 @@ from scipy.stats import qmc
 from bqcp.limits import check_limit
 from bqcp.storage.fingerprint import fingerprint
 
-# One float a knob: the value of a Real or an Integer, the position of a Choice's option.
+# A point of the space as it is stored, with one float for each knob: the value of a Real or an Integer, or
+# the position of a Choice's option.
 Codes = tuple[float, ...]
-# The code of a knob that a starting point leaves to `evaluate`'s own default.
+Condition = Mapping[str, Collection[Any]]
+# The code of a knob that has no value: it is inactive, or a start leaves it to `evaluate`'s own default.
 OMITTED = math.inf
+# To the surrogate, two options of a Choice are as far apart as half the range of a number.
+_CATEGORY_DISTANCE = 0.5
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-@dataclass(frozen=True)
+def _check_when(when: Condition | None) -> dict[str, tuple[Any, ...]] | None:
+    """A copy of a knob's condition. `Space` checks it against the other knobs."""
+    if when is None:
+        return None
+    if not isinstance(when, Mapping):
+        raise TypeError(f"when must be a dict from knobs' names to lists of their values, got {when!r}")
+    for name, values in when.items():
+        if isinstance(values, str | bytes | Mapping) or not isinstance(values, Collection):
+            raise TypeError(f"when[{name!r}] must be a list of values, such as [{values!r}]")
+        if not len(values):
+            raise ValueError(f"when[{name!r}] is empty, so the knob would never be used")
+        check_limit("options", len(values))
+    return {name: tuple(values) for name, values in when.items()} or None
+
+
+def _show(knob: "_Range | Choice", arguments: str) -> str:
+    return f"{type(knob).__name__}({arguments}{f', when={knob.when!r}' if knob.when else ''})"
+
+
+@dataclass(frozen=True, repr=False)
 class _Range:
+    """What `Real` and `Integer` share: two bounds, and a linear or logarithmic map to [0, 1]."""
+
     low: float
     high: float
     log: bool = False
+    when: Condition | None = field(default=None, kw_only=True, hash=False)
+
+    def __repr__(self) -> str:
+        return _show(self, f"low={self.low!r}, high={self.high!r}, log={self.log!r}")
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "when", _check_when(self.when))
         name = type(self).__name__
         if not (_is_number(self.low) and _is_number(self.high)):
             raise TypeError(f"the bounds of {name} must be numbers, got {self.low!r} and {self.high!r}")
@@ -65,9 +96,24 @@ class _Range:
         return f"{type(self).__name__}({self.low!r}, {self.high!r}{', log=True' if self.log else ''})"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Real(_Range):
-    """Any number from `low` to `high`, both included. With `log`, equal ratios are equal steps."""
+    """A knob that takes any number between two bounds.
+
+    Args:
+        low: The smallest value.
+        high: The largest value.
+        log: Whether to search on a log scale, where equal ratios are equal steps. It needs `low > 0`.
+        when: A dict from other knobs' names to lists of their values. This knob is in the params only while
+            each of those knobs has one of its listed values.
+
+    Example:
+        >>> import bqcp
+        >>> bqcp.Real(1e-4, 1, log=True)
+        Real(low=0.0001, high=1.0, log=True)
+        >>> bqcp.Real(0.1, 10, when={"kernel": ["rbf"]})
+        Real(low=0.1, high=10.0, log=False, when={'kernel': ('rbf',)})
+    """
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -75,18 +121,48 @@ class Real(_Range):
         object.__setattr__(self, "high", float(self.high))
 
     def contains(self, value: Any) -> bool:
+        """Tell whether this knob can take a value.
+
+        Args:
+            value: Any object.
+
+        Returns:
+            True if the search could propose it.
+
+        Example:
+            >>> import bqcp
+            >>> knob = bqcp.Real(0, 1)
+            >>> knob.contains(1), knob.contains(1.5)
+            (True, False)
+        """
         return _is_number(value) and bool(self.low <= value <= self.high)
 
     def _levels(self) -> float:
         return 1 if self.low == self.high else math.inf
 
+    def _first_codes(self, limit: int) -> np.ndarray:
+        return np.unique(self._from_unit((np.arange(limit) + 0.5) / limit))
+
     def _value(self, code: float) -> float:
         return float(code)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Integer(_Range):
-    """A whole number from `low` to `high`, both included. With `log`, equal ratios are equal steps."""
+    """A knob that takes any whole number between two bounds.
+
+    Args:
+        low: The smallest value.
+        high: The largest value.
+        log: Whether to search on a log scale, where equal ratios are equal steps. It needs `low > 0`.
+        when: A dict from other knobs' names to lists of their values. This knob is in the params only while
+            each of those knobs has one of its listed values.
+
+    Example:
+        >>> import bqcp
+        >>> bqcp.Integer(2, 8)
+        Integer(low=2, high=8, log=False)
+    """
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -98,9 +174,24 @@ class Integer(_Range):
         object.__setattr__(self, "high", int(self.high))
 
     def contains(self, value: Any) -> bool:
+        """Tell whether this knob can take a value.
+
+        Args:
+            value: Any object.
+
+        Returns:
+            True if the search could propose it.
+
+        Example:
+            >>> import bqcp
+            >>> knob = bqcp.Integer(2, 8)
+            >>> knob.contains(8), knob.contains(2.5)
+            (True, False)
+        """
         return _is_number(value) and bool(self.low <= value <= self.high and value % 1 == 0)
 
     def _edges(self) -> tuple[float, float]:
+        """Half a step beyond each bound, so that rounding gives the ends their fair share."""
         return self.low - 0.5, self.high + 0.5
 
     def _from_unit(self, unit: np.ndarray) -> np.ndarray:
@@ -109,17 +200,33 @@ class Integer(_Range):
     def _levels(self) -> float:
         return self.high - self.low + 1
 
+    def _first_codes(self, limit: int) -> np.ndarray:
+        return self.low + np.arange(min(limit, self._levels()))
+
     def _value(self, code: float) -> int:
         return int(code)
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True, init=False, repr=False)
 class Choice:
-    """One of several options that have no order. An option may be any object, None included."""
+    """A knob that takes one of several options, which have no order.
+
+    Args:
+        options: A list of distinct objects. Any object will do, None included.
+        when: A dict from other knobs' names to lists of their values. This knob is in the params only while
+            each of those knobs has one of its listed values.
+
+    Example:
+        >>> import bqcp
+        >>> bqcp.Choice(["sqrt", "log2", None]).options
+        ('sqrt', 'log2', None)
+    """
 
     options: tuple[Any, ...]
+    when: Condition | None = field(default=None, hash=False)
 
-    def __init__(self, options: Iterable[Any]) -> None:
+    def __init__(self, options: Iterable[Any], *, when: Condition | None = None) -> None:
+        object.__setattr__(self, "when", _check_when(when))
         # A set's order changes from one process to the next, and stored trials refer to positions.
         if isinstance(options, str | bytes | Set | Mapping) or not isinstance(options, Iterable):
             raise TypeError(f"Choice takes a list of options, got {options!r}")
@@ -134,7 +241,24 @@ class Choice:
             if names.index(name) != position:
                 raise ValueError(f"Choice lists the option {self.options[position]!r} twice")
 
-    def contains(self, value: Any) -> bool:
+    def __repr__(self) -> str:
+        return _show(self, f"options={self.options!r}")
+
+    def contains(self, value: object) -> bool:
+        """Tell whether this knob can take a value.
+
+        Args:
+            value: Any object.
+
+        Returns:
+            True if the search could propose it.
+
+        Example:
+            >>> import bqcp
+            >>> knob = bqcp.Choice(["sqrt", None])
+            >>> knob.contains(None), knob.contains("log2")
+            (True, False)
+        """
         return self._code(value) >= 0
 
     def _code(self, value: Any) -> float:
@@ -160,6 +284,9 @@ class Choice:
     def _levels(self) -> float:
         return len(self.options)
 
+    def _first_codes(self, limit: int) -> np.ndarray:
+        return np.arange(min(limit, self._levels()))
+
     def _value(self, code: float) -> Any:
         return self.options[int(code)]
 
@@ -167,7 +294,7 @@ class Choice:
         return f"Choice([{', '.join(map(_describe, self.options))}])"
 
 
-def _describe(option: Any) -> str:
+def _describe(option: object) -> str:
     """Text that tells options apart and is the same in every process."""
     if isinstance(option, np.generic):
         option = option.item()
@@ -182,7 +309,15 @@ Dimension = Real | Integer | Choice
 
 
 class Space:
-    """Named knobs, in order of name so that the order of a user's dict changes nothing."""
+    """Named knobs, and the conversions between params, codes and points of the unit cube.
+
+    Attributes:
+        names: The knobs' names in the user's order.
+        knobs: The knobs in order of name, so that the order of a user's dict changes nothing.
+        unordered: For each knob, whether it is a `Choice`.
+        count: The number of points, which is infinite if a knob is continuous. With conditional knobs it is
+            an upper bound.
+    """
 
     def __init__(self, knobs: Mapping[str, Dimension]) -> None:
         if not isinstance(knobs, Mapping):
@@ -193,39 +328,66 @@ class Space:
                 raise TypeError(f"the names in space must be text, got {name!r}")
             if not isinstance(knob, Dimension):
                 raise TypeError(f"space[{name!r}] must be a Real, an Integer or a Choice, got {knob!r}")
-        self._given_order = list(knobs)
+        self.names = list(knobs)
         self.knobs = {name: knobs[name] for name in sorted(knobs)}
         self.unordered = np.array([isinstance(knob, Choice) for knob in self.knobs.values()], dtype=bool)
         self.count = math.prod(float(knob._levels()) for knob in self.knobs.values())
+        self._conditions = _resolve_conditions(self.knobs)
 
     def __len__(self) -> int:
         return len(self.knobs)
 
     def identity(self) -> dict[str, str]:
-        return {name: knob._identity() for name, knob in self.knobs.items()}
+        """A description of each knob that is the same in every process."""
+        names, identity = list(self.knobs), {}
+        for column, (name, knob) in enumerate(self.knobs.items()):
+            condition = {names[parent]: codes for parent, codes in sorted(self._conditions[column].items())}
+            identity[name] = knob._identity() + (f" when {condition}" if condition else "")
+        return identity
 
     def encode(self, params: Mapping[str, Any], what: str = "params") -> Codes:
+        """Check params and turn them into codes, without inactive knobs. `what` names them in an error."""
         if not isinstance(params, Mapping):
             raise TypeError(f"{what} must be a dict from knobs to their values, got {params!r}")
         for name in params:
             if name not in self.knobs:
-                raise ValueError(f"{what} has {name!r}, which is not in the space: {self._given_order}")
-        for name, knob in self.knobs.items():
-            if name in params and not knob.contains(params[name]):
-                raise ValueError(f"{what} has {name}={params[name]!r}, which is outside {knob}")
-        return tuple(
-            knob._code(params[name]) if name in params else OMITTED for name, knob in self.knobs.items()
-        )
+                raise ValueError(f"{what} has {name!r}, which is not in the space: {self.names}")
+        codes = np.full(len(self), OMITTED)
+        for column, (name, knob) in enumerate(self.knobs.items()):
+            if name in params:
+                codes[column] = knob._code(params[name]) if knob.contains(params[name]) else np.nan
+        codes[self.inactive(codes[None])[0]] = OMITTED
+        for name, code in zip(self.knobs, codes, strict=True):
+            if np.isnan(code):
+                raise ValueError(f"{what} has {name}={params[name]!r}, which is outside {self.knobs[name]}")
+        return tuple(codes.tolist())
 
     def decode(self, codes: Codes) -> dict[str, Any]:
+        """The params that codes stand for, in the user's order and without omitted or inactive knobs."""
         named = dict(zip(self.knobs, codes, strict=True))
-        return {
-            name: self.knobs[name]._value(named[name]) for name in self._given_order if named[name] != OMITTED
-        }
+        return {name: self.knobs[name]._value(named[name]) for name in self.names if named[name] != OMITTED}
 
-    def to_unit(self, codes: Any) -> np.ndarray:
-        """Codes (m, knobs) to points of the unit cube (m, knobs), with NaN for an omitted knob."""
-        unit = np.array(codes, dtype=float).reshape(len(codes), len(self))
+    def active_params(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        """The params without inactive knobs. Names that are not in the space are kept."""
+        kept = self.decode(self.encode({name: params[name] for name in params if name in self.knobs}))
+        return {name: value for name, value in params.items() if name in kept or name not in self.knobs}
+
+    def inactive(self, codes: np.ndarray) -> np.ndarray:
+        """Codes (m, knobs) to whether each knob's condition fails. An omitted parent may have any value."""
+        inactive = np.zeros(codes.shape, dtype=bool)
+        for column, condition in self._conditions.items():
+            for parent, allowed in condition.items():
+                inactive[:, column] |= inactive[:, parent] | ~np.isin(codes[:, parent], [*allowed, OMITTED])
+        return inactive
+
+    def left_to_default(self, codes: Sequence[Codes] | np.ndarray) -> np.ndarray:
+        """Codes (m, knobs) to whether each knob is omitted although it is active."""
+        table = self._as_table(codes)
+        return (table == OMITTED) & ~self.inactive(table)
+
+    def to_unit(self, codes: Sequence[Codes] | np.ndarray) -> np.ndarray:
+        """Codes (m, knobs) to points of the unit cube (m, knobs), with NaN for a knob that has no value."""
+        unit = self._as_table(codes)
         omitted = unit == OMITTED
         for column, knob in enumerate(self.knobs.values()):
             unit[:, column] = knob._to_unit(unit[:, column])
@@ -236,20 +398,81 @@ class Space:
         codes = np.empty_like(unit)
         for column, knob in enumerate(self.knobs.values()):
             codes[:, column] = knob._from_unit(unit[:, column])
-        return codes
+        return np.where(self.inactive(codes), OMITTED, codes)
 
     def sobol(self, count: int, seed: int) -> np.ndarray:
         """The codes (count, knobs) of the first points of a scrambled Sobol sequence."""
-        unit = qmc.Sobol(len(self), rng=seed).random_base2(max(count - 1, 0).bit_length())
-        return self.from_unit(unit[:count])
+        return self.from_unit(sobol_points(count, len(self), seed))
 
     def grid(self, limit: int) -> np.ndarray:
-        """The codes of the first `limit` points of a finite space, (m, knobs)."""
-        axes = [
-            (0 if isinstance(knob, Choice) else knob.low) + np.arange(min(limit, knob._levels()))
-            for knob in self.knobs.values()
-        ]
-        return np.array(list(itertools.islice(itertools.product(*axes), limit)), dtype=float)
+        """The codes (m, knobs) of up to `limit` distinct points. A continuous knob takes `limit` values."""
+        knobs, order = list(self.knobs.values()), list(self._conditions)
+
+        def complete(point: dict[int, float]) -> Iterator[list[float]]:
+            if len(point) == len(order):
+                yield [point[column] for column in range(len(order))]
+                return
+            column = order[len(point)]
+            is_active = all(point[parent] in codes for parent, codes in self._conditions[column].items())
+            for code in knobs[column]._first_codes(limit) if is_active else [OMITTED]:
+                yield from complete(point | {column: code})
+
+        return np.array(list(itertools.islice(complete({}), limit)), dtype=float)
+
+    def features(self, codes: Sequence[Codes] | np.ndarray) -> np.ndarray:
+        """Codes (m, knobs) to the surrogate's inputs (m, columns).
+
+        A Choice is one-hot encoded, so that all options are equally far apart. A knob that has no value sits
+        at the centre. The last column sets a point with knobs left to their defaults apart from its
+        neighbours there.
+        """
+        columns = []
+        for values, knob in zip(self.to_unit(codes).T, self.knobs.values(), strict=True):
+            if isinstance(knob, Choice):
+                count = len(knob.options)
+                one_hot = np.floor(values * count)[:, None] == np.arange(count)
+                columns.append(one_hot * _CATEGORY_DISTANCE / math.sqrt(2))
+            else:
+                columns.append(np.where(np.isnan(values), 0.5, values)[:, None])
+        defaults = self.left_to_default(codes).sum(axis=1, keepdims=True)
+        return np.hstack([*columns, _CATEGORY_DISTANCE * np.sqrt(defaults)])
+
+    def column_knobs(self) -> np.ndarray:
+        """For each column of `features`, the knob whose lengthscale it has. The last column has its own."""
+        widths = [len(knob.options) if isinstance(knob, Choice) else 1 for knob in self.knobs.values()]
+        return np.repeat(np.arange(len(widths) + 1), [*widths, 1])
+
+    def _as_table(self, codes: Sequence[Codes] | np.ndarray) -> np.ndarray:
+        return np.array(codes, dtype=float).reshape(len(codes), len(self))
+
+
+def _resolve_conditions(knobs: Mapping[str, Dimension]) -> dict[int, dict[int, list[float]]]:
+    """For each knob's column, the codes that each of its parents must have. Parents come first."""
+    columns = {name: column for column, name in enumerate(knobs)}
+    conditions: dict[int, dict[int, list[float]]] = {column: {} for column in columns.values()}
+    for name, knob in knobs.items():
+        for parent_name, values in (knob.when or {}).items():
+            parent, prefix = knobs.get(parent_name), f"space[{name!r}] depends on {parent_name!r}"
+            if parent is None:
+                raise ValueError(f"{prefix}, which is not in the space: {list(knobs)}")
+            if isinstance(parent, Real):
+                raise ValueError(f"{prefix}, which must be a Choice or an Integer, but is {parent}")
+            for value in values:
+                if not parent.contains(value):
+                    raise ValueError(f"{prefix} being {value!r}, which is outside {parent}")
+            conditions[columns[name]][columns[parent_name]] = sorted(set(map(parent._code, values)))
+    try:
+        return {
+            column: conditions[column] for column in graphlib.TopologicalSorter(conditions).static_order()
+        }
+    except graphlib.CycleError as error:
+        circle = " depends on ".join(repr(list(knobs)[column]) for column in reversed(error.args[1]))
+        raise ValueError(f"the conditions in space form a circle: {circle}") from None
+
+
+def sobol_points(count: int, dimensions: int, seed: int) -> np.ndarray:
+    """The first points (count, dimensions) of a scrambled Sobol sequence in the unit cube."""
+    return qmc.Sobol(dimensions, rng=seed).random_base2(max(count - 1, 0).bit_length())[:count]
 
 
 def sobol_params(knobs: Mapping[str, Dimension], count: int, seed: int) -> list[dict[str, Any]]:

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from bqcp.limits import check_limit
-from bqcp.search.belief import Belief, Prediction
 from bqcp.search.problem import Problem
 from bqcp.search.proposal import propose
+from bqcp.search.reuse import EarlierTrial
 from bqcp.search.store import TrialStore
+from bqcp.search.surrogate import Prediction, StudySurrogate
 from bqcp.search.trials import Trial, TrialRecord, TrialResult
 
 
@@ -23,12 +24,13 @@ class StudyState:
         problem: The space, measure and constraints.
         store: The trials.
         interrupted: Whether Ctrl-C ended the latest call of `optimize`.
+        reused: The number of trials that were given as `start`.
     """
 
     def __init__(self, problem: Problem, store: TrialStore) -> None:
         self.problem, self.store = problem, store
-        self.interrupted = False
-        self._cached: tuple[list[str], Belief] | None = None
+        self.interrupted, self.reused = False, 0
+        self._cached: tuple[list[str], StudySurrogate] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_cached": None}
@@ -50,7 +52,7 @@ class StudyState:
         """The posterior of the size and risks, integrated over θ, at params that need not have been tried."""
         return self.surrogate().predict([self.problem.space.encode(point) for point in params])
 
-    def surrogate(self) -> Belief:
+    def surrogate(self) -> StudySurrogate:
         """The surrogate fitted to every finished trial. It is kept until a trial starts or ends."""
         with self.store.database.transaction():
             records, fit = self.store.records(), self.store.last_fit()
@@ -59,8 +61,22 @@ class StudyState:
             causes = [f"; trial {record.number} failed: {record.error}" for record in records if record.error]
             raise ValueError(f"no trial has succeeded yet{''.join(causes[:1])}")
         if self._cached is None or self._cached[0] != states:
-            self._cached = states, Belief(self.problem, records, fit, final=True)
+            self._cached = states, StudySurrogate(self.problem, records, fit, final=True)
         return self._cached[1]
+
+    def adopt(self, trials: Sequence[EarlierTrial]) -> None:
+        """Store finished trials from elsewhere, all or none. Those that are stored already are skipped."""
+        with self.store.database.transaction():
+            records = self.store.records()
+            known, number = {(record.codes, *record.node.round(9)) for record in records}, len(records)
+            for codes, node, result in trials:
+                if (key := (codes, *node.round(9))) not in known:
+                    check_limit("trials", number + 1)
+                    self.store.add(number, codes, node, owner=None, fit=None)
+                    self.finish_trial(number, result)
+                    known.add(key)
+                    number += 1
+        self.reused = len({(codes, *node.round(9)) for codes, node, _ in trials})
 
     def start_trial(self, owner: str | None, budget: float = np.inf) -> TrialRecord | None:
         """Choose the next trial and store it as pending.
@@ -103,7 +119,7 @@ class StudyState:
         return Trial(
             record.number,
             self.problem.space.decode(record.codes),
-            self.problem.theta(record.node),
+            self.problem.measure.theta(record.node.copy()),
             record.size,
             np.array(record.risk) if isinstance(record.risk, list) else record.risk,
             record.state,

@@ -8,13 +8,14 @@ import numpy as np
 
 from bqcp.search.locks import RunLocks
 from bqcp.search.space import OMITTED, Codes
-from bqcp.search.trials import TrialRecord, TrialResult
+from bqcp.search.trials import StoredFit, TrialRecord, TrialResult
 from bqcp.storage.database import Database
 
-VERSION = 1
+# Version 2 added conditional knobs. A file of version 1 has none, and is read and extended as it is.
+VERSION = 2
 
-# `codes` is a JSON list with one number a knob, in order of name, and null for an omitted knob. `node` is
-# θ in the measure's own coordinates, as little-endian float64. `fits` holds, as JSON, the hyperparameters
+# `codes` is a JSON list with one number a knob, in order of name, and null for one without a value. `node`
+# is θ in the measure's own coordinates, as little-endian float64. `fits` holds, as JSON, the hyperparameters
 # that chose the latest trial. They only save time, and are ignored if they do not suit the surrogate.
 _SCHEMA = """
 CREATE TABLE trials (
@@ -34,6 +35,8 @@ CREATE TABLE fits (number INTEGER PRIMARY KEY, fit TEXT NOT NULL);
 
 
 class TrialStore:
+    """The trials of the study that `identity` describes, in the file at `path` or else in memory."""
+
     def __init__(self, path: str | os.PathLike | None, identity: dict[str, Any]) -> None:
         self.database = Database(path, "study", VERSION, _SCHEMA, identity)
         self.locks = RunLocks(self.database.path)
@@ -52,8 +55,9 @@ class TrialStore:
         return records
 
     def add(
-        self, number: int, codes: Codes, node: np.ndarray, owner: str | None, fit: dict[str, Any] | None
+        self, number: int, codes: Codes, node: np.ndarray, owner: str | None, fit: dict[str, StoredFit] | None
     ) -> TrialRecord:
+        """Store a pending trial, and the hyperparameters that chose it."""
         text = json.dumps([None if code == OMITTED else code for code in codes])
         with self.database.transaction() as connection:
             connection.execute(
@@ -66,7 +70,7 @@ class TrialStore:
         return TrialRecord(number, codes, node, "pending", None, None, None, owner, 0)
 
     def finish(self, number: int, result: TrialResult) -> None:
-        """Does nothing to a trial that is already finished."""
+        """Store a result with its artifact. A trial that is already finished is left as it is."""
         state = "done" if result.error is None else "failed"
         with self.database.transaction() as connection:
             changed = connection.execute(
@@ -78,19 +82,23 @@ class TrialStore:
                 connection.execute("INSERT INTO artifacts VALUES (?, ?)", [number, result.artifact])
 
     def claim(self, number: int, owner: str) -> None:
+        """Hand a pending trial to another run."""
         with self.database.transaction() as connection:
             connection.execute("UPDATE trials SET owner = ? WHERE number = ?", [owner, number])
 
     def count_crash(self, number: int) -> None:
+        """Note that a process pool broke while this trial was in flight."""
         with self.database.transaction() as connection:
             connection.execute("UPDATE trials SET crashes = crashes + 1 WHERE number = ?", [number])
 
     def artifact(self, number: int) -> bytes | None:
+        """The bytes that were stored with a trial's result, if any."""
         with self.database.transaction() as connection:
             row = connection.execute("SELECT artifact FROM artifacts WHERE number = ?", [number]).fetchone()
         return row and row[0]
 
-    def last_fit(self) -> dict[str, Any]:
+    def last_fit(self) -> dict[str, StoredFit]:
+        """The hyperparameters that chose the latest trial, by the name of each GP."""
         with self.database.transaction() as connection:
             row = connection.execute("SELECT fit FROM fits").fetchone()
         try:

@@ -13,9 +13,12 @@ from numpy.typing import ArrayLike
 
 from bqcp.checks import check_count, check_option
 from bqcp.limits import check_limit
-from bqcp.quadrature.measures import Measure, check_measure
+from bqcp.quadrature.measures import MeasureLike, as_measure, measure_identity
+from bqcp.search.frame import trials_frame
 from bqcp.search.plots import plot_study
 from bqcp.search.problem import Problem
+from bqcp.search.recommendation import recommend
+from bqcp.search.reuse import convert_trials
 from bqcp.search.run import TrialLoop, check_executor
 from bqcp.search.space import Dimension, Space
 from bqcp.search.state import StudyState
@@ -23,8 +26,11 @@ from bqcp.search.store import TrialStore
 from bqcp.search.trials import Best, Trial, as_numbers, check_result
 
 if TYPE_CHECKING:
+    import pandas as pd
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+Start = Mapping[str, Any] | Trial
 
 
 class Study:
@@ -39,7 +45,8 @@ class Study:
             recorded.
         constraint: `"mean"` limits each risk's mean over θ. `"worst"` limits its largest value over the
             draws, the box or the central 95% region of the measure.
-        start: Params, or a list of them, to try first. The first is `best` until it is clearly beaten.
+        start: Params, or a list of them, to try first. The first is `best` until it is clearly beaten. An
+            earlier study, or some of its trials, may be given too: their results are reused, not evaluated.
         storage: A SQLite file, from which the study resumes and which processes can share.
         seed: Fixes the sequence of trials.
 
@@ -55,27 +62,32 @@ class Study:
     def __init__(
         self,
         space: Mapping[str, Dimension],
-        measure: Measure,
+        measure: MeasureLike,
         *,
         max_risk: ArrayLike | None = None,
         constraint: str = "mean",
-        start: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
+        start: "Start | Study | Sequence[Start | Study] | None" = None,
         storage: str | os.PathLike | None = None,
         seed: int = 0,
     ) -> None:
         knobs = Space(space)
-        check_measure(measure)
         limits = None if max_risk is None else as_numbers("max_risk", max_risk)
         if limits is not None and not np.isfinite(limits).all():
             raise ValueError(f"max_risk must be finite, got {max_risk}")
         check_option("constraint", constraint, ("mean", "worst"))
-        given: Sequence[Any] = [] if start is None else start if isinstance(start, list | tuple) else [start]
-        check_limit("trials", len(given))
-        starts = list(dict.fromkeys(knobs.encode(params, "start") for params in given))
-        problem = Problem(knobs, measure, limits, constraint == "worst", starts, check_count("seed", seed, 0))
-        store = TrialStore(storage, problem.identity())
+        given = [] if start is None else list(start) if isinstance(start, list | tuple) else [start]
+        given = [part for item in given for part in (item.trials if isinstance(item, Study) else [item])]
+        starts = list(
+            dict.fromkeys(knobs.encode(item, "start") for item in given if not isinstance(item, Trial))
+        )
+        check_limit("trials", len(starts))
+        seed = check_count("seed", seed, 0)
+        problem = Problem(knobs, as_measure(measure), limits, constraint == "worst", starts, seed)
+        earlier = convert_trials(problem, [item for item in given if isinstance(item, Trial)])
+        store = TrialStore(storage, problem.identity() | {"measure": measure_identity(measure)})
         store.records()  # This reports a damaged file now, not after an evaluation.
         self._state = StudyState(problem, store)
+        self._state.adopt(earlier)
 
     def ask(self) -> Trial:
         """Choose the next trial, for you to evaluate and `tell`.
@@ -147,7 +159,7 @@ class Study:
 
         Args:
             evaluate: `evaluate(theta, params)` returns the size, or `(size, risk)`; `risk` may be a list.
-            budget: The number of finished trials to reach, stored and failed ones included.
+            budget: The number of finished trials to reach. Stored, reused and failed ones count.
             executor: A `concurrent.futures.Executor` on which to evaluate several trials at once.
             timeout: The seconds after which no trial starts. Those that are running finish.
             workers: The number of trials in flight. The default is the executor's size.
@@ -178,6 +190,11 @@ class Study:
         if timeout is not None and not timeout >= 0:
             raise ValueError(f"timeout must be at least 0 seconds, got {timeout}")
         seconds = math.inf if timeout is None else timeout
+        if 0 < budget <= self._state.reused:
+            warnings.warn(
+                f"budget={budget} starts no trial, since it counts the {self._state.reused} reused ones",
+                stacklevel=2,
+            )
         self._state.interrupted = False
         try:
             TrialLoop(self._state, evaluate, budget, executor, workers, seconds, callback).run()
@@ -197,7 +214,7 @@ class Study:
 
         If none meets them, it is the nearest, with `feasible` false and a warning.
         """
-        best = self._state.surrogate().best()
+        best = recommend(self._state.surrogate())
         if not best.feasible:
             warnings.warn(
                 f"no params tried so far meet max_risk={np.asarray(self._state.problem.max_risk).tolist()}; "
@@ -205,6 +222,24 @@ class Study:
                 stacklevel=2,
             )
         return best
+
+    def to_frame(self) -> "pd.DataFrame":
+        """Put the trials in a table.
+
+        Returns:
+            A pandas DataFrame with a row for each trial, indexed by its number. The columns are `state`,
+            `size`, `risk`, `param_<name>` for each knob, `theta` and `error`. Several risks, or a θ of
+            several coordinates, get a numbered column each. A knob without a value is missing.
+
+        Example:
+            >>> import bqcp
+            >>> study = bqcp.Study({"n": bqcp.Integer(1, 4)}, bqcp.Indices(1), start={"n": 2})
+            >>> study.optimize(lambda _, params: params["n"] / 4, budget=1).to_frame()[["size", "param_n"]]
+                    size  param_n
+            number
+            0        0.5        2
+        """
+        return trials_frame(self.trials, self._state.problem.space)
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
         """Draw the size of each trial and the search's progress.

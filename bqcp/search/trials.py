@@ -1,9 +1,12 @@
 """What a study records about each evaluation, and the checks on what an evaluation returns."""
 
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bqcp.checks import to_numpy
 from bqcp.limits import check_limit
@@ -12,9 +15,22 @@ from bqcp.search.space import Codes
 
 @dataclass(frozen=True, eq=False)
 class Trial:
-    """One evaluation at one (θ, params). `state` is "pending", "done" or "failed".
+    """One evaluation, at one θ and one set of params.
 
-    `size` and `risk` are None unless it is done. `risk` is a float, or an array for several risks.
+    Attributes:
+        number: Its position in the study, from 0.
+        params: A dict from each knob's name to its value.
+        theta: A vector, or an int under `Indices`.
+        size: The size that it gave, or None unless it is done.
+        risk: A float, or an array for several risks. None unless it is done and gave a risk.
+        state: `"pending"`, `"done"` or `"failed"`.
+        error: Why it failed, or None.
+
+    Example:
+        >>> import bqcp
+        >>> trial = bqcp.Study({"x": bqcp.Real(0, 1)}, bqcp.Indices(1), start={"x": 0.5}).ask()
+        >>> trial.number, trial.params, trial.theta, trial.state
+        (0, {'x': 0.5}, 0, 'pending')
     """
 
     number: int
@@ -40,7 +56,21 @@ class Trial:
 
 @dataclass(frozen=True, eq=False)
 class Best:
-    """The recommended params, with the posterior means of their size and of what the constraints bound."""
+    """The params that a study recommends, with its estimates for them.
+
+    Attributes:
+        params: A dict from each knob's name to its value.
+        size: The estimate of their mean size over θ.
+        risk: The estimate of their mean or worst risk, whichever is limited. It is an array for several
+            risks, and None without `max_risk`.
+        feasible: Whether every estimated risk is within its limit. This is no guarantee.
+
+    Example:
+        >>> import bqcp
+        >>> study = bqcp.Study({"n": bqcp.Integer(1, 2)}, bqcp.Indices(2))
+        >>> study.optimize(lambda fold, params: params["n"] + fold, budget=4).best
+        Best(params={'n': 1}, size=1.5, risk=None, feasible=True)
+    """
 
     params: dict[str, Any]
     size: float
@@ -59,7 +89,7 @@ class Evaluation(NamedTuple):
     """What `evaluate` may return to have bytes stored in the same transaction as its trial."""
 
     size: float
-    risk: Any = None
+    risk: ArrayLike | None = None
     artifact: bytes | None = None
 
 
@@ -73,20 +103,40 @@ class TrialResult(NamedTuple):
 
 
 class TrialRecord(NamedTuple):
-    """A trial in the search's own terms. `owner` is the run that is evaluating it, if any."""
+    """A trial as it is stored: params as codes, and θ as a node, in the measure's whitened coordinates.
+
+    `owner` is the token of the run that is evaluating it, if any. `crashes` counts the process pools that
+    broke while it was in flight.
+    """
 
     number: int
     codes: Codes
     node: np.ndarray
     state: str
     size: float | None
-    risk: Any  # a float or a list of them; None unless it is done and has a risk
+    risk: float | list[float] | None
     error: str | None
     owner: str | None
     crashes: int
 
 
-def as_numbers(name: str, value: Any) -> np.ndarray:
+class StoredFit(TypedDict):
+    """A GP's hyperparameter `values`, fitted on so many `rows`, and θ's informative `columns`."""
+
+    rows: int
+    columns: list[int]
+    values: list[float]
+
+
+def group_by_codes(records: Iterable[TrialRecord]) -> dict[Codes, list[TrialRecord]]:
+    """The trials of each set of params, in the order in which the params were first tried."""
+    groups = defaultdict(list)
+    for record in records:
+        groups[record.codes].append(record)
+    return dict(groups)
+
+
+def as_numbers(name: str, value: object) -> np.ndarray:
     """A number or a flat list of numbers, in float64."""
     if isinstance(value, list | tuple):
         value = [to_numpy(item) for item in value]
@@ -99,7 +149,7 @@ def as_numbers(name: str, value: Any) -> np.ndarray:
 
 
 def check_result(
-    size: Any, risk: Any, max_risk: np.ndarray | None, artifact: bytes | None = None
+    size: object, risk: object, max_risk: np.ndarray | None, artifact: bytes | None = None
 ) -> TrialResult:
     """A value that is not finite makes a failed trial. One of the wrong type or shape is an error."""
     sizes = as_numbers("size", size)
@@ -120,7 +170,8 @@ def check_result(
     return TrialResult(sizes.item(), risks.tolist(), artifact=artifact)
 
 
-def check_returned(value: Any, max_risk: np.ndarray | None) -> TrialResult:
+def check_returned(value: object, max_risk: np.ndarray | None) -> TrialResult:
+    """Check what `evaluate` returned: a size, `(size, risk)` or an `Evaluation`."""
     if isinstance(value, Evaluation):
         return check_result(value.size, value.risk, max_risk, value.artifact)
     if isinstance(value, tuple | list):

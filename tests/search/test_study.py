@@ -9,7 +9,8 @@ from scipy.special import ndtr
 from threadpoolctl import threadpool_limits
 
 from bqcp import Choice, Empirical, Gaussian, GaussianMixture, Indices, Integer, Real, Study, Uniform
-from bqcp.search.belief import is_beaten
+from bqcp.quadrature.measures import as_measure
+from bqcp.search.recommendation import is_beaten
 from bqcp.search.study import state_of
 from experiments.search_problems import BAND_SPACE, band, band_regret, band_true_risk, hidden_band
 
@@ -33,7 +34,7 @@ def test_theta_may_have_hundreds_of_dimensions():
 def test_the_one_coordinate_that_matters_is_found_among_many():
     study = Study({"lam": Real(1, 4)}, Gaussian(np.zeros(100), 1.0), max_risk=0.1)
     study.optimize(lambda theta, params: (params["lam"], ndtr(0.5 * theta[37] - params["lam"] + 1)), 30)
-    assert 37 in state_of(study).surrogate().constraints[0].surrogate.kernel.theta.columns
+    assert 37 in state_of(study).surrogate().risks[0].gp.kernel.theta.columns
     assert ndtr((1 - study.best.params["lam"]) / np.sqrt(1.25)) == pytest.approx(0.1, abs=0.01)
 
 
@@ -108,7 +109,7 @@ def test_a_worst_case_is_never_below_a_risk_that_was_seen():
 def test_a_heavy_draw_keeps_its_weight_among_hundreds():
     measure = Empirical(np.arange(301), [300] + [1] * 300)
     nodes, weights = state_of(Study({}, measure)).problem.support
-    assert float(weights @ measure._thetas(nodes)[:, 0]) == pytest.approx(75.25, abs=3)
+    assert float(weights @ as_measure(measure).thetas(nodes)[:, 0]) == pytest.approx(75.25, abs=3)
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.device("meta")])
@@ -219,7 +220,8 @@ def test_pending_trials_spread_out():
 
 def test_theta_follows_the_sobol_sequence_until_it_is_understood():
     def on_sequence(effect, seed=0):
-        sequence = [NORMAL._theta(node)[0] for node in NORMAL._nodes(20, seed)]
+        measure = as_measure(NORMAL)
+        sequence = measure.thetas(measure.nodes(20, seed))[:, 0]
         study = Study(LINE, NORMAL, seed=seed).optimize(lambda theta, p: 3 + p["x"] + effect(theta[0]), 20)
         return np.isclose([trial.theta[0] for trial in study.trials], sequence)
 

@@ -7,10 +7,11 @@ from botorch.optim import optimize_acqf
 from botorch.sampling import SobolQMCNormalSampler
 
 from bqcp import Empirical, Gaussian, GaussianMixture, Indices, Real, Study, Uniform
-from bqcp.quadrature.joint import JointKernel, Surrogate
-from bqcp.quadrature.kernels import theta_kernel
-from bqcp.search.region import confine
+from bqcp.quadrature.integrated import IntegratedGP, JointKernel
+from bqcp.quadrature.kernels import default_theta_kernel
+from bqcp.quadrature.measures import as_measure
 from bqcp.search.study import state_of
+from bqcp.search.worst_case import project_to_region
 
 COV = np.array([[2.0, 0.9], [0.9, 1.0]])
 DRAWS = np.random.default_rng(0).normal(size=(40, 2))
@@ -42,14 +43,15 @@ RULES = {
     "draws": (Empirical(DRAWS, np.arange(1, 41)), (DRAWS, np.arange(1, 41) / 820)),
     "folds": (Indices(5), (np.arange(5.0)[:, None], np.full(5, 0.2))),
 }
+RULES = {name: (as_measure(measure), rule) for name, (measure, rule) in RULES.items()}
 
 
 def surrogate_under(measure, pending=0):
-    nodes = measure._nodes(20 + pending, seed=0)
+    nodes = measure.nodes(20 + pending, seed=0)
     x = torch.from_numpy(np.random.default_rng(1).random((20 + pending, 2)))
     y = (torch.sin(3 * x[:, 0] + nodes[:, 0]) + x[:, 1] * nodes[:, -1])[:20]
-    kernel = JointKernel(theta_kernel(measure), np.arange(2))
-    return Surrogate(kernel, nodes, x, y)
+    kernel = JointKernel(default_theta_kernel(measure), np.arange(2))
+    return IntegratedGP(kernel, nodes, x, y)
 
 
 def dense_posterior(surrogate, nodes, x):
@@ -67,11 +69,11 @@ def dense_posterior(surrogate, nodes, x):
 def test_the_closed_form_equals_numerical_integration_of_the_posterior(name):
     measure, (thetas, weights) = RULES[name]
     surrogate, weights = surrogate_under(measure), torch.from_numpy(weights)
-    nodes, x = measure._nodes_at(torch.from_numpy(thetas)), torch.tensor([[0.2, 0.7], [0.4, 0.5]]).double()
+    nodes, x = measure.nodes_at(torch.from_numpy(thetas)), torch.tensor([[0.2, 0.7], [0.4, 0.5]]).double()
     mean, covariance = dense_posterior(surrogate, nodes.repeat(2, 1), x.repeat_interleave(len(nodes), 0))
     rule = torch.block_diag(weights, weights)
     expected = rule @ covariance @ rule.T
-    if measure._count is None:
+    if measure.count is None:
         # A rule with finitely many nodes sees the kernel's white part, which has no area under a density.
         _, b, c, _ = surrogate.kernel.variances()
         white = surrogate.kernel.theta.shares[3] * weights.square().sum()
@@ -107,24 +109,25 @@ def test_fitting_reaches_a_stationary_point_of_the_log_posterior():
 
     before = steepness()
     kernel.fit(surrogate.nodes, surrogate.x, surrogate.y, iterations=100)
+    kernel.requires_grad_(True)
     assert steepness() < 0.01 * before
 
 
 @pytest.mark.parametrize(("signal", "passes"), [(1, True), (0, False)])
 def test_the_leave_one_out_check_tells_a_smooth_effect_of_theta_from_noise(signal, passes):
     measure, rng = RULES["gaussian"][0], np.random.default_rng(0)
-    nodes, x = measure._nodes(40, seed=0), torch.from_numpy(rng.random((40, 1)))
+    nodes, x = measure.nodes(40, seed=0), torch.from_numpy(rng.random((40, 1)))
     y = x[:, 0] + signal * torch.sin(nodes[:, 0]) + (1 - signal) * torch.from_numpy(rng.normal(size=40))
-    kernel = JointKernel(theta_kernel(measure), np.arange(1))
+    kernel = JointKernel(default_theta_kernel(measure), np.arange(1))
     kernel.fit(nodes, x, y, iterations=30)
-    assert Surrogate(kernel, nodes, x, y).understands_theta() is passes
+    assert IntegratedGP(kernel, nodes, x, y).understands_theta() is passes
 
 
 @pytest.fixture(scope="module", params=["mean", "worst"])
 def model(request):
     study = Study({"x": Real(0, 1)}, Gaussian([0, 0], COV), max_risk=[0.5, 0.6], constraint=request.param)
     study.optimize(lambda t, p: (1 + p["x"] + t[0] ** 2, [0.01 * t[0] + np.cos(3 * p["x"]), p["x"] ** 2]), 5)
-    return state_of(study).surrogate().model()
+    return state_of(study).surrogate().botorch_model()
 
 
 def test_a_posterior_is_the_same_alone_and_in_a_batch(model):
@@ -150,7 +153,7 @@ def test_botorch_optimises_a_batch_acquisition_on_the_model(model):
         torch.manual_seed(0)
         acquisition = qLogNoisyExpectedImprovement(
             model,
-            X_baseline=model.outcomes[0].surrogate.x,
+            X_baseline=model.outcomes[0].gp.x,
             sampler=SobolQMCNormalSampler(torch.Size([16]), seed=0),
             objective=GenericMCObjective(lambda samples, X=None: -samples[..., 0]),
             constraints=[lambda samples: samples[..., 1]],
@@ -165,8 +168,8 @@ def test_botorch_optimises_a_batch_acquisition_on_the_model(model):
 
 
 def test_the_region_of_a_mixture_is_the_union_of_its_components_ellipsoids():
-    measure = GaussianMixture([0.5, 0.5], [[-10.0], [10.0]], [1.0, 4.0])
-    nodes = measure._nodes_at(torch.tensor([[-30.0], [-9.0], [-5.0], [30.0]], dtype=torch.float64))
+    measure = as_measure(GaussianMixture([0.5, 0.5], [[-10.0], [10.0]], [1.0, 4.0]))
+    nodes = measure.nodes_at(torch.tensor([[-30.0], [-9.0], [-5.0], [30.0]], dtype=torch.float64))
     np.testing.assert_allclose(
-        measure._thetas(confine(measure, nodes))[:, 0], [-11.96, -9, -8.04, 13.92], atol=1e-3
+        measure.thetas(project_to_region(measure, nodes))[:, 0], [-11.96, -9, -8.04, 13.92], atol=1e-3
     )

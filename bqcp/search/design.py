@@ -1,0 +1,96 @@
+"""The trials that are chosen without a surrogate: the user's starts, and then a Sobol design."""
+
+import numpy as np
+from torch import Tensor
+
+from bqcp.quadrature.kernels import equal
+from bqcp.search.problem import Problem, stack_nodes
+from bqcp.search.space import Codes, sobol_points
+from bqcp.search.trials import TrialRecord, group_by_codes
+
+_MIN_DESIGN, _MAX_DESIGN = 5, 12
+_TOWARDS_START = 0.5  # The design moves this share of the way to the first start, which is usually sensible.
+
+
+def is_in_design(problem: Problem, records: list[TrialRecord]) -> bool:
+    """Whether a start is still to be tried, or there are too few results for a surrogate."""
+    successes = sum(record.state == "done" for record in records)
+    return len(records) < _design_size(problem) or successes < 2 or bool(_untried_starts(problem, records))
+
+
+def design_params(problem: Problem, records: list[TrialRecord]) -> Codes | None:
+    """The next start, or else the next Sobol point. None if every (θ, params) pair has been tried."""
+    if starts := _untried_starts(problem, records):
+        return starts[0]
+    space, number = problem.space, len(records)
+    unit = sobol_points(4 * number + 1, len(space), problem.seed)[max(number - len(problem.starts), 0) :]
+    if problem.starts and _is_opening(problem, records):
+        moved = unit + _TOWARDS_START * (space.to_unit(problem.starts[:1]) - unit)
+        unit = np.where(np.isnan(moved) | space.unordered, unit, moved)
+    tried = group_by_codes(records)
+    fresh = [codes for codes in map(tuple, space.from_unit(unit).tolist()) if codes not in tried]
+    return fresh[0] if fresh else remaining_params(problem, records)
+
+
+def design_node(problem: Problem, records: list[TrialRecord], codes: Codes) -> np.ndarray:
+    """Without constraints the first params share one fold, so that its offset cannot hide their effects."""
+    if _shares_first_node(problem, records) and codes not in group_by_codes(records):
+        return problem.nodes(1)[0].numpy()
+    return sobol_node(problem, records, codes)
+
+
+def exhausted_params(problem: Problem, records: list[TrialRecord]) -> set[Codes]:
+    """The params that must not be tried again.
+
+    They were tried at every θ, or they come from an earlier study that lacked one of the knobs.
+    """
+    groups = group_by_codes(records)
+    incomplete = problem.space.left_to_default(list(groups)).any(axis=1)
+    return {
+        codes
+        for (codes, group), lacks_knob in zip(groups.items(), incomplete, strict=True)
+        if len(group) >= problem.theta_count or (lacks_knob and codes not in problem.starts)
+    }
+
+
+def remaining_params(problem: Problem, records: list[TrialRecord]) -> Codes | None:
+    """The least tried params that still have a θ to try."""
+    groups, exhausted = group_by_codes(records), exhausted_params(problem, records)
+    space, enough = problem.space, len(groups) + 1
+    points = np.vstack([space.sobol(enough, problem.seed), space.grid(enough)])
+    remaining = [codes for codes in [*groups, *map(tuple, points.tolist())] if codes not in exhausted]
+    return min(remaining, key=lambda codes: len(groups.get(codes, ())), default=None)
+
+
+def sobol_node(problem: Problem, records: list[TrialRecord], codes: Codes) -> np.ndarray:
+    """The next node of the measure's low-discrepancy sequence at which these params have not been tried."""
+    number, repeats = len(records), sum(record.codes == codes for record in records)
+    nodes = problem.nodes(number + repeats + 1)
+    return untried_nodes(nodes.roll(-(number % len(nodes)), 0), records, codes)[0].numpy()
+
+
+def untried_nodes(nodes: Tensor, records: list[TrialRecord], codes: Codes) -> Tensor:
+    """The nodes (S, d) without those at which these params have been tried."""
+    same = [record for record in records if record.codes == codes]
+    return nodes[equal(nodes, stack_nodes(same)).sum(1) == 0] if same else nodes
+
+
+def _design_size(problem: Problem) -> int:
+    """Enough trials to show a slope in each knob. A constrained search needs its trials for the boundary."""
+    if problem.max_risk is not None:
+        return _MIN_DESIGN
+    return min(max(len(problem.space) + 1, _MIN_DESIGN), _MAX_DESIGN)
+
+
+def _is_opening(problem: Problem, records: list[TrialRecord]) -> bool:
+    """Whether the design is incomplete and no trial has failed. After a failure, trials must vary more."""
+    return len(records) < _design_size(problem) and all(record.state != "failed" for record in records)
+
+
+def _shares_first_node(problem: Problem, records: list[TrialRecord]) -> bool:
+    return not problem.measure.is_ordered and problem.max_risk is None and _is_opening(problem, records)
+
+
+def _untried_starts(problem: Problem, records: list[TrialRecord]) -> list[Codes]:
+    tried = {record.codes for record in records}
+    return [codes for codes in problem.starts if codes not in tried]

@@ -1,0 +1,153 @@
+"""The surrogate of a study: what its trials say about the size and risks at every point of the space."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bqcp.quadrature.integrated import IntegratedGP
+from bqcp.search.fitting import fitted_kernel
+from bqcp.search.model import IntegratedModel
+from bqcp.search.outcomes import IntegratedOutcome, MeanOutcome, WarpedMeanOutcome, WorstOutcome
+from bqcp.search.problem import Problem, stack_nodes
+from bqcp.search.space import Codes
+from bqcp.search.threads import single_threaded
+from bqcp.search.transforms import Standardizer, risk_warp, size_warp
+from bqcp.search.trials import StoredFit, TrialRecord, group_by_codes
+from bqcp.search.worst_case import worst_nodes
+
+# Prior lengthscales, as shares of the space's diagonal. Sizes have plateaus and narrow valleys, whereas
+# risks mostly rise or fall across the whole space.
+_SIZE_LENGTHSCALE, _RISK_LENGTHSCALE = 0.25, 0.5
+_MAX_FAILURE_RATE = 0.5  # The search avoids params that it expects to fail more often than this.
+_CERTAIN_MARGIN = 1e3  # A limit that is this many standard deviations away is met beyond doubt.
+
+
+class Prediction(NamedTuple):
+    """Posterior moments at m points, in the user's units: (m,) for the size and (m, risks) for the risks."""
+
+    size_mean: np.ndarray
+    size_std: np.ndarray
+    risk_mean: np.ndarray
+    risk_std: np.ndarray
+
+
+class StudySurrogate:
+    """One GP for the size, one for each limited risk, and one for failure once a trial has failed.
+
+    It is a function of the trials and of the `stored` hyperparameters. While searching, pending and failed
+    trials enter each GP at their predicted values. A `final` surrogate is for reporting: it is fitted to
+    every successful trial and to no other.
+
+    Attributes:
+        size: The mean size over θ.
+        risks: The mean or the worst over θ of each limited risk.
+        failure: The chance that a trial fails, or None.
+        limits: The limit on each risk, (risks,).
+        observed_risks: The risks of the successful trials, (n, risks).
+        fits: The hyperparameters of each GP, to be stored.
+    """
+
+    @single_threaded()
+    def __init__(
+        self, problem: Problem, records: list[TrialRecord], stored: Mapping[str, StoredFit], final: bool
+    ) -> None:
+        self.problem, self._stored, self._final = problem, stored, final
+        self.fits: dict[str, StoredFit] = {}
+        self.done, self.failed, self.pending = (
+            [record for record in records if record.state == state] for state in ("done", "failed", "pending")
+        )
+        rows = self.done if final else self.done + self.failed + self.pending
+        self._nodes, self._x = stack_nodes(rows), problem.features([record.codes for record in rows])
+
+        self._observed_sizes = sizes = self._x.new_tensor([record.size for record in self.done])
+        warp = size_warp(sizes)
+        gp, standardizer = self._condition("size", warp(sizes), _SIZE_LENGTHSCALE)
+        self.size = WarpedMeanOutcome(gp, standardizer, warp, problem.support)
+
+        self.observed_risks, self.limits = np.empty((len(self.done), 0)), np.empty(0)
+        if problem.max_risk is not None:
+            self.observed_risks = _stack_risks(self.done)
+            self.limits = np.broadcast_to(problem.max_risk, self.observed_risks.shape[1])
+        self.risks = [self._risk_outcome(column) for column in range(len(self.limits))]
+
+        self.failure = None
+        if self.failed and not final:
+            failures = self._x.new_tensor([0.0] * len(self.done) + [1.0] * len(self.failed))
+            self.failure = MeanOutcome(*self._condition("failure", failures, _SIZE_LENGTHSCALE))
+
+    def botorch_model(self) -> IntegratedModel:
+        """Output 0 is the size. The others are constraints, which are met at or below zero."""
+        outcomes: list[IntegratedOutcome] = [self.size, *self.risks]
+        offsets = [0.0]
+        for risk, limit, observed in zip(self.risks, self.limits, self.observed_risks.T, strict=True):
+            # A risk that always equals its limit, such as 0, meets it, but its GP would give even odds.
+            offsets.append(_CERTAIN_MARGIN if (observed == limit).all() else risk.transform(limit))
+        if self.failure is not None:
+            outcomes.append(self.failure)
+            offsets.append(self.failure.transform(_MAX_FAILURE_RATE))
+        return IntegratedModel(outcomes, offsets)
+
+    @single_threaded()
+    def predict(self, codes: Sequence[Codes]) -> Prediction:
+        """The size and risks, integrated over θ, at points that need not have been tried."""
+        x = self.problem.features(codes)
+        estimates = [torch.stack(outcome.estimate(x)) for outcome in (self.size, *self.risks)]
+        mean, std = torch.stack(estimates, -1).numpy()
+        # A GP has no bounds, but values that were never negative should not be reported so.
+        observed = np.column_stack([self._observed_sizes.numpy(), self.observed_risks])
+        mean = np.where((observed >= 0).all(axis=0), mean.clip(0), mean)
+        prediction = Prediction(mean[:, 0], std[:, 0], mean[:, 1:], std[:, 1:])
+        self._overwrite_known(codes, prediction)
+        return prediction
+
+    def is_feasible(self, risks: np.ndarray) -> np.ndarray:
+        """Whether risks (..., risks) are all within their limits, up to rounding."""
+        return np.asarray((risks <= self.limits + 1e-8 * np.abs(self.limits)).all(axis=-1))
+
+    def _condition(self, name: str, values: Tensor, lengthscale: float) -> tuple[IntegratedGP, Standardizer]:
+        """A GP of values (n,) at the first n rows. Its hyperparameters are stored under `name`."""
+        standardizer, count = Standardizer(values), len(values)
+        nodes, x, y = self._nodes[:count], self._x[:count], standardizer(values)
+        kernel, self.fits[name] = fitted_kernel(
+            self.problem, lengthscale, nodes, x, y, self._stored.get(name), self._final
+        )
+        return IntegratedGP(kernel, self._nodes, self._x, y), standardizer
+
+    def _risk_outcome(self, column: int) -> IntegratedOutcome:
+        name, risks = f"risk {column}", torch.from_numpy(self.observed_risks[:, column])
+        if self.problem.worst:
+            gp, standardizer = self._condition(name, risks, _RISK_LENGTHSCALE)
+            return WorstOutcome(gp, standardizer, worst_nodes(self.problem, gp))
+        warp = risk_warp(risks, float(self.limits[column]))
+        if warp is None:
+            return MeanOutcome(*self._condition(name, risks, _RISK_LENGTHSCALE))
+        gp, standardizer = self._condition(f"log {name}", warp(risks), _RISK_LENGTHSCALE)
+        return WarpedMeanOutcome(gp, standardizer, warp, self.problem.support)
+
+    def _overwrite_known(self, codes: Sequence[Codes], prediction: Prediction) -> None:
+        """Params that were tried at every θ need no model, and a worst draw is no better than one seen.
+
+        The exception is a single θ and a continuous space, where neighbours still average out noise.
+        """
+        problem, groups = self.problem, group_by_codes(self.done)
+        if problem.theta_count == np.inf or (problem.theta_count == 1 and problem.space.count == np.inf):
+            return
+        for row, point in enumerate(codes):
+            records = groups.get(point, [])
+            if len(records) == problem.theta_count:
+                masses = problem.measure.mass(stack_nodes(records)).numpy()
+                prediction.size_mean[row] = masses @ np.array([record.size for record in records])
+                prediction.size_std[row] = prediction.risk_std[row] = 0
+                if self.risks:
+                    risks = _stack_risks(records)
+                    prediction.risk_mean[row] = risks.max(axis=0) if problem.worst else masses @ risks
+            elif records and problem.worst and self.risks:
+                prediction.risk_mean[row] = prediction.risk_mean[row].clip(_stack_risks(records).max(axis=0))
+
+
+def _stack_risks(records: Sequence[TrialRecord]) -> np.ndarray:
+    """The risks (n, risks) of some successful trials."""
+    return np.array([record.risk for record in records]).reshape(len(records), -1)

@@ -1,0 +1,184 @@
+"""Deterministic constrained test functions, beside Optuna's GP sampler and plain BoTorch."""
+
+import json
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import optuna
+import torch
+from botorch.acquisition.analytic import LogConstrainedExpectedImprovement, LogProbabilityOfFeasibility
+from botorch.fit import fit_gpytorch_mll
+from botorch.models import SingleTaskGP
+from botorch.optim import optimize_acqf
+from botorch.test_functions import synthetic
+from gpytorch.mlls import ExactMarginalLogLikelihood
+from scipy.stats import qmc
+
+import bqcp
+from experiments.common import options, publish
+
+TRIALS, DESIGN = 30, 5
+
+
+class Function(NamedTuple):
+    """`evaluate` maps a point of the unit cube to its value and its constraints, which hold at or below 0."""
+
+    evaluate: Callable[[np.ndarray], tuple[float, list[float]]]
+    dimensions: int
+    optimum: float
+
+    def regret(self, point: np.ndarray) -> float:
+        """The excess over the optimum as a share of its magnitude, or infinity at an infeasible point."""
+        value, constraints = self.evaluate(point)
+        return (value - self.optimum) / abs(self.optimum) if max(constraints) <= 0 else np.inf
+
+
+def gardner(point: np.ndarray) -> tuple[float, list[float]]:
+    a, b = 6 * point
+    return float(np.sin(a) + b), [float(np.sin(a) * np.sin(b) + 0.95)]
+
+
+class PressureVessel(synthetic.PressureVessel):
+    """BoTorch rounds two thicknesses in the objective alone, which lets a run beat the published optimum."""
+
+    def _evaluate_slack_true(self, X: torch.Tensor) -> torch.Tensor:
+        return super()._evaluate_slack_true(torch.cat([(16 * X[..., :2]).round() / 16, X[..., 2:]], -1))
+
+
+def from_botorch(
+    problem: synthetic.ConstrainedSyntheticTestFunction, optimum: float | None = None
+) -> Function:
+    low, high = problem.bounds
+
+    def evaluate(point: np.ndarray) -> tuple[float, list[float]]:
+        x = (low + torch.tensor(point) * (high - low)).clamp(low, high)[None]
+        return problem.evaluate_true(x).item(), (-problem.evaluate_slack_true(x))[0].tolist()
+
+    return Function(evaluate, problem.dim, optimum or problem.optimal_value)
+
+
+FUNCTIONS = {
+    "Gardner": Function(gardner, 2, float(np.arcsin(0.95)) - 1),
+    "Gramacy": from_botorch(synthetic.ConstrainedGramacy()),
+    # BoTorch states the unconstrained optimum, which is infeasible in three dimensions. This one is SLSQP's.
+    "Hartmann 3": from_botorch(synthetic.ConstrainedHartmannSmooth(3), optimum=-3.838521),
+    "Hartmann 6": from_botorch(synthetic.ConstrainedHartmann(6)),
+    "Keane's bump": from_botorch(synthetic.KeaneBumpFunction(2)),
+    "pressure vessel": from_botorch(PressureVessel()),
+}
+
+
+def design(function: Function, seed: int) -> np.ndarray:
+    """The Sobol points with which bqcp starts. The peers get the same ones."""
+    return qmc.Sobol(function.dimensions, rng=seed).random(8)[:DESIGN]
+
+
+def run_bqcp(function: Function, seed: int) -> float:
+    names = [f"x{index}" for index in range(function.dimensions)]
+
+    def point(params: dict) -> np.ndarray:
+        return np.array([params[name] for name in names])
+
+    study = bqcp.Study(dict.fromkeys(names, bqcp.Real(0, 1)), bqcp.Indices(1), max_risk=0, seed=seed)
+    study.optimize(lambda _, params: function.evaluate(point(params)), TRIALS)
+    return function.regret(point(study.best.params))
+
+
+def run_optuna(function: Function, seed: int) -> float:
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    names, regrets = [f"x{index}" for index in range(function.dimensions)], []
+
+    def objective(trial: optuna.Trial) -> float:
+        point = np.array([trial.suggest_float(name, 0, 1) for name in names])
+        value, constraints = function.evaluate(point)
+        trial.set_user_attr("constraints", constraints)
+        regrets.append(function.regret(point))
+        return value
+
+    sampler = optuna.samplers.GPSampler(
+        seed=seed,
+        n_startup_trials=DESIGN,
+        deterministic_objective=True,
+        constraints_func=lambda trial: trial.user_attrs["constraints"],
+    )
+    study = optuna.create_study(sampler=sampler)
+    for point in design(function, seed):
+        study.enqueue_trial(dict(zip(names, point.tolist(), strict=True)))
+    study.optimize(objective, TRIALS)
+    return min(regrets)
+
+
+def run_botorch(function: Function, seed: int) -> float:
+    """BoTorch's default GP, told that there is no noise, with constrained log expected improvement."""
+    torch.manual_seed(seed)
+    points, fitted = list(design(function, seed)), {}
+    bounds = torch.tensor([[0.0], [1.0]], dtype=torch.float64).expand(2, function.dimensions)
+    while len(points) < TRIALS:
+        y = torch.tensor(np.array([np.hstack(function.evaluate(point)) for point in points]))
+        model = SingleTaskGP(torch.tensor(np.array(points)), y, 1e-6 * y.var(0).clamp_min(1e-12).expand_as(y))
+        model.load_state_dict(fitted, strict=False)  # Each fit starts from the last one.
+        fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
+        fitted = {name: value.detach() for name, value in model.named_parameters()}
+        constraints, feasible = dict.fromkeys(range(1, y.shape[1]), (None, 0.0)), (y[:, 1:] <= 0).all(1)
+        acquisition = (
+            LogConstrainedExpectedImprovement(model, y[feasible, 0].min(), 0, constraints, maximize=False)
+            if feasible.any()
+            else LogProbabilityOfFeasibility(model, constraints)
+        )
+        found, _ = optimize_acqf(acquisition, bounds, 1, 4, 512, retry_on_optimization_warning=False)
+        points.append(found[0].numpy())
+    return min(map(function.regret, points))
+
+
+METHODS = {"bqcp": run_bqcp, "Optuna GP": run_optuna, "BoTorch": run_botorch}
+
+
+def measure(method: str, name: str, seed: int, cache: Path | None) -> tuple[float, float]:
+    """The regret and the processor seconds of one run. A peer's run is kept in the folder `cache`."""
+    file = None if cache is None or method == "bqcp" else cache / f"{method} {name} {seed}.json"
+    if file is not None and file.exists():
+        return tuple(json.loads(file.read_text()))
+    start = time.process_time()
+    with warnings.catch_warnings(action="ignore"):
+        result = METHODS[method](FUNCTIONS[name], seed), time.process_time() - start
+    if file is not None:
+        file.write_text(json.dumps(result))
+    return result
+
+
+def describe(regrets: np.ndarray) -> str:
+    """The median and the quartiles. A run that ends infeasible counts as infinite."""
+    low, high = np.quantile(regrets, 0.25, method="lower"), np.quantile(regrets, 0.75, method="higher")
+    return f"{100 * np.median(regrets):.3g}% ({100 * low:.2g} to {100 * high:.3g})".replace("inf", "∞")
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = options(__doc__, repeats=5)
+    parser.add_argument("--cache", type=Path, help="a folder in which to keep the peers' results")
+    args = parser.parse_args(argv)
+    runs = {
+        (name, method): np.array([measure(method, name, seed, args.cache) for seed in range(args.repeats)]).T
+        for name in FUNCTIONS
+        for method in METHODS
+    }
+    rows = [
+        {"function": name} | {method: describe(runs[name, method][0]) for method in METHODS}
+        for name in FUNCTIONS
+    ]
+    hits = {method: runs["Gardner", method][0] * FUNCTIONS["Gardner"].optimum < 0.01 for method in METHODS}
+    within = {method: f"{found.sum()} of {len(found)}" for method, found in hits.items()}
+    publish("search_constrained", [*rows, {"function": "Gardner, runs within 0.01"} | within], args.write)
+    rows = [
+        {"function": name}
+        | {method: f"{np.median(runs[name, method][1]) / (TRIALS - DESIGN):.3f}" for method in METHODS}
+        for name in FUNCTIONS
+    ]
+    publish("search_constrained_time", rows, args.write)
+
+
+if __name__ == "__main__":
+    main()
