@@ -68,6 +68,7 @@ class WarpedMeanOutcome(IntegratedOutcome):
         nodes, self._masses = support
         self._k_theta = gp.kernel.theta.forward(nodes, gp.nodes)
         self._residuals = self._unresolved_residuals(nodes)
+        self._is_single = len(nodes) == 1
 
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
         logs, covariance = self._log_of_mean(x)
@@ -97,6 +98,8 @@ class WarpedMeanOutcome(IntegratedOutcome):
 
     def _log_of_mean(self, x: Tensor) -> tuple[Tensor, Tensor]:
         mean, covariance = self.gp.integrated(x)
+        if self._is_single:
+            return self.warp.to_log(self.standardizer.inverse(mean)), covariance
         resolved = self._log_average(mean, self.gp.sweep(x, self._k_theta), self._masses)
         nearness = self.gp.k_x_to_rows(x)[..., : len(self._residuals)].square() + _MIN_WEIGHT
         smeared = self._log_average(mean, self._residuals, nearness / nearness.sum(-1, keepdim=True))

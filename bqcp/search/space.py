@@ -93,7 +93,7 @@ class _Range:
         return float(value)
 
     def _identity(self) -> str:
-        return f"{type(self).__name__}({self.low!r}, {self.high!r}{', log=True' if self.log else ''})"
+        return f"{self.low!r}, {self.high!r}{', log=True' if self.log else ''}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -291,14 +291,24 @@ class Choice:
         return self.options[int(code)]
 
     def _identity(self) -> str:
-        return f"Choice([{', '.join(map(_describe, self.options))}])"
+        return f"[{', '.join(map(_describe, self.options))}]"
+
+
+@dataclass(frozen=True, repr=False)
+class StoredOption:
+    """Stands for an option that a study's file describes, by its type and hash, but does not hold."""
+
+    description: str
+
+    def __repr__(self) -> str:
+        return self.description
 
 
 def _describe(option: object) -> str:
     """Text that tells options apart and is the same in every process."""
     if isinstance(option, np.generic):
         option = option.item()
-    if option is None or type(option) in (bool, int, float, str):
+    if option is None or type(option) in (bool, int, float, str, StoredOption):
         return repr(option)
     if type(option) in (tuple, list):
         return f"{type(option).__name__}({', '.join(map(_describe, option))})"
@@ -342,7 +352,8 @@ class Space:
         names, identity = list(self.knobs), {}
         for column, (name, knob) in enumerate(self.knobs.items()):
             condition = {names[parent]: codes for parent, codes in sorted(self._conditions[column].items())}
-            identity[name] = knob._identity() + (f" when {condition}" if condition else "")
+            kind = "Choice" if isinstance(knob, Choice) else type(knob).__name__
+            identity[name] = f"{kind}({knob._identity()}{f', when={condition}' if condition else ''})"
         return identity
 
     def encode(self, params: Mapping[str, Any], what: str = "params") -> Codes:

@@ -262,13 +262,6 @@ class Study:
     def __repr__(self) -> str:
         return f"Study({list(self._state.problem.space.knobs)}, {len(self._state.store.records())} trials)"
 
-    _path = property(lambda self: self._state.path)  # TRANSITIONAL
-    _interrupted = property(lambda self: self._state.interrupted)  # TRANSITIONAL
-    _max_risk = property(lambda self: self._state.problem.max_risk)  # TRANSITIONAL
-    _snapshot = property(lambda self: self._state.snapshot)  # TRANSITIONAL
-    _artifact = property(lambda self: self._state.artifact)  # TRANSITIONAL
-    _predict = property(lambda self: self._state.predict)  # TRANSITIONAL
-
 
 def state_of(study: Study) -> StudyState:
     """The internal interface of a study, for the layers above. It is not promised to users."""

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from bqcp import Choice, Indices, Integer, Real, Study
+from bqcp.search.reopen import read_study
 from bqcp.search.space import Space, sobol_params
 
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "study_v2.sqlite"
@@ -93,7 +94,7 @@ def test_a_file_of_the_second_format_opens_goes_on_and_knows_its_conditions(tmp_
     with pytest.raises(ValueError, match="space.degree was"):
         Study(KERNELS | {"degree": Integer(2, 4, when={"kernel": ["rbf"]})}, Indices(2), storage=path)
     study = Study(KERNELS, Indices(2), storage=path)
-    assert len(study.trials) == 8
+    assert len(study.trials) == 8 and read_study(FIXTURE.read_bytes()).trials == study.trials
     for trial in study.optimize(evaluate, 9).trials:
         assert list(trial.params) == expected_names(trial.params)
         assert trial.size == pytest.approx(evaluate(trial.theta, trial.params))

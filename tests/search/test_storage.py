@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from bqcp import Choice, Gaussian, Indices, Integer, Real, Study
+from bqcp.search.reopen import read_study
 from bqcp.search.study import state_of
 from bqcp.search.trials import Evaluation
 
@@ -159,6 +160,24 @@ def test_pickles_and_snapshots_carry_trials_and_artifacts(tmp_path):
         assert copy.best == best
         assert state_of(copy).artifact(3) == repr((copy.trials[3].theta, copy.trials[3].params)).encode()
         assert copy.ask() == following
+
+
+def test_a_study_is_rebuilt_from_its_file_alone(tmp_path):
+    original, rebuilt = make(shutil.copy(FIXTURE, tmp_path)), read_study(FIXTURE.read_bytes())
+    assert (rebuilt.trials, rebuilt.best, rebuilt.ask()) == (original.trials, original.best, original.ask())
+
+    options = [-np.inf, "it's <a 0123456789abcdef>", (1, [None, 2.0]), np.arange(3)]
+    measure, space = (
+        Gaussian([0.0], 1.0),
+        {"a": Choice(options), "b": Real(1, 2, True, when={"a": options[2:]})},
+    )
+    study = Study(space, measure, start=[{"a": option} for option in options]).optimize(lambda *_: 1, 4)
+    contents = state_of(study).snapshot()
+    found = [trial.params["a"] for trial in read_study(contents, measure).trials]
+    assert found[:3] == options[:3] and repr(found[3]).startswith("<ndarray ")
+    for broken, message in [(contents, "does not hold its Gaussian"), (contents[:300], "damaged")]:
+        with pytest.raises(ValueError, match=message):
+            read_study(broken)
 
 
 def test_a_file_of_the_first_format_opens_and_goes_on(tmp_path):
