@@ -149,9 +149,6 @@ class Report:
             lines["true coverage"] = f"{reach}, for {share}% of calibration samples of this size"
         return lines
 
-    _to_state = lambda self: report_to_state(self)  # noqa: E731  # TRANSITIONAL
-    _from_state = staticmethod(lambda state: report_from_state(state))  # TRANSITIONAL
-
 
 def report_to_state(report: Report) -> dict[str, Any]:
     """Plain values and arrays, as they are stored in a predictor's folder."""
