@@ -25,7 +25,7 @@ class Boosting(Stepwise):
     """LightGBM, with its own defaults."""
 
     RUNGS = (3, 9, 27, 81)
-    SPACE = {  # noqa: RUF012
+    SPACE = {
         "learning_rate": Real(0.01, 0.5, log=True),
         "num_leaves": Integer(3, 40, log=True),
         "min_child_samples": Integer(1, 50, log=True),
@@ -65,7 +65,7 @@ class Network(Stepwise):
     """Two hidden layers of rectified units, trained by AdamW on the squared error in batches of 64 rows."""
 
     RUNGS = (1, 3, 9, 27)
-    SPACE = {  # noqa: RUF012
+    SPACE = {
         "learning_rate": Real(1e-4, 0.1, log=True),
         "width": Integer(4, 48, log=True),
         "weight_decay": Real(1e-4, 3, log=True),

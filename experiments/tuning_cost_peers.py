@@ -105,7 +105,7 @@ def run_peer(case, sampler, prunes, fold_count):
                     raise optuna.TrialPruned
         return value
 
-    # Ten random trials, the default, would be most of a 5-fold budget, and Hyperband takes them in each bracket.
+    # The default of ten random trials is most of a 5-fold budget, and Hyperband takes them in each bracket.
     options = {"seed": case.seed, "n_startup_trials": 10 if fold_count == 1 and not prunes else 4}
     study = optuna.create_study(
         study_name=str(case.seed),  # Hyperband assigns trials to brackets by this name.
