@@ -112,7 +112,9 @@ def _summary(predictor: "ConformalPredictor", task: str, sets: "Sets") -> dict[s
     """What `--json` prints, under the names that the report of `tune` has."""
     from bqcp.conformal.threshold import conformal_rank, coverage_range
 
-    counts = predictor.calibration_.counts
+    calibration = predictor.calibration_
+    assert calibration is not None
+    counts = calibration.counts
     fewest = min(counts.values()) if isinstance(counts, dict) else counts
     rank = conformal_rank(fewest, predictor.confidence, predictor.assurance)
     return {

@@ -46,7 +46,7 @@ def predict(folder: Path, new: Path, by: str | None, weights: str | None, readin
     row_weights = None if weights is None else table.numbers(weights, required=True)
     del table
     regression = parts.task == "regression"
-    lines = _lines(predictor.predict_set(X, by=groups, weights=row_weights), regression) if len(X) else ()
+    lines = _lines(predictor.predict_set(X, by=groups, weights=row_weights)) if len(X) else ()
     write_csv(["row", "size", "set", *["lower", "upper"] * regression], lines)
 
 
@@ -57,9 +57,11 @@ def _check_flag(flag: str, column: str | None, what: str, *, needed: bool) -> No
         raise ValueError(f"this predictor was calibrated without {what}; leave out {flag}")
 
 
-def _lines(sets: "Sets", regression: bool) -> Iterator[list]:
+def _lines(sets: "Sets") -> Iterator[list]:
+    from bqcp.conformal.sets import IntervalSets
+
     sizes = sets.size.tolist()
-    hull = sets.hull() if regression else None
+    hull = sets.hull() if isinstance(sets, IntervalSets) else None
     for row, members in enumerate(sets):
         ends = [] if hull is None else hull[row].tolist()
         yield [row, sizes[row], json.dumps(finite(members), ensure_ascii=False), *ends]

@@ -87,6 +87,7 @@ def tune(
     note(_describe(rows))
     with recorded_warnings() as later:
         predictor = tune_and_save(rows, out, warned, **settings)
+    assert predictor.report is not None and predictor.study is not None
     if as_json:
         write_json(predictor.report.summary())
     else:
@@ -116,6 +117,7 @@ def tune_and_save(
         if (out / PREDICTOR).exists() and not (out / STUDY).exists():
             raise ValueError(f"{out} holds a predictor with no study to resume; choose another --out")
         predictor = _tune(rows, storage=out / STUDY, **settings)
+        assert predictor.report is not None
         add_notes(predictor.report, warned)
         save_with_layout(predictor, rows.layout, out)
     return predictor

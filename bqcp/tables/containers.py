@@ -86,7 +86,7 @@ def reorder_columns(X: TableLike, names: Sequence[Hashable]) -> TableLike:
     if _is_columns(X):
         return {name: X[name] for name in order}
     if isinstance(X, np.ndarray):
-        return X[order]
+        return X[list(map(str, order))]
     if isinstance(X, list | tuple):
         return [tuple(row[position] for position in positions) for row in X]
     return X.select(order)  # polars and Arrow

@@ -70,7 +70,7 @@ class FrameReader(ColumnReader):
                     for name, found in stored.items()
                 ]
             )
-        for position in np.flatnonzero(np.isinf(values).any(axis=0)):
+        for position in np.flatnonzero(np.isinf(values).any(axis=0)).tolist():
             self.refuse(names[position], np.isinf(values[:, position]), "is not a finite number")
         return values
 
@@ -132,7 +132,8 @@ class FrameReader(ColumnReader):
         if kind == "date":
             fits = ~np.isnat(parse_dates(column.text, possible_orders(column.text)[0]))
         else:
-            fits = column.numeric if column.are_numbers() else ~np.isnan(column.seconds())
+            seconds = None if column.are_numbers() else column.seconds()
+            fits = column.numeric if seconds is None else ~np.isnan(seconds)
         strays = ~(fits | column.missing)
         is_varied = strays.sum() <= 1 or len(column.text.filter(fits).unique()) > FEW_VALUES
         if is_varied and strays.sum() <= _MOST_TYPOS * np.count_nonzero(~column.missing):
