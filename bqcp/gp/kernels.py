@@ -4,6 +4,7 @@ Call `kernel.forward(a, b)` for a dense matrix. Calling the kernel itself gives 
 """
 
 import math
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -15,6 +16,8 @@ from bqcp.gp.priors import GaussianPrior, add_hyperparameter
 
 RBF = math.inf  # The RBF kernel is the Matérn kernel of infinite smoothness.
 BLOCK_ENTRIES = 2**18  # Large kernel matrices are computed in blocks of this size, which stay in the cache.
+# Maps weights (W, n, n) to Σⱼ weights[i, j]·∂matrix[i, j]/∂hyperparameter, which is (W, n, P).
+RowDerivatives = Callable[[Tensor], Tensor]
 
 
 @cache
@@ -63,19 +66,27 @@ class StationaryKernel(Kernel):
         by_axis = correlation(self.smoothness, a.mT[..., None], b.mT[..., None], diag)
         return by_axis.prod(-2 if diag else -3)
 
-    def row_log_derivatives(self, x: Tensor, weights: Tensor) -> Tensor:
-        """Σⱼ weights[i, j]·∂log k(xᵢ, xⱼ)/∂hyperparameter, for x (n, d): (..., n, n) -> (..., n, P)."""
+    def linearize(self, x: Tensor) -> tuple[Tensor, RowDerivatives]:
+        """The matrix (n, n) at x (n, d), and its derivatives. Kernels with hyperparameters have this."""
         raise NotImplementedError
 
 
-def _log_slope(smoothness: float, x: Tensor) -> Tensor:
-    """(..., n, d) -> (..., n, n), the derivative of the log of `correlation` by the squared distance."""
+def _value_and_log_slope(smoothness: float, distances: Tensor) -> tuple[Tensor, Tensor | float]:
+    """`correlation` at some distances, and the derivative of its log by the squared distance.
+
+    GPyTorch does not give this derivative. The value is computed here too, because on the small matrices of
+    quadrature GPyTorch's overhead for each call is larger than the arithmetic.
+    """
     if smoothness == RBF:
-        return x.new_tensor(-0.5)
-    r = math.sqrt(2 * smoothness) * torch.cdist(x, x, compute_mode="donot_use_mm_for_euclid_dist")
+        return torch.exp(-0.5 * distances.square().clamp_max(200)), -0.5  # Subnormal numbers are slow.
+    r = (math.sqrt(2 * smoothness) * distances).clamp_max(100)
     if smoothness == 0.5:
-        return torch.where(r > 1e-9, -0.5 / r, 0)
-    return -1.5 / (1 + r) if smoothness == 1.5 else -2.5 * (1 + r) / (3 + r * (3 + r))
+        return torch.exp(-r), torch.where(r > 1e-9, -0.5 / r, 0)
+    linear = 1 + r
+    if smoothness == 1.5:
+        return torch.exp(-r) * linear, -1.5 / linear
+    quadratic = linear.addcmul(r, r, value=1 / 3)
+    return torch.exp(-r) * quadratic, -5 / 6 * linear / quadratic
 
 
 def _pair_sums(weights: Tensor, a: Tensor, b: Tensor) -> Tensor:
@@ -102,37 +113,43 @@ class ARDKernel(StationaryKernel):
     def scaling(self) -> Tensor:
         return torch.exp(-self.log_lengthscale)[self.groups]
 
-    def row_log_derivatives(self, x: Tensor, weights: Tensor) -> Tensor:
+    def linearize(self, x: Tensor) -> tuple[Tensor, RowDerivatives]:
         x = self.scale(x)
         if self.product:
-            axes = x.T[..., None]
-            slopes = (axes - axes.mT).square() * _log_slope(self.smoothness, axes)
-            by_column = torch.einsum("wij,dij->wid", weights, slopes)
-        else:
-            by_column = _pair_sums(weights * _log_slope(self.smoothness, x), x, x)
-        by_group = x.new_zeros(*by_column.shape[:-1], len(self.log_lengthscale))
-        return by_group.index_add_(-1, self.groups, by_column, alpha=-2)
+            distances = (x.T[:, :, None] - x.T[:, None, :]).abs()
+        else:  # A matrix product would round small distances, and the roughest kernel magnifies that.
+            distances = torch.cdist(x, x, compute_mode="donot_use_mm_for_euclid_dist")
+        factors, log_slope = _value_and_log_slope(self.smoothness, distances)
+        matrix = factors.prod(0) if self.product else factors
+
+        def derivatives(weights: Tensor) -> Tensor:
+            if self.product:
+                by_column = (weights[:, None] * (matrix * log_slope * distances.square())).sum(-1).mT
+            else:
+                by_column = _pair_sums(weights * (matrix * log_slope), x, x)
+            by_group = x.new_zeros(*by_column.shape[:-1], len(self.log_lengthscale))
+            return by_group.index_add_(-1, self.groups, by_column, alpha=-2)
+
+        return matrix, derivatives
 
 
 class ProjectionKernel(StationaryKernel):
-    """A stationary kernel on `rank` learned linear combinations of the inputs.
+    """A stationary kernel on one learned linear combination of the inputs. `prior` is on its (d,) weights."""
 
-    `prior` is on the (d, rank) projection, flattened.
-    """
-
-    def __init__(self, smoothness: float, prior: GaussianPrior, rank: int) -> None:
+    def __init__(self, smoothness: float, prior: GaussianPrior) -> None:
         super().__init__(smoothness)
         add_hyperparameter(self, "projection", prior)
-        self.rank = rank
 
     @property
     def scaling(self) -> Tensor:
-        return self.projection.view(-1, self.rank)
+        return self.projection[:, None]
 
-    def row_log_derivatives(self, x: Tensor, weights: Tensor) -> Tensor:
+    def linearize(self, x: Tensor) -> tuple[Tensor, RowDerivatives]:
         projected = self.scale(x)
-        weights = weights * _log_slope(self.smoothness, projected)
-        return 2 * _pair_sums(weights, x.repeat_interleave(self.rank, 1), projected.repeat(1, x.shape[1]))
+        matrix, log_slope = _value_and_log_slope(self.smoothness, (projected - projected.T).abs())
+        return matrix, lambda weights: _pair_sums(
+            weights * (2 * log_slope * matrix), x, projected.expand_as(x)
+        )
 
 
 class NoisyKernel(Kernel):

@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from bqcp.gp.kernels import NoisyKernel
+from bqcp.gp.kernels import NoisyKernel, RowDerivatives
 from bqcp.gp.posterior import DiffusePosterior
 from bqcp.gp.priors import Hyperparameters
 
@@ -22,8 +22,8 @@ _ATTEMPTS = ((1, 1.0), (10, 0.5), (100, 0.15))
 class DifferentiableKernel(NoisyKernel):
     """A kernel with derivatives written by hand. Autograd would need one pass for each hyperparameter."""
 
-    def row_derivatives(self, x: Tensor, weights: Tensor) -> Tensor:
-        """Σⱼ weights[i, j]·∂gram[i, j]/∂hyperparameter, for x (n, d): (W, n, n) -> (W, n, P)."""
+    def linearize(self, x: Tensor) -> tuple[Tensor, RowDerivatives]:
+        """`gram(x)`, and its derivatives at the present hyperparameters."""
         raise NotImplementedError
 
 
@@ -43,17 +43,20 @@ class LaplaceApproximation:
         start = self.hyperparameters.get_standardized()
         self._move_to(start, *self.evaluate(start))
 
-    def evaluate(self, point: Tensor) -> tuple[float, DiffusePosterior]:
-        """Set the hyperparameters, and give their log posterior density, up to a constant, and the GP."""
+    def evaluate(self, point: Tensor) -> tuple[float, DiffusePosterior, RowDerivatives]:
+        """Set the hyperparameters. Gives their unnormalised log posterior, the GP and its derivatives."""
         self.hyperparameters.set_standardized(point)
-        posterior = DiffusePosterior(self.kernel.gram(self.x), self.targets)
-        return posterior.log_marginal_likelihood() - 0.5 * float(point @ point), posterior
+        covariance, derivatives = self.kernel.linearize(self.x)
+        posterior = DiffusePosterior(covariance, self.targets)
+        return posterior.log_marginal_likelihood() - 0.5 * float(point @ point), posterior, derivatives
 
-    def _move_to(self, point: Tensor, log_posterior: float, posterior: DiffusePosterior) -> None:
+    def _move_to(
+        self, point: Tensor, log_posterior: float, posterior: DiffusePosterior, derivatives: RowDerivatives
+    ) -> None:
         self.mode, self.log_posterior, self.posterior = point, log_posterior, posterior
         alpha, precision = posterior.weights, posterior.precision
         weights = torch.stack([alpha.expand_as(precision), precision])
-        moved, traced = self.kernel.row_derivatives(self.x, weights) @ self.hyperparameters.prior_root
+        moved, traced = derivatives(weights) @ self.hyperparameters.prior_root
         freedom, gains = len(alpha) - 1, alpha @ moved / posterior.misfit
         gradient = 0.5 * (freedom * gains - traced.sum(0)) - point
         # The part of a derivative that only rescales the covariance carries no information.
@@ -78,11 +81,11 @@ class LaplaceApproximation:
             step = self._axes @ (self._slopes / (self._curvatures + damping))
             point = self.mode + step * (length / max(1, 1.2 * float(step.abs().max())))
             try:
-                log_posterior, posterior = self.evaluate(point)
+                log_posterior, posterior, derivatives = self.evaluate(point)
             except torch.linalg.LinAlgError:
                 continue
             if (gain := log_posterior - self.log_posterior) > 0:
-                self._move_to(point, log_posterior, posterior)
+                self._move_to(point, log_posterior, posterior, derivatives)
                 return gain
         self.hyperparameters.set_standardized(self.mode)
         return -math.inf

@@ -82,11 +82,12 @@ class DiffusePosterior(ExactPosterior):
 
     def __init__(self, covariance: Tensor, targets: Tensor) -> None:
         super().__init__(covariance, targets)
-        ones, white = self.whiten(torch.stack([torch.ones_like(targets), targets]))
+        columns = torch.stack([torch.ones_like(targets), targets], 1)
+        ones, white = torch.linalg.solve_triangular(self.factor, columns, upper=False).unbind(1)
         self._constant_precision = float(ones @ ones)
         self.constant = float(ones @ white) / self._constant_precision
-        self.misfit = max(float((white - self.constant * ones).square().sum()), 1e-300)
-        self._white_ones = ones
+        self._white_ones, self.white_residuals = ones, white.add(ones, alpha=-self.constant)
+        self.misfit = max(float(self.white_residuals @ self.white_residuals), 1e-300)
 
     @cached_property
     def _constant_weights(self) -> Tensor:
@@ -96,7 +97,7 @@ class DiffusePosterior(ExactPosterior):
 
     @cached_property
     def weights(self) -> Tensor:
-        return self.solve(self.targets - self.constant)
+        return torch.linalg.solve_triangular(self.factor.T, self.white_residuals[:, None], upper=True)[:, 0]
 
     @cached_property
     def precision(self) -> Tensor:

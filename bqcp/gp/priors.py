@@ -49,6 +49,7 @@ class Hyperparameters:
 
     def __init__(self, kernel: Module) -> None:
         self.tensors = list(kernel.parameters())
+        self._sizes = [len(tensor) for tensor in self.tensors]
         by_tensor = {id(get(module)): prior for _, module, prior, get, _ in kernel.named_priors()}
         priors = [by_tensor[id(tensor)] for tensor in self.tensors]
         self.prior_mean = torch.cat([prior.loc for prior in priors])
@@ -63,7 +64,8 @@ class Hyperparameters:
 
     def set(self, vector: Vector) -> None:
         values = torch.as_tensor(vector, dtype=torch.float64, device=self.prior_mean.device).clone()
-        torch.nn.utils.vector_to_parameters(values, self.tensors)
+        for tensor, part in zip(self.tensors, values.split(self._sizes), strict=True):
+            tensor.data = part
 
     def get_standardized(self) -> Tensor:
         """The vector in the coordinates in which the prior is a standard normal."""

@@ -15,7 +15,6 @@ from bqcp.quadrature.candidates import has_steps, select_kernels
 from bqcp.quadrature.design import Design
 from bqcp.quadrature.evaluations import standardize
 from bqcp.quadrature.integrated import IntegrandKernel, IntegratedGP
-from bqcp.quadrature.off import OFF
 from bqcp.quadrature.result import StudentMixture, StudentT
 
 FEWEST_SAMPLED = 8  # A smaller sample gives its own mean. Other nodes have no such fallback.
@@ -65,7 +64,7 @@ class IntegrandModel:
         rng, log_weights, parts = np.random.default_rng(self.seed), [], []
         for fit, share in zip(self.fits, softmax([fit.log_evidence for fit in self.fits]), strict=True):
             if share > _NEGLIGIBLE_WEIGHT or fit.x is not self.design.nodes:
-                draws = 0 if "draws" in OFF else round(_DRAWS * share / 2)
+                draws = round(_DRAWS * share / 2)
                 ratios, updates, integrals = zip(*self._draw_integrals(fit, draws, rng), strict=True)
                 log_weights += list(np.log(share * softmax(ratios) + 1e-300) + updates)
                 parts += integrals
@@ -73,7 +72,7 @@ class IntegrandModel:
         kept = np.flatnonzero(weights > _NEGLIGIBLE_WEIGHT)
         fitted = StudentMixture.of(weights[kept] / weights[kept].sum(), [parts[i] for i in kept])
         # The GP corrects the quasi-Monte Carlo mean only as far as the correction stands out from its error.
-        if "shrink" not in OFF and self.design.is_sample and (gap := plain.mean - fitted.mean):
+        if self.design.is_sample and (gap := plain.mean - fitted.mean):
             fitted = fitted.shifted(gap * min(1.0, fitted.std / abs(gap)) ** 2)
         return fitted.rescaled(self.centre, self.unit)
 
@@ -90,7 +89,7 @@ class IntegrandModel:
         for normal in [*normals, *-normals, torch.zeros_like(fit.mode)]:
             point, proposed = fit.sample(normal)
             try:
-                log_posterior, fitted = fit.evaluate(point)
+                log_posterior, fitted, _ = fit.evaluate(point)
                 gp = self._condition(fit)
             except torch.linalg.LinAlgError:
                 continue
@@ -114,32 +113,24 @@ def _integral(design: Design, gp: IntegratedGP, fitted_parameters: float) -> Stu
     if design.is_sample:
         # Nodes that stand for unequal shares of the measure raise the variance of a mean.
         shares = design.measure.unseen_shares(design.nodes.unique(dim=0))
-        variance *= len(shares) * float(shares @ shares) if "imbalance" not in OFF else 1
-    elif "margin" not in OFF:
+        variance *= len(shares) * float(shares @ shares)
+    else:
         variance *= _MARGIN**2
 
-    # σ² is the largest of its own estimate, the mean of the standardized leave-one-out errors, and their mean
-    # weighted by how far each node moves the integral, which is a jackknife.
+    # σ² is the larger of the GP's own estimate and the jackknife's, which weights each leave-one-out error by
+    # how far its node moves the integral.
     errors, variances = posterior.leave_one_out()
-    squares, moves = errors.square() / variances, (weights * errors).square()
-    jackknife = float(moves.sum() / (weights.square() @ variances).clamp_min(1e-300))
-    freedom = max(count - 1 - fitted_parameters, (count - 1) / 3) if "fitted" not in OFF else count - 1
-    scale = (
-        max(
-            posterior.misfit / (count - 1),
-            float(squares.mean()) * ("loo" not in OFF),
-            jackknife * ("jackknife" not in OFF),
-        )
-        * (count - 1)
-        / freedom
-    )
-    if "tails" not in OFF:
-        freedom = min(
-            freedom,
-            float(effective_freedom(moves)),
-            float(effective_freedom(squares)) if "tails2" not in OFF else 1e9,
-        )
-    return StudentT(mean, math.sqrt(scale * variance), freedom)
+    moves = (weights * errors).square()
+    scale = max(posterior.misfit / (count - 1), _jackknife(moves, weights.square() * variances))
+    # Each fitted hyperparameter uses up a degree of freedom, as a coefficient does in a regression.
+    freedom = max(count - 1 - fitted_parameters, (count - 1) / 3)
+    scale *= (count - 1) / freedom
+    return StudentT(mean, math.sqrt(scale * variance), min(freedom, float(effective_freedom(moves))))
+
+
+def _jackknife(moves: Tensor, expected: Tensor) -> float:
+    """σ², from the squared moves (n,) of the integral without each node, and their means (n,) at σ² = 1."""
+    return float(moves.sum() / expected.sum().clamp_min(1e-300))
 
 
 def effective_freedom(squares: Tensor) -> Tensor:

@@ -21,7 +21,6 @@ from bqcp.quadrature.evaluations import attach_on_error, standardize
 from bqcp.quadrature.integrated import IntegratedGP, JointKernel
 from bqcp.quadrature.kernels import default_theta_kernel, informative_columns
 from bqcp.quadrature.measures import MeasureLike, as_measure
-from bqcp.quadrature.off import OFF
 from bqcp.quadrature.plots import plot_curve
 
 if TYPE_CHECKING:
@@ -209,7 +208,7 @@ def _fit(measure: Measure, nodes: Tensor, x: Tensor, y: Tensor) -> tuple[Integra
     fitted, rougher = (JointKernel(theta, np.zeros(1, dtype=int), reach=0.5) for _ in range(2))
     fitted.fit(nodes[:_FITTING_ROWS], x[:_FITTING_ROWS], y[:_FITTING_ROWS], iterations=60)
     Hyperparameters(rougher).set(Hyperparameters(fitted).get())
-    rougher.knob_kernel.log_lengthscale.sub_(math.log(2) if "rougher" not in OFF else 0)
+    rougher.knob_kernel.log_lengthscale.sub_(math.log(2))
     return IntegratedGP(fitted, nodes, x, y), IntegratedGP(rougher, nodes, x, y)
 
 
@@ -224,8 +223,8 @@ def _summarize(fitted: IntegratedGP, rougher: IntegratedGP, grid: Tensor) -> tup
     other = rougher.integrated(grid[:, None, None])[0].flatten()
     errors, variances = fitted.posterior.leave_one_out()
     near = (-0.5 * ((grid[:, None] - fitted.x[:, 0]) / _NEIGHBOURHOOD).square()).softmax(1)
-    scale = (near @ (errors.square() / variances)).clamp_min(1) if "local" not in OFF else 1
+    scale = (near @ (errors.square() / variances)).clamp_min(1)
     moves = (fitted.integral_cross(grid[:, None]) @ fitted.posterior.precision * errors).square()
-    variance = variance.clamp_min(0) * scale + moves.sum(1) * ("cjack" not in OFF) + (mean - other).square()
+    variance = variance.clamp_min(0) * scale + moves.sum(1) + (mean - other).square()
     freedom = effective_freedom(moves).minimum(0.5 / near.square().sum(1)).clamp_min(3)
     return (mean + other) / 2, (variance * freedom / (freedom - 2)).sqrt(), freedom

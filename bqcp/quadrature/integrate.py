@@ -19,7 +19,6 @@ from bqcp.quadrature.continuous import GaussianMeasure
 from bqcp.quadrature.evaluations import Evaluations, attach_on_error
 from bqcp.quadrature.kernels import equal
 from bqcp.quadrature.measures import MeasureLike, as_measure
-from bqcp.quadrature.off import OFF
 from bqcp.quadrature.result import Integral
 from bqcp.quadrature.selection import select_nodes
 
@@ -27,6 +26,9 @@ _FEWEST_TO_STOP = 16  # No tolerance is believed on fewer usable values than thi
 # Chosen nodes are no fair sample, and bias the result of a GP that is wrong. So nodes are chosen only when
 # the leave-one-out error is below this share of the values' spread.
 _TRUSTED = 0.1
+_GROWTH = 0.5  # A round adds this share of the nodes so far, and then the GP is fitted again.
+# Under a Gaussian the best nodes lie further out than a sample's, so some candidates are moved out this far.
+_TAIL_REACH = 0.5
 _SPARE_CANDIDATES = 192  # A batch is chosen among this many nodes, and two more for each of its own.
 _MOST_OUTPUTS = 8  # This many of the worst predicted outputs choose the nodes for all.
 
@@ -134,20 +136,20 @@ class Quadrature:
     def models(self) -> list[IntegrandModel]:
         """One for each output, given all evaluations so far."""
         if self._modelled != len(self.evaluations):
-            with gp_mode(self._device):
+            with gp_mode(self._device), torch.inference_mode():
                 design, values = self.evaluations.design(self.noisy, self.is_sample)
                 self._models = [IntegrandModel(design, column, self.kernel, self.seed) for column in values.T]
             self._modelled = len(self.evaluations)
         return self._models
 
     def result(self) -> Integral:
-        with gp_mode(self._device):
+        with gp_mode(self._device), torch.inference_mode():
             posteriors = [model.integral for model in self.models()]
         return Integral(**self.evaluations.arrays(), _posteriors=posteriors)
 
     def half_width(self) -> float:
         """The furthest that any output's 95% interval reaches from its mean."""
-        with gp_mode(self._device):
+        with gp_mode(self._device), torch.inference_mode():
             integrals = [model.integral for model in self.models()]
         return max(abs(end - each.mean) for each in integrals for end in each.interval(0.95))
 
@@ -161,20 +163,19 @@ class Quadrature:
             return queue[: first - done]
         if not len(queue) or self._has_converged(tolerance):
             return queue[:0]
-        count = min(budget - done, len(queue), math.ceil(done / 2))
+        count = min(budget - done, len(queue), math.ceil(_GROWTH * done))
         if tolerance is not None and done < _FEWEST_TO_STOP:
             count = min(count, _FEWEST_TO_STOP - done)
         if self._revisits:
             return queue[:count]
 
-        with gp_mode(self._device):
+        with gp_mode(self._device), torch.inference_mode():
             varying = sorted((m for m in self.models() if m.unit), key=lambda model: -model.unexplained)
-            if not varying or varying[0].unexplained >= (_TRUSTED if "trusted" not in OFF else 0.99):
+            if not varying or varying[0].unexplained >= _TRUSTED:
                 return queue[:count]
             candidates = queue[: 2 * count + _SPARE_CANDIDATES]
-            if "far" not in OFF and isinstance(self.measure, GaussianMeasure):
-                # The best nodes reach further into the tails than a sample does.
-                stretch = 1 + 0.5 / math.sqrt(self.measure.dimension)
+            if isinstance(self.measure, GaussianMeasure):
+                stretch = 1 + _TAIL_REACH / math.sqrt(self.measure.dimension)
                 candidates = torch.cat([candidates, stretch * candidates[: _SPARE_CANDIDATES // 2]])
             self.is_sample = False
             return select_nodes(

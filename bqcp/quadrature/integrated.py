@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from bqcp.gp.fitting import fit
-from bqcp.gp.kernels import ARDKernel, NoisyKernel
+from bqcp.gp.kernels import ARDKernel, NoisyKernel, RowDerivatives
 from bqcp.gp.laplace import DifferentiableKernel
 from bqcp.gp.posterior import DiffusePosterior, ExactPosterior
 from bqcp.gp.priors import Hyperparameter, Hyperparameters, normal_prior
@@ -39,12 +39,18 @@ class IntegrableKernel(NoisyKernel):
         """The covariance, from its two factors."""
         raise NotImplementedError
 
-    def jitter(self, covariance: Tensor) -> Tensor:
+    def theta_matrix(self, nodes: Tensor) -> Tensor:
+        """k_θ among nodes: (n, d) -> (n, n)."""
+        return self.theta.forward(nodes, nodes)
+
+    def jitter(self, covariance: Tensor) -> float:
         """What is added to the diagonal of a covariance (n, n) against rounding."""
-        return _JITTER * max(1, len(covariance) / 64) * covariance.detach().diagonal().mean()
+        return _JITTER * float(covariance.detach().trace()) / min(len(covariance), 64)
 
     def with_noise(self, covariance: Tensor) -> Tensor:
-        return covariance + torch.diag((self.noise + self.jitter(covariance)).expand(len(covariance)))
+        noisy = covariance.clone()
+        noisy.diagonal().add_(self.noise + self.jitter(covariance))
+        return noisy
 
     def gram(self, x: Tensor) -> Tensor:
         return self.with_noise(self.forward(x, x))
@@ -82,11 +88,19 @@ class IntegrandKernel(IntegrableKernel, DifferentiableKernel):
     def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: object) -> Tensor:
         return self.theta.forward(x1, x2, diag)
 
-    def row_derivatives(self, x: Tensor, weights: Tensor) -> Tensor:
-        derivatives = self.theta.row_derivatives(x, weights)
-        if self.log_noise is None:
-            return derivatives
-        return torch.cat([derivatives, self.noise * weights.diagonal(dim1=-2, dim2=-1)[..., None]], -1)
+    def theta_matrix(self, nodes: Tensor) -> Tensor:
+        """It is rounded as in `linearize`, so that what could be factorised in fitting still can be."""
+        return self.theta.linearize(nodes)[0]
+
+    def linearize(self, x: Tensor) -> tuple[Tensor, RowDerivatives]:
+        matrix, theta_derivatives = self.theta.linearize(x)
+        noise = self.noise
+
+        def derivatives(weights: Tensor) -> Tensor:
+            by_noise = noise * weights.diagonal(dim1=-2, dim2=-1)[..., None]
+            return torch.cat([theta_derivatives(weights), by_noise], -1)
+
+        return self.with_noise(matrix), theta_derivatives if self.log_noise is None else derivatives
 
 
 class JointKernel(IntegrableKernel):
@@ -143,9 +157,9 @@ class IntegratedGP:
 
     def __init__(self, kernel: IntegrableKernel, nodes: Tensor, x: Tensor, y: Tensor) -> None:
         self.kernel, self.nodes, self.x, self.y = kernel, nodes, x, y
-        self.k_x, self.k_theta = kernel.knobs(x, x), kernel.theta.forward(nodes, nodes)
+        self.k_x, self.k_theta = kernel.knobs(x, x), kernel.theta_matrix(nodes)
         covariance, count = kernel.with_noise(kernel.combine(self.k_x, self.k_theta)), len(y)
-        self.jitter = float(kernel.jitter(covariance))
+        self.jitter = kernel.jitter(covariance)
         self.observed = self.posterior = kernel.posterior_type(covariance[:count, :count], y)
         if count < len(x):
             expected = self.observed.mean(covariance[count:, :count])

@@ -8,7 +8,7 @@ from gpytorch.kernels import Kernel
 from scipy.stats import t as student
 from torch import Tensor
 
-from bqcp.gp.kernels import RBF, ARDKernel, StationaryKernel
+from bqcp.gp.kernels import RBF, ARDKernel, RowDerivatives, StationaryKernel
 from bqcp.gp.priors import GaussianPrior, Hyperparameter, normal_prior
 from bqcp.quadrature.base import Measure
 from bqcp.quadrature.discrete import SAME_NODE, DiscreteMeasure
@@ -134,14 +134,20 @@ class SumKernel(ThetaKernel):
         stationary = marginal.kernel_mean(self.stationary, nodes[:, self.columns])
         return shares[0] * stationary + shares[-1] * measure.mass(nodes)
 
-    def row_derivatives(self, nodes: Tensor, weights: Tensor) -> Tensor:
-        """See `bqcp.gp.laplace.DifferentiableKernel`."""
+    def linearize(self, nodes: Tensor) -> tuple[Tensor, RowDerivatives]:
+        """The matrix (n, n) at nodes (n, d), and its derivatives."""
         assert self.stationary is not None
-        shares, x = self.shares, nodes[:, self.columns]
-        weighted = weights * (shares[0] * self.stationary.forward(x, x))
-        fixed = torch.einsum("wij,tij->wit", weights, self.fixed.matrices(nodes, nodes)) * shares[1:]
-        total = weighted.sum(-1, keepdim=True) + fixed.sum(-1, keepdim=True)
-        return torch.cat([self.stationary.row_log_derivatives(x, weighted), fixed - total * shares[1:]], -1)
+        shares, fixed = self.shares, self.fixed.matrices(nodes, nodes)
+        own, others = float(shares[0]), shares[1:]
+        stationary, stationary_derivatives = self.stationary.linearize(nodes[:, self.columns])
+        matrix = (others @ fixed.flatten(1)).view_as(stationary).add_(stationary, alpha=own)
+
+        def derivatives(weights: Tensor) -> Tensor:
+            by_kernel = torch.bmm(weights.transpose(0, 1), fixed.permute(1, 2, 0)).transpose(0, 1)
+            by_odds = (by_kernel - (weights * matrix).sum(-1, keepdim=True)) * others
+            return torch.cat([own * stationary_derivatives(weights), by_odds], -1)
+
+        return matrix, derivatives
 
 
 def default_theta_kernel(measure: Measure, columns: Sequence[int] = ()) -> ThetaKernel:

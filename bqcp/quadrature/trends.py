@@ -13,7 +13,6 @@ from torch import Tensor
 
 from bqcp.quadrature.base import Measure
 from bqcp.quadrature.continuous import GaussianMeasure, ProductMeasure
-from bqcp.quadrature.off import OFF
 
 Trend = Callable[[Tensor, Tensor], Tensor]
 
@@ -30,12 +29,12 @@ def basic_trends(measure: Measure) -> list[Trend]:
 
 def all_trends(measure: Measure) -> list[Trend]:
     """Every trend that is known to integrate to zero under this measure."""
-    trends = [*basic_trends(measure), partial(squares, measure), partial(quadratic, measure)]
+    trends = [*basic_trends(measure), partial(quadratic, measure)]
     if isinstance(measure, ProductMeasure):
         trends.append(partial(additive_brownian, measure))
     if isinstance(measure, GaussianMeasure):
-        trends += [partial(hermite, 3), partial(hermite, 4), partial(radial)]
-    return [t for t in trends if t.func.__name__ not in OFF]
+        trends += [partial(hermite, 3), partial(hermite, 4), radial]
+    return trends
 
 
 def _variances(measure: Measure, like: Tensor) -> Tensor:
@@ -49,12 +48,6 @@ def linear(measure: Measure, a: Tensor, b: Tensor) -> Tensor:
 
 def squared_norm(measure: Measure, a: Tensor, b: Tensor) -> Tensor:
     left, right = (x.square().sum(-1, keepdim=True) - _variances(measure, x).sum() for x in (a, b))
-    return left @ right.mT / (2 * measure.dimension)
-
-
-def squares(measure: Measure, a: Tensor, b: Tensor) -> Tensor:
-    """Sums of the coordinates' squares, each with its own coefficient."""
-    left, right = (x.square() - _variances(measure, x) for x in (a, b))
     return left @ right.mT / (2 * measure.dimension)
 
 

@@ -174,11 +174,16 @@ def test_every_candidates_derivatives_equal_finite_differences(dimension):
     measure = GaussianMeasure(dimension)
     nodes, weights = measure.nodes(32, 0), tensor(np.random.default_rng(0).normal(size=(1, 32, 32)))
     design, values = Design(measure, nodes, noisy=True, is_sample=True), 3 * nodes[:, 0] + nodes[:, -1].sin()
-    for make in (axis_candidates, direction_candidates):
-        for candidate in make(design, nodes, values, "auto"):
+    for candidates in (
+        axis_candidates(design, nodes, values, "auto"),
+        direction_candidates(nodes, values, "auto"),
+    ):
+        for candidate in candidates:
             kernel = integrand_kernel(design, candidate)
             hyperparameters = Hyperparameters(kernel)
-            start, derivatives = hyperparameters.get(), kernel.row_derivatives(nodes, weights)[0]
+            gram, row_derivatives = kernel.linearize(nodes)
+            np.testing.assert_allclose(gram, kernel.gram(nodes), atol=1e-6)  # GPyTorch computes the second.
+            start, derivatives = hyperparameters.get(), row_derivatives(weights)[0]
             for derivative, step in zip(derivatives.T, 1e-5 * torch.eye(len(start)).double(), strict=True):
                 hyperparameters.set(start + step)
                 above = kernel.gram(nodes)

@@ -1,1 +1,0 @@
-OFF: set[str] = set()
