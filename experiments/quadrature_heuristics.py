@@ -30,7 +30,7 @@ def without_kernels(unwanted: Callable):
     return without(candidates, "axis_candidates", unwanted)
 
 
-# Each heuristic has a patch that switches it off, and an integrand, dimension and budget that it is meant for.
+# Each has a patch that switches it off, and an integrand, dimension and budget that it is meant for.
 HEURISTICS = {
     "Matérn kernels": (without_kernels(lambda c: c.stationary.smoothness < math.inf), "hinge", 1, 16),
     "products over axes": (without_kernels(lambda c: c.stationary.product), "kink", 2, 32),
