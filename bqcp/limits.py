@@ -16,6 +16,7 @@ LIMITS = {
     "options": 1_000,
     "risks": 100,
     "nodes": 2_048,
+    "dimensions": 10_000,  # of θ, whose covariance is a square matrix
     "inducing points": 4_096,
     "hidden units": 1_024,
     "components": 256,

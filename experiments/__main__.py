@@ -14,6 +14,7 @@ SELF_CONTAINED = [
     "search_speed",
     "quadrature",
     "quadrature_families",
+    "quadrature_heuristics",
     "quadrature_posterior",
     "quadrature_speed",
     "conformal_bayes --nuts",

@@ -38,7 +38,6 @@ HEURISTICS = {
     "quadratic trend": (without_trend(trends.quadratic), "miscoverage", 4, 32),
     "Hermite trends": (without_trend(trends.hermite), "miscoverage", 2, 16),
     "radial trend": (without_trend(trends.radial), "bell", 2, 16),
-    "Brownian trend": (without_trend(trends.additive_brownian), "kink", 2, 32),
     "chosen nodes": (patch.object(integrate, "_TRUSTED", 0), "miscoverage", 2, 16),
     "candidates in the tails": (patch.object(integrate, "_TAIL_REACH", 0), "bell", 2, 16),
     "shrinking to the Sobol mean": (patch.object(StudentMixture, "shifted", lambda s, _: s), "step", 2, 16),

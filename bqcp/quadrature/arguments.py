@@ -43,20 +43,20 @@ def as_vector(name: str, values: Array, device: torch.device | None) -> Tensor:
     vector = torch.atleast_1d(as_tensor(name, values, device))
     if vector.ndim != 1 or not len(vector):
         raise ValueError(f"{name} must be a number or have shape (d,), got {tuple(vector.shape)}")
-    check_limit("columns", len(vector))
+    check_limit("dimensions", len(vector))
     return vector
 
 
 def as_table(name: str, values: Array, device: torch.device | None) -> Tensor:
     """(n, d) points, whose squares are finite. A table past the limits is refused before it is copied."""
-    for what, count in zip(("rows", "columns"), getattr(values, "shape", ()), strict=False):
+    for what, count in zip(("rows", "dimensions"), getattr(values, "shape", ()), strict=False):
         check_limit(what, count)
     table = as_tensor(name, values, device)
     if table.ndim not in (1, 2) or not table.numel():
         raise ValueError(f"{name} must have shape (n, d) or (n,) and not be empty, got {tuple(table.shape)}")
     table = table.reshape(len(table), -1)
     check_limit("rows", table.shape[0])
-    check_limit("columns", table.shape[1])
+    check_limit("dimensions", table.shape[1])
     if (spread := float((table.amax(0) - table.amin(0)).max())) > _WIDEST:
         raise ValueError(f"{name} spread over {spread:.3g}, so that their variance overflows; rescale them")
     return table

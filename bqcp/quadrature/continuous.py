@@ -39,9 +39,6 @@ class ProductMeasure(Measure):
     def quantile(self, unit: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def cdf(self, nodes: Tensor) -> Tensor: ...
-
-    @abstractmethod
     def axis_mean(self, precision: Tensor, nodes: Tensor) -> Tensor:
         """∫exp(−precision·(u−t)²/2)p(t)dt along one axis, elementwise."""
 
@@ -91,9 +88,6 @@ class GaussianMeasure(ProductMeasure):
     def quantile(self, unit: Tensor) -> Tensor:
         return torch.special.ndtri(unit)
 
-    def cdf(self, nodes: Tensor) -> Tensor:
-        return torch.special.ndtr(nodes)
-
     def axis_mean(self, precision: Tensor, nodes: Tensor) -> Tensor:
         return torch.exp(-0.5 * nodes.square() * (precision / (1 + precision))) * torch.rsqrt(1 + precision)
 
@@ -127,9 +121,6 @@ class UniformMeasure(ProductMeasure):
 
     def quantile(self, unit: Tensor) -> Tensor:
         return HALF_WIDTH * (2 * unit - 1)
-
-    def cdf(self, nodes: Tensor) -> Tensor:
-        return (0.5 + nodes / (2 * HALF_WIDTH)).clamp(0, 1)
 
     def axis_mean(self, precision: Tensor, nodes: Tensor) -> Tensor:
         rate = torch.sqrt(precision.clamp_min(1e-100) / 2)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from bqcp.quadrature.base import Measure
-from bqcp.quadrature.continuous import GaussianMeasure, ProductMeasure
+from bqcp.quadrature.continuous import GaussianMeasure
 
 Trend = Callable[[Tensor, Tensor], Tensor]
 
@@ -30,8 +30,6 @@ def basic_trends(measure: Measure) -> list[Trend]:
 def all_trends(measure: Measure) -> list[Trend]:
     """Every trend that is known to integrate to zero under this measure."""
     trends = [*basic_trends(measure), partial(quadratic, measure)]
-    if isinstance(measure, ProductMeasure):
-        trends.append(partial(additive_brownian, measure))
     if isinstance(measure, GaussianMeasure):
         trends += [partial(hermite, 3), partial(hermite, 4), radial]
     return trends
@@ -57,13 +55,6 @@ def quadratic(measure: Measure, a: Tensor, b: Tensor) -> Tensor:
     left, right = (((x if moment is None else x @ moment) * x).sum(-1, keepdim=True) for x in (a, b))
     centred = (a @ b.mT).square() - left - right.mT + (d if moment is None else moment.square().sum())
     return centred / (d * (d + 1))
-
-
-def additive_brownian(measure: ProductMeasure, a: Tensor, b: Tensor) -> Tensor:
-    """Sums of rough functions of one coordinate each: Brownian motion in its rank, less its mean."""
-    s, t = measure.cdf(a), measure.cdf(b)
-    left, right = ((x * (x - 1)).sum(-1, keepdim=True) for x in (s, t))
-    return 2 + 3 * (left + right.mT - torch.cdist(s, t, p=1)) / measure.dimension
 
 
 def hermite(degree: int, a: Tensor, b: Tensor) -> Tensor:

@@ -250,7 +250,7 @@ def test_a_nan_keeps_every_other_value_and_the_run_can_go_on():
     error = caught.value
     assert len(error.values) == 63 and error.values == pytest.approx(wave(error.nodes))
     result = integrate(f, PLANE, nodes=error.nodes, values=error.values)
-    assert sum(sizes) == 65 and holds(result, np.exp(-0.625))
+    assert sum(sizes) == 65 and result.mean == pytest.approx(np.exp(-0.625), abs=1e-3)
 
 
 @pytest.mark.parametrize(("kind", "calls"), [(KeyError, 2), (KeyboardInterrupt, 1), (OSError, 0)])
