@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from catboost import CatBoostRegressor
 from crepes import ConformalRegressor, WrapClassifier, WrapRegressor
 from crepes.extras import DifficultyEstimator
 from mapie.classification import CrossConformalClassifier, SplitConformalClassifier
@@ -32,6 +33,7 @@ from experiments.common import mean_and_error, options, publish, read_table
 CONFIDENCE = 0.9
 OURS = "bqcp auto"
 OUR_MODEL = "given auto's model"  # marks the recipes that are not counted as peers
+CATBOOST = ("MAPIE CV+, CatBoost", "crepes, CatBoost with uncertainty")
 PARTS = {
     "regression": ["concrete", "energy", "power_plant", "wine_red", "yacht"],
     "other": ["bike_hour", "speed_flow", "diabetes"],
@@ -72,6 +74,11 @@ def load(folder: Path, name: str) -> tuple[Any, np.ndarray]:
     return bundled[name](return_X_y=True) if name in bundled else read_table(folder, name)
 
 
+def judge_intervals(bounds: np.ndarray, y: np.ndarray) -> Result:
+    low, high = bounds.reshape(len(y), 2).T
+    return np.maximum(high - low, 0), (low <= y) & (y <= high)
+
+
 def regression_peers(
     X: np.ndarray, y: np.ndarray, X_test: np.ndarray, y_test: np.ndarray, seed: int
 ) -> Iterator[tuple[str, Result]]:
@@ -108,6 +115,22 @@ def regression_peers(
     crepes = ConformalRegressor().fit(calibration[1] - held.prediction, held.scale)
     bounds = crepes.predict_int(new.prediction, new.scale, confidence=CONFIDENCE)
     yield f"crepes, {OUR_MODEL} and scale", judge(bounds)
+
+
+def catboost_peers(
+    X: np.ndarray, y: np.ndarray, X_test: np.ndarray, y_test: np.ndarray, seed: int
+) -> Iterator[tuple[str, Result]]:
+    """CV+ around CatBoost, and split conformal scaled by the standard deviation that CatBoost predicts."""
+    settings = {"random_seed": seed, "thread_count": 1, "verbose": False, "allow_writing_files": False}
+    cross = CrossConformalRegressor(CatBoostRegressor(**settings), CONFIDENCE, random_state=seed)
+    yield CATBOOST[0], judge_intervals(cross.fit_conformalize(X, y).predict_interval(X_test)[1], y_test)
+
+    cut = len(y) * 2 // 3
+    model = CatBoostRegressor(loss_function="RMSEWithUncertainty", **settings).fit(X[:cut], y[:cut])
+    (mean, variance), (test_mean, test_variance) = model.predict(X[cut:]).T, model.predict(X_test).T
+    crepes = ConformalRegressor().fit(y[cut:] - mean, np.sqrt(variance))
+    bounds = crepes.predict_int(test_mean, np.sqrt(test_variance), confidence=CONFIDENCE)
+    yield CATBOOST[1], judge_intervals(bounds, y_test)
 
 
 def class_peers(
