@@ -1,36 +1,42 @@
 """The default model: several model families, stacked on their held-out outputs."""
 
+from collections.abc import Sequence
 from concurrent.futures import Executor
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator
-from sklearn.exceptions import NotFittedError
 
-from bqcp.checks import check_count, check_option, count_rows
 from bqcp.conformal.labels import factorize
 from bqcp.conformal.outputs import Outputs, concatenate
-from bqcp.conformal.targets import check_targets
 from bqcp.limits import check_limit
+from bqcp.models.base import BuiltinModel, check_class_cells
+from bqcp.models.blocks import row_slices
 from bqcp.models.encoding import TableEncoder
-from bqcp.models.stack.classes import ClassStack, fit_classes
-from bqcp.models.stack.features import apply_level_means, fit_level_means
-from bqcp.models.stack.members import to_state
+from bqcp.models.stack import version1
+from bqcp.models.stack.classification import ClassificationStack, fit_classification
 from bqcp.models.stack.regression import RegressionStack, fit_regression
-from bqcp.models.stack.rows import Rows, blocks
-from bqcp.storage.state import newer_format
+from bqcp.models.stack.target_encoding import apply_level_means, fit_level_means
+from bqcp.models.stack.training import TrainingSet
+from bqcp.tables.containers import TableLike
 
-VERSION = 1
-MIN_ROWS = 4
+_PREDICTED_ROWS = 4_096  # at a time
+
+Stack = RegressionStack | ClassificationStack | version1.ClassificationStackV1
 
 
-class AutoModel(BaseEstimator):
-    """Trees, kernels, linear models and networks, weighted by how they do on rows they were not fitted on.
+class AutoModel(BuiltinModel):
+    """Trees, GPs, linear models and networks, weighted by how they do on rows they were not fitted on.
 
-    X is a table of numbers, categories and dates, with missing values. A multilabel task gets one stack
-    for each label.
+    A multilabel task gets one stack for each label.
     """
+
+    TASKS = ("regression", "classification", "multilabel")
+    MIN_ROWS = 4
+    FORMAT_VERSION = 2
+
+    stacks_: list[Stack]
+    _version1_state: dict[str, Any] | None = None  # A model loaded from format 1 is saved again as it came.
 
     def __init__(self, task: str = "regression", *, seed: int = 0) -> None:
         self.task = task
@@ -38,102 +44,88 @@ class AutoModel(BaseEstimator):
 
     @property
     def default_score(self) -> str:
-        """Once fitted, "density" where held-out errors were clearly skewed or had several modes."""
+        """For regression, "density" once a fit has found errors that are clearly not symmetric."""
         if self.task != "regression":
             return "lac"
-        return "density" if hasattr(self, "stacks_") and self.stacks_[0].shape.pays else "normalized"
+        is_asymmetric = any(stack.shape.is_asymmetric for stack in getattr(self, "stacks_", []))
+        return "density" if is_asymmetric else "normalized"
 
-    def fit(self, X: Any, y: Any, *, clusters: Any = None, executor: Executor | None = None) -> Self:
-        """Rows of one of the `clusters` are held out together. `executor` fits members side by side."""
-        check_option("task", self.task, ("regression", "classification", "multilabel"))
-        seed = check_count("seed", self.seed, 0)
-        classes, targets = self._read_targets(y)
-        if count_rows(X) != len(targets[0]):
-            raise ValueError(f"X has {count_rows(X):,} rows but y has {len(targets[0]):,}")
-        if count_rows(X) < MIN_ROWS:
-            raise ValueError(f"the model 'auto' needs at least {MIN_ROWS} rows to fit, got {count_rows(X)}")
-        check_limit("class cells for 'auto'", 0 if classes is None else len(classes) * count_rows(X))
+    def fit(
+        self, X: TableLike, y: TableLike, *, clusters: TableLike = None, executor: Executor | None = None
+    ) -> Self:
+        """Fit the stacks. Rows of one cluster are held out together, and `executor` fits members in parallel."""
+        checked = self.check_fit_input(X, y)
+        classes, targets = self._split_targets(checked, y)
+        if classes is not None:
+            check_class_cells(len(checked), len(classes))
         if clusters is not None:
-            clusters = factorize("clusters", clusters, count_rows(X))[0]
+            clusters = factorize("clusters", clusters, len(checked))[0]
         encoder = TableEncoder().fit(X)
         dense, codes = encoder.dense(X), encoder.wide_codes(X)
+        class_count = 0 if classes is None else 2 if self.task == "multilabel" else len(classes)
+        fit_stack = fit_classification if class_count else fit_regression
+
         fits = []
         for target in targets:
-            count = 0 if classes is None else 2 if self.task == "multilabel" else len(classes)
-            rows = Rows(dense, target, count, seed, clusters)
-            means, encoded = fit_level_means(codes, rows)
-            rows = replace(rows, X=np.hstack([dense, encoded]))
-            fits.append((means, *(fit_classes if count else fit_regression)(rows, executor)))
-        self.encoder_, self.classes_ = encoder, classes
-        self.level_means_, self.stacks_, held_out = zip(*fits, strict=True)
-        self._held_out = self._join(held_out)
+            data = TrainingSet(dense, target, class_count, int(self.seed), clusters)
+            level_means, encoded = fit_level_means(codes, data)
+            fits.append((level_means, *fit_stack(replace(data, X=np.hstack([dense, encoded])), executor)))
+        self.level_means_, self.stacks_, held_out = map(list, zip(*fits, strict=True))
+        self.classes_, self._version1_state = classes, None
+        self.held_out_, self.encoder_ = self._join(held_out), encoder
         return self
 
-    def predict_outputs(self, X: Any) -> Outputs:
-        self._check_fitted()
-        dense, codes = self.encoder_.dense(X), self.encoder_.wide_codes(X)
+    def predict_outputs(self, X: TableLike) -> Outputs:
+        dense, codes = self.encode(X), self.encoder_.wide_codes(X)
         outputs = []
-        for means, stack in zip(self.level_means_, self.stacks_, strict=True):
+        for level_means, stack in zip(self.level_means_, self.stacks_, strict=True):
             parts = [
-                stack.predict(np.hstack([dense[rows], apply_level_means(codes[rows], means)]))
-                for rows in blocks(len(dense), 4_096)
+                stack.predict(np.hstack([dense[rows], apply_level_means(codes[rows], level_means)]))
+                for rows in row_slices(len(dense), _PREDICTED_ROWS)
             ]
             outputs.append(concatenate(parts))
         return self._join(outputs)
 
-    def held_out_outputs(self) -> Outputs:
-        """Outputs for the fitted rows, in order, from members that were not fitted on the row."""
-        self._check_fitted()
-        if not hasattr(self, "_held_out"):
-            raise ValueError("held-out outputs are not saved with the model; fit it again")
-        return self._held_out
-
-    def to_state(self) -> dict:
-        self._check_fitted()
-        return {
-            "version": VERSION,
-            "params": self.get_params(),
-            "encoder": self.encoder_.to_state(),
+    def to_state(self) -> dict[str, Any]:
+        return self._version1_state or super().to_state() | {
             "classes": None if self.classes_ is None else self.classes_.tolist(),
-            "level_means": list(self.level_means_),
-            "stacks": [to_state(stack) for stack in self.stacks_],
+            "level_means": self.level_means_,
+            "stacks": [asdict(stack) for stack in self.stacks_],
         }
 
     @classmethod
-    def from_state(cls, state: dict) -> Self:
-        if state["version"] > VERSION:
-            raise ValueError(newer_format("the model 'auto'", state["version"], VERSION))
-        self = cls(**state["params"])
-        self.encoder_ = TableEncoder.from_state(state["encoder"])
-        self.classes_ = None if state["classes"] is None else _label_array(state["classes"])
-        kind = RegressionStack if self.task == "regression" else ClassStack
-        self.level_means_ = tuple(state["level_means"])
-        self.stacks_ = tuple(kind.from_state(stack) for stack in state["stacks"])
-        return self
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        model = super().from_state(state)
+        model.classes_ = None if state["classes"] is None else _label_array(state["classes"])
+        model.level_means_ = state["level_means"]
+        if state["version"] == 1:
+            model.stacks_ = [version1.stack_from_state(stack, model.task) for stack in state["stacks"]]
+            model._version1_state = state
+        else:
+            kind = RegressionStack if model.task == "regression" else ClassificationStack
+            model.stacks_ = [kind.from_state(stack) for stack in state["stacks"]]
+        return model
 
-    def _read_targets(self, y: Any) -> tuple[np.ndarray | None, list[np.ndarray]]:
-        """The classes, and the (n,) target of each stack."""
-        checked = check_targets(y, self.task)
+    def _split_targets(self, checked: np.ndarray, y: TableLike) -> tuple[np.ndarray | None, list[np.ndarray]]:
+        """The classes, and the target (n,) of each stack."""
         if self.task == "regression":
             return None, [checked]
         if self.task == "multilabel":
             check_limit("labels for 'auto'", checked.shape[1])
-            return _label_array(list(getattr(y, "columns", range(checked.shape[1])))), list(checked.T * 1)
+            names = getattr(y, "columns", range(checked.shape[1]))
+            return _label_array(list(names)), list(checked.T.astype(int))
         codes, labels = factorize("y", checked)
-        check_limit("classes", len(labels))
         return _label_array(labels), [codes]
 
-    def _join(self, outputs: Any) -> Outputs:
+    def _join(self, outputs: Sequence[Outputs]) -> Outputs:
+        """The outputs of the whole model, given those of each stack."""
         if self.task != "multilabel":
             return replace(outputs[0], classes=self.classes_)
-        probabilities = np.column_stack([part.probabilities[:, 1] for part in outputs])
+        probabilities = np.column_stack([np.asarray(part.probabilities)[:, 1] for part in outputs])
         return Outputs(probabilities=probabilities, classes=self.classes_, multilabel=True)
-
-    def _check_fitted(self) -> None:
-        if not hasattr(self, "stacks_"):
-            raise NotFittedError("the model 'auto' is not fitted: call fit first")
 
 
 def _label_array(labels: list) -> np.ndarray:
-    numeric = {type(label) for label in labels} in ({int}, {float}, {bool})
-    return np.array(labels) if numeric else np.fromiter(labels, object)
+    """The labels as an array, of objects unless all are numbers of one type."""
+    is_numeric = {type(label) for label in labels} in ({int}, {float}, {bool})
+    return np.array(labels) if is_numeric else np.fromiter(labels, object)

@@ -1,7 +1,6 @@
 """The built-in Bayesian linear or logistic model. Fitting loads Pyro; loading and predicting do not."""
 
-from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy.special import log_softmax
@@ -9,14 +8,15 @@ from scipy.stats import norm
 from sklearn.utils.metaestimators import available_if
 
 from bqcp.conformal.outputs import Outputs
-from bqcp.models.base import BayesianModel, check_theta, is_regression
+from bqcp.models.base import BayesianModel, check_class_cells, check_prior_scale, check_theta, is_regression
 from bqcp.models.likelihoods import Likelihoods, LogProb, class_log_prob
+from bqcp.tables.containers import TableLike
 
 if TYPE_CHECKING:
     from bqcp.quadrature.measures import Gaussian
 
-_MAX_THETA = 256  # coefficients in θ; any others are integrated out
-_DRAWS = 1_000
+_MAX_THETA = 256  # θ holds at most this many coefficients, and any others are integrated out.
+_DRAWS = 1_000  # posterior draws for full conformal Bayes, in antithetic pairs
 
 
 class BayesModel(BayesianModel):
@@ -31,28 +31,34 @@ class BayesModel(BayesianModel):
         self.prior_scale = prior_scale
         self.seed = seed
 
-    def _fit(self, rows: np.ndarray, targets: np.ndarray) -> Outputs | None:
+    def fit_posterior(self, rows: np.ndarray, targets: np.ndarray) -> Outputs | None:
         from bqcp.models.gaussian_fit import fit_gaussian
 
-        scale = self.prior_scale
-        if scale is not None and not (isinstance(scale, Real) and 1e-8 <= float(scale) <= 1e8):
-            raise ValueError(f"prior_scale must be None or a number from 1e-8 to 1e8, got {scale!r}")
+        scale = None if self.prior_scale is None else check_prior_scale(self.prior_scale)
         classes = 0 if self.task == "regression" else len(self.classes_)
-        self.posterior_ = fitted = fit_gaussian(rows, targets, classes, scale and float(scale), self.seed)
+        # The fit also holds matrices of classes × classes and of columns × classes.
+        check_class_cells(max(classes, rows.shape[1]), classes)
+        self.posterior_ = fitted = fit_gaussian(rows, targets, classes, scale, self.seed)
         if classes:
             return None
         features, outside = self._features(rows)
-        kept = np.maximum(1 - features**2 @ fitted["variances"][:, 0] / fitted["noise"] ** 2, 1e-14)
+        # A linear model's leave-one-out residual is its residual divided by 1 − leverage.
+        leverage = features**2 @ fitted["variances"][:, 0] / fitted["noise"] ** 2
+        remainder = np.maximum(1 - leverage, 1e-14)
         residuals = targets - features @ fitted["means"][:, 0]
-        return self._normal(targets - residuals / kept, fitted["noise"] ** 2 / kept + outside)
+        return self.normal_outputs(
+            targets - residuals / remainder, fitted["noise"] ** 2 / remainder + outside
+        )
 
     @available_if(is_regression)
     def held_out_outputs(self) -> Outputs:
         return super().held_out_outputs()
 
-    def predict_outputs(self, X: Any) -> Outputs:
-        rows, fitted = self._rows(X), self.posterior_
-        log_noise = np.log(fitted["noise"] or 1.0) + fitted["log_noise_variance"]  # gives the mean of σ²
+    def predict_outputs(self, X: TableLike) -> Outputs:
+        rows, fitted = self.encode(X), self.posterior_
+        log_noise = (
+            np.log(fitted["noise"] or 1.0) + fitted["log_noise_variance"]
+        )  # This gives the mean of σ².
         return self._outputs(rows, fitted["means"], fitted["variances"], log_noise)
 
     def theta_measure(self) -> "Gaussian":
@@ -61,41 +67,48 @@ class BayesModel(BayesianModel):
 
         return Gaussian(*self._theta_moments())
 
-    def outputs_at(self, theta: np.ndarray, X: Any) -> Outputs:
+    def outputs_at(self, theta: np.ndarray, X: TableLike) -> Outputs:
         """p(y | x, θ) for one θ of `theta_measure()`."""
-        rows = self._rows(X)
-        return self._outputs(rows, *self._given(check_theta(theta, len(self._theta_moments()[0]))))
+        rows = self.encode(X)
+        return self._outputs(rows, *self._conditional(check_theta(theta, len(self._theta_moments()[0]))))
 
-    def likelihoods(self, X: Any) -> Likelihoods:
+    def likelihoods(self, X: TableLike) -> Likelihoods:
         """Each row's likelihood under draws of θ. They are not exact: the posterior is approximate."""
-        rows, (mean, variance) = self._rows(X), self._theta_moments()
+        rows, (mean, variance) = self.encode(X), self._theta_moments()
         normals = np.random.default_rng(self.seed).standard_normal((_DRAWS // 2, len(mean)))
-        given = self._given(mean + np.sqrt(variance) * np.vstack([normals, -normals]))
+        given = self._conditional(mean + np.sqrt(variance) * np.vstack([normals, -normals]))
 
         def evaluate(block: np.ndarray) -> LogProb:
             if self.task != "regression":
-                return class_log_prob(self._class_logs(block, *given[:2]))
+                return class_log_prob(self._class_log_probs(block, *given[:2]))
             means, variances = self._moments(block, *given)
-            centres, scales = self._centre + self._spread * means, self._spread * np.sqrt(variances)
+            centres, scales = (
+                self.target_mean_ + self.target_std_ * means,
+                self.target_std_ * np.sqrt(variances),
+            )
             return lambda y: norm.logpdf(y, centres[:, :, None], scales[:, :, None])
 
         return Likelihoods(rows, evaluate, exact=False)
 
-    def _outputs(self, rows: np.ndarray, means: np.ndarray, variances: np.ndarray, log_noise: Any) -> Outputs:
+    def _outputs(
+        self, rows: np.ndarray, means: np.ndarray, variances: np.ndarray, log_noise: np.ndarray
+    ) -> Outputs:
         if self.task == "regression":
-            return self._normal(*self._moments(rows, means, variances, log_noise))
-        return Outputs(probabilities=np.exp(self._class_logs(rows, means, variances)), classes=self.classes_)
+            return self.normal_outputs(*self._moments(rows, means, variances, log_noise))
+        return Outputs(
+            probabilities=np.exp(self._class_log_probs(rows, means, variances)), classes=self.classes_
+        )
 
     def _moments(
-        self, rows: np.ndarray, means: np.ndarray, variances: np.ndarray, log_noise: Any
+        self, rows: np.ndarray, means: np.ndarray, variances: np.ndarray, log_noise: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """(..., n) standardised moments of the target, from (..., r, 1) coefficients."""
         features, outside = self._features(rows)
         noise = np.exp(2 * np.asarray(log_noise))[..., None]
         return means[..., 0] @ features.T, features**2 @ variances[:, 0] + outside + noise
 
-    def _class_logs(self, rows: np.ndarray, means: np.ndarray, variances: np.ndarray) -> np.ndarray:
-        """(..., n, K) log probabilities, softened by the doubt between the two likeliest classes.
+    def _class_log_probs(self, rows: np.ndarray, means: np.ndarray, variances: np.ndarray) -> np.ndarray:
+        """(..., n, K) log probabilities, softened by the variance of the top two logits' difference.
 
         For two classes this is the probit approximation of the posterior predictive.
         """
@@ -103,8 +116,8 @@ class BayesModel(BayesianModel):
         logits = features @ means @ axes.T
         top = np.argpartition(logits, -min(2, len(axes)), axis=-1)[..., -2:]
         contrast = (axes[top[..., 0]] - axes[top[..., -1]]) ** 2
-        doubt = (contrast * (features**2 @ variances + outside[:, None])).sum(axis=-1, keepdims=True)
-        return log_softmax(logits / np.sqrt(1 + np.pi / 8 * doubt), axis=-1)
+        gap_variance = (contrast * (features**2 @ variances + outside[:, None])).sum(axis=-1, keepdims=True)
+        return log_softmax(logits / np.sqrt(1 + np.pi / 8 * gap_variance), axis=-1)
 
     def _features(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """(n, r) features, and the (n,) prior variance of the directions that the fit left out."""
@@ -114,7 +127,7 @@ class BayesModel(BayesianModel):
             outside = ((centred - rotated @ basis.T) ** 2).sum(axis=1) * self.posterior_["prior_scale"] ** 2
         return np.column_stack([rotated, np.ones(len(rows))]), outside
 
-    def _theta_cells(self) -> np.ndarray:
+    def _theta_positions(self) -> np.ndarray:
         """Flat positions of the coefficients that move the outputs most."""
         fitted = self.posterior_
         return np.sort(
@@ -122,16 +135,17 @@ class BayesModel(BayesianModel):
         )
 
     def _theta_moments(self) -> tuple[np.ndarray, np.ndarray]:
-        fitted, cells = self.posterior_, self._theta_cells()
-        mean, variance = fitted["means"].ravel()[cells], fitted["variances"].ravel()[cells]
+        """The posterior means and variances (D,) of θ, whose entries are independent."""
+        fitted, positions = self.posterior_, self._theta_positions()
+        mean, variance = fitted["means"].ravel()[positions], fitted["variances"].ravel()[positions]
         if self.task != "regression":
             return mean, variance
         return np.append(mean, np.log(fitted["noise"])), np.append(variance, fitted["log_noise_variance"])
 
-    def _given(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _conditional(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The coefficients' means and remaining variances, and the log noise, once (..., D) θ is known."""
-        fitted, cells = self.posterior_, self._theta_cells()
+        fitted, positions = self.posterior_, self._theta_positions()
         means = np.tile(fitted["means"].ravel(), (*theta.shape[:-1], 1))
         variances = fitted["variances"].copy()
-        means[..., cells], variances.flat[cells] = theta[..., : len(cells)], 0
+        means[..., positions], variances.flat[positions] = theta[..., : len(positions)], 0
         return means.reshape(*theta.shape[:-1], *variances.shape), variances, theta[..., -1]

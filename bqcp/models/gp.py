@@ -12,18 +12,27 @@ from bqcp.checks import check_count
 from bqcp.conformal.outputs import Outputs
 from bqcp.limits import check_limit
 from bqcp.models.base import BayesianModel, check_theta, is_regression
-from bqcp.models.gp_posterior import Kernel, Posterior, exact_posterior, exact_root, sparse_posterior
+from bqcp.models.gp_predict import FittedGP, MaternParameters
+from bqcp.tables.containers import TableLike
 
 if TYPE_CHECKING:
     from bqcp.quadrature.measures import Gaussian
 
-_ANCHORS = 128  # rows at which the posterior's main directions are found
-_DIRECTIONS = 8
-_LINK_CELLS = 500_000  # rows × classes on which the link is fitted
+# θ holds this many principal components of the posterior over functions, found at this many training rows.
+_THETA_SIZE = 8
+_ANCHOR_ROWS = 128
+_MIN_EIGENVALUE = 1e-9  # relative to the kernel's variance
+
+# The link turns estimated class indicators into probabilities.
+_MAX_LINK_CELLS = 500_000  # It is fitted on at most this many rows × classes.
+_LINK_SMOOTHING = 0.05  # The width of the rounded corner in an indicator's positive part.
+_LINK_PRIOR_MEAN = np.array([0.0, 1.0])  # These weights read each indicator as a probability.
+_LINK_PRIOR_PRECISION = 0.1
+_LINK_BOUNDS = [(0, None), (0.05, None)]  # The link rises, so it keeps the order of the classes.
 
 
 class GPModel(BayesianModel):
-    """A Matérn GP with a lengthscale a column: exact up to 2·`inducing_points` rows, sparse beyond.
+    """A Matérn GP with a lengthscale for each column: exact up to 2·`inducing_points` rows, sparse beyond.
 
     Classes are regressed as indicators that share the kernel, so all of them cost one factorisation. A
     softmax fitted to the leave-one-out means turns those into probabilities.
@@ -37,8 +46,8 @@ class GPModel(BayesianModel):
         self.inducing_points = inducing_points
         self.seed = seed
 
-    def _fit(self, rows: np.ndarray, targets: np.ndarray) -> Outputs:
-        from bqcp.models.gp_kernel import fit_kernel
+    def fit_posterior(self, rows: np.ndarray, targets: np.ndarray) -> Outputs:
+        from bqcp.models.gp_fit import condition_exact, condition_sparse, fit_kernel
 
         if self.smoothness not in (0.5, 1.5, 2.5):
             raise ValueError(f"smoothness must be 0.5, 1.5 or 2.5, got {self.smoothness!r}")
@@ -52,84 +61,96 @@ class GPModel(BayesianModel):
             shares = np.bincount(targets) / len(targets)
             fitted = {"shares": shares, "unit": float(np.sqrt(np.mean(shares * (1 - shares)))) or 1.0}
             table = ((targets[:, None] == np.arange(len(shares))) - shares) / fitted["unit"]
+
         kernel = fit_kernel(rows, table, float(self.smoothness), rng)
         if len(rows) <= 2 * count:
-            self._gp, means, variances = exact_posterior(kernel, rows, table)
+            self._gp, means, variances = condition_exact(kernel, rows, table)
         else:
-            self._gp, means, variances = sparse_posterior(kernel, rows, table, count, rng)
-            fitted["root"] = self._gp.root  # an exact one is large, and follows from the centres
-        fitted |= {"kernel": asdict(kernel), "centres": self._gp.centres, "weights": self._gp.weights}
+            self._gp, means, variances = condition_sparse(kernel, rows, table, count, rng, with_variance=True)
+            fitted["root"] = self._gp.sparse_root
+        fitted |= {
+            "kernel": asdict(self._gp.kernel),
+            "centres": self._gp.centres,
+            "weights": self._gp.weights,
+        }
+
         if self.task == "regression":
-            fitted["anchors"] = rows[rng.permutation(len(rows))[:_ANCHORS]]
-            # A sparse GP overstates its variance. One row's worth of prior keeps the factor positive.
-            fitted["inflation"] = float(
-                (((targets - means[:, 0]) ** 2 / variances).sum() + 1) / (len(rows) + 1)
-            )
+            fitted["anchors"] = rows[rng.permutation(len(rows))[:_ANCHOR_ROWS]]
+            # Variances are rescaled to fit the leave-one-out errors, because a sparse GP overstates them. A
+            # prior worth one row keeps the factor positive.
+            squared_errors = (targets - means[:, 0]) ** 2 / variances
+            fitted["inflation"] = float((squared_errors.sum() + 1) / (len(rows) + 1))
         else:
-            some = rng.permutation(len(rows))[: _LINK_CELLS // table.shape[1]]
+            some = rng.permutation(len(rows))[: _MAX_LINK_CELLS // table.shape[1]]
             fitted["link"] = _fit_link(fitted["shares"] + fitted["unit"] * means[some], targets[some])
         self.posterior_ = fitted
-        return self._outputs(means, variances)
+        return (
+            self._regression_outputs(means, variances) if is_regression(self) else self._class_outputs(means)
+        )
 
-    def predict_outputs(self, X: Any) -> Outputs:
-        rows = self._rows(X)
-        return self._outputs(*self._gp.moments(rows, variance=self.task == "regression"))
+    def predict_outputs(self, X: TableLike) -> Outputs:
+        rows = self.encode(X)
+        if self.task == "regression":
+            return self._regression_outputs(*self._gp.mean_and_variance(rows))
+        return self._class_outputs(self._gp.mean(rows))
 
     @available_if(is_regression)
     def theta_measure(self) -> "Gaussian":
-        """θ weighs the few directions in which the posterior over functions is least sure."""
+        """θ holds the few directions in which the posterior over functions is least sure."""
         from bqcp.quadrature.measures import Gaussian
 
         count = self._directions().shape[1]
         return Gaussian(np.zeros(count), np.eye(count))
 
     @available_if(is_regression)
-    def outputs_at(self, theta: np.ndarray, X: Any) -> Outputs:
+    def outputs_at(self, theta: np.ndarray, X: TableLike) -> Outputs:
         """p(y | x, θ). The other directions are integrated out, so its mean over θ is the predictive."""
-        rows, directions = self._rows(X), self._directions()
-        means, variances = self._gp.moments(rows)
+        rows, directions = self.encode(X), self._directions()
+        means, variances = self._gp.mean_and_variance(rows)
         loadings = self._gp.covariance(rows, self.posterior_["anchors"]) @ directions
         shift = loadings @ check_theta(theta, directions.shape[1]) * np.sqrt(self.posterior_["inflation"])
-        left = np.maximum(variances - (loadings**2).sum(axis=1), self._gp.kernel.noise)
-        return self._outputs(means + shift[:, None], left)
+        remaining = np.maximum(variances - (loadings**2).sum(axis=1), self._gp.kernel.noise)
+        return self._regression_outputs(means + shift[:, None], remaining)
 
     @classmethod
-    def from_state(cls, state: dict) -> Self:
+    def from_state(cls, state: dict[str, Any]) -> Self:
         model = super().from_state(state)
         fitted = model.posterior_
-        kernel = Kernel(**fitted["kernel"])
-        root = fitted["root"] if "root" in fitted else exact_root(kernel, fitted["centres"])
-        model._gp = Posterior(kernel, fitted["centres"], fitted["weights"], root)
+        kernel = MaternParameters(**fitted["kernel"])
+        model._gp = FittedGP(kernel, fitted["centres"], fitted["weights"], fitted.get("root"))
         return model
 
-    def _outputs(self, means: np.ndarray, variances: np.ndarray) -> Outputs:
+    def _regression_outputs(self, means: np.ndarray, variances: np.ndarray) -> Outputs:
+        return self.normal_outputs(means[:, 0], variances * self.posterior_["inflation"])
+
+    def _class_outputs(self, means: np.ndarray) -> Outputs:
         fitted = self.posterior_
-        if self.task == "regression":
-            return self._normal(means[:, 0], variances * fitted["inflation"])
         logits = _link_features(fitted["shares"] + fitted["unit"] * means) @ fitted["link"]
         return Outputs(probabilities=softmax(logits, axis=1), classes=self.classes_)
 
     def _directions(self) -> np.ndarray:
-        """(anchors, r) weights that turn the function's values at the anchors into independent N(0, 1)."""
+        """Weights (anchors, r) that turn the function's values at the anchors into independent N(0, 1)."""
         anchors = self.posterior_["anchors"]
         values, vectors = np.linalg.eigh(self._gp.covariance(anchors, anchors))
-        values = np.maximum(values[::-1][:_DIRECTIONS], 1e-9 * self._gp.kernel.variance)
-        return vectors[:, ::-1][:, :_DIRECTIONS] / np.sqrt(values)
+        values = np.maximum(values[::-1][:_THETA_SIZE], _MIN_EIGENVALUE * self._gp.kernel.variance)
+        return vectors[:, ::-1][:, :_THETA_SIZE] / np.sqrt(values)
 
 
 def _link_features(indicators: np.ndarray) -> np.ndarray:
-    """(n, K) estimated indicators -> (n, K, 2): each, and the log of its smoothed positive part."""
-    return np.stack([indicators, np.log((indicators + np.hypot(indicators, 0.05)) / 2)], axis=2)
+    """Estimated indicators (n, K) -> (n, K, 2): each one, and the log of its smoothed positive part."""
+    return np.stack([indicators, np.log((indicators + np.hypot(indicators, _LINK_SMOOTHING)) / 2)], axis=2)
 
 
 def _fit_link(indicators: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """(2,) weights of the link's features. The prior centres on reading an indicator as a probability."""
-    features, centre = _link_features(indicators), np.array([0.0, 1.0])
-    chosen = features[np.arange(len(labels)), labels].sum(axis=0)
+    """The weights (2,) of the link's features, at their posterior mode."""
+    features, truth = _link_features(indicators), (np.arange(len(labels)), labels)
+    observed = features[truth].sum(axis=0)
 
     def loss(link: np.ndarray) -> tuple[float, np.ndarray]:
-        logs = log_softmax(features @ link, axis=1)
-        value = 0.05 * ((link - centre) ** 2).sum() - logs[np.arange(len(labels)), labels].sum()
-        return value, 0.1 * (link - centre) + np.einsum("nk,nkf->f", np.exp(logs), features) - chosen
+        logs, offset = log_softmax(features @ link, axis=1), link - _LINK_PRIOR_MEAN
+        value = 0.5 * _LINK_PRIOR_PRECISION * offset @ offset - logs[truth].sum()
+        return value, _LINK_PRIOR_PRECISION * offset + np.einsum(
+            "nk,nkf->f", np.exp(logs), features
+        ) - observed
 
-    return minimize(loss, centre, jac=True, method="L-BFGS-B", bounds=[(0, None), (0.05, None)]).x
+    return minimize(loss, _LINK_PRIOR_MEAN, jac=True, method="L-BFGS-B", bounds=_LINK_BOUNDS).x

@@ -1,8 +1,5 @@
 """The built-in conditional density: normal components whose weights, means and scales depend on x."""
 
-from numbers import Real
-from typing import Any
-
 import numpy as np
 import torch
 
@@ -10,9 +7,10 @@ from bqcp.checks import check_count
 from bqcp.conformal.blocks import row_blocks
 from bqcp.conformal.outputs import Outputs, concatenate
 from bqcp.limits import check_limit
-from bqcp.models.base import BayesianModel
+from bqcp.models.base import BayesianModel, check_prior_scale
 from bqcp.models.mixture_network import fit_ensemble, network
 from bqcp.quadrature.measures import Indices
+from bqcp.tables.containers import TableLike
 
 
 class MixtureModel(BayesianModel):
@@ -22,7 +20,7 @@ class MixtureModel(BayesianModel):
     `prior_scale` gives a density that changes more slowly with x.
     """
 
-    _tasks = ("regression",)
+    TASKS = ("regression",)
 
     def __init__(
         self,
@@ -39,37 +37,35 @@ class MixtureModel(BayesianModel):
         self.prior_scale = prior_scale
         self.seed = seed
 
-    def _fit(self, rows: np.ndarray, targets: np.ndarray) -> Outputs:
+    def fit_posterior(self, rows: np.ndarray, targets: np.ndarray) -> Outputs:
         components, hidden = check_count("components", self.components), check_count("hidden", self.hidden)
         check_limit("components", components)
         check_limit("hidden units", hidden)
-        if not (isinstance(self.prior_scale, Real) and 1e-8 <= float(self.prior_scale) <= 1e8):
-            raise ValueError(f"prior_scale must be a number from 1e-8 to 1e8, got {self.prior_scale!r}")
-        self.posterior_, folds = fit_ensemble(
-            rows, targets, components, hidden, float(self.prior_scale), self.seed
-        )
+        prior_scale = check_prior_scale(self.prior_scale)
+        self.posterior_, folds = fit_ensemble(rows, targets, components, hidden, prior_scale, self.seed)
         parts = [self._outputs(rows[fold], [member]) for member, fold in enumerate(folds)]
         return concatenate(parts)[np.argsort(np.concatenate(folds))]
 
-    def predict_outputs(self, X: Any) -> Outputs:
-        return self._outputs(self._rows(X), list(range(len(self.posterior_["trend"]))))
+    def predict_outputs(self, X: TableLike) -> Outputs:
+        return self._outputs(self.encode(X), list(range(len(self.posterior_["trend"]))))
 
     def theta_measure(self) -> Indices:
         """θ is a member of the ensemble."""
         return Indices(len(self.posterior_["trend"]))
 
-    def outputs_at(self, theta: int, X: Any) -> Outputs:
+    def outputs_at(self, theta: int, X: TableLike) -> Outputs:
         """One member's density."""
-        rows, members = self._rows(X), len(self.posterior_["trend"])
+        rows, members = self.encode(X), len(self.posterior_["trend"])
         if check_count("theta", theta, minimum=0) >= members:
             raise ValueError(f"theta must be a member from 0 to {members - 1}, got {theta}")
         return self._outputs(rows, [theta])
 
     def _outputs(self, rows: np.ndarray, members: list[int]) -> Outputs:
+        """The average of these members' densities."""
         weights = {name: torch.from_numpy(values[members]) for name, values in self.posterior_.items()}
         tables = np.empty((3, len(rows), len(members) * weights["output"].shape[2] // 3))
         for block in row_blocks(len(rows), weights["hidden"].shape[1]):
             logits, means, scales = network(weights, torch.from_numpy(rows[block]))
             parts = torch.stack([logits.softmax(dim=2), means, scales])
             tables[:, block] = parts.transpose(1, 2).flatten(2).numpy()
-        return self._mixture(*tables)
+        return self.mixture_outputs(*tables)

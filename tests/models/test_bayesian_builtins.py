@@ -116,7 +116,7 @@ def test_models_saved_in_the_first_format_predict_what_they_did():
         outputs = model_from_state(entry["state"]).predict_outputs(pd.DataFrame(entry["rows"]))
         np.testing.assert_allclose(table(outputs), entry["outputs"], atol=1e-6)
         entry["state"]["model"]["version"] = 2
-        with pytest.raises(ValueError, match="format 2"):
+        with pytest.raises(ValueError, match="format version 2"):
             model_from_state(entry["state"])
 
 

@@ -1,18 +1,27 @@
-import gpytorch
 import numpy as np
 import pytest
 import torch
-from gpytorch.constraints import Positive
-from scipy.optimize import approx_fprime
 
+from bqcp.gp.kernels import ARDKernel, RegressionKernel
+from bqcp.gp.posterior import ExactGP
+from bqcp.gp.priors import normal_prior
+from bqcp.gp.sparse import select_inducing_points
 from bqcp.models.gp import GPModel
-from bqcp.models.gp_kernel import _negative_evidence
-from bqcp.models.gp_posterior import Kernel, exact_posterior, sparse_posterior
+from bqcp.models.gp_fit import condition_exact, condition_sparse
 
 RNG = np.random.default_rng(0)
 X, NEW = RNG.normal(size=(40, 2)), RNG.normal(size=(5, 2))
-Y = np.sin(2 * X[:, :1]) + 0.1 * RNG.normal(size=(40, 1))
-KERNEL = Kernel(np.array([0.7, 2.0]), 1.5, 0.05, 2.5)
+Y = np.sin(2 * X) + 0.1 * RNG.normal(size=(40, 2))
+NOISE = 0.05
+
+
+def kernel(smoothness=2.5):
+    stationary = ARDKernel(smoothness, normal_prior(np.log([0.7, 2.0]), 1.0))
+    return RegressionKernel(stationary, normal_prior(np.log([1.5, NOISE]), 1.0))
+
+
+def covariance(left, right):
+    return kernel().forward(torch.tensor(left), torch.tensor(right)).numpy()
 
 
 def wave(n, seed):
@@ -21,54 +30,46 @@ def wave(n, seed):
     return X, np.sin(3 * X[:, 0]) + 0.1 * rng.normal(size=n)
 
 
-class Reference(gpytorch.models.ExactGP):
-    def __init__(self, smoothness):
-        super().__init__(torch.tensor(X), torch.tensor(Y[:, 0]), gpytorch.likelihoods.GaussianLikelihood())
-        self.kernel = gpytorch.kernels.ScaleKernel(gpytorch.kernels.MaternKernel(smoothness, ard_num_dims=2))
-        self.double()
-        self.kernel.base_kernel.lengthscale = torch.tensor(KERNEL.lengthscales)
-        self.kernel.outputscale, self.likelihood.noise = KERNEL.variance, KERNEL.noise
-
-    def forward(self, x):
-        return gpytorch.distributions.MultivariateNormal(x.new_zeros(len(x)), self.kernel(x))
-
-
 @pytest.mark.parametrize("smoothness", [0.5, 1.5, 2.5])
-def test_the_exact_posterior_equals_gpytorchs(smoothness):
-    kernel = Kernel(KERNEL.lengthscales, KERNEL.variance, KERNEL.noise, smoothness)
-    means, variances = exact_posterior(kernel, X, Y)[0].moments(NEW)
-    reference = Reference(smoothness).eval()
-    with torch.no_grad():
-        expected = reference.likelihood(reference(torch.tensor(NEW)))
-    np.testing.assert_allclose(means[:, 0], expected.mean, atol=1e-6)
-    np.testing.assert_allclose(variances, expected.variance, atol=1e-6)
-
-
-def test_the_evidences_gradient_equals_finite_differences():
-    module = gpytorch.kernels.MaternKernel(
-        ard_num_dims=2, lengthscale_constraint=Positive(torch.exp, torch.log)
-    )
-    arguments, logs = (X, np.hstack([Y, Y**2])), np.array([0.1, 0.5, 0.3, -2.0])
-    expected = approx_fprime(logs, lambda at: _negative_evidence(module.double(), at, *arguments)[0], 1e-6)
-    np.testing.assert_allclose(_negative_evidence(module, logs, *arguments)[1], expected, atol=1e-3)
+def test_predictions_in_numpy_equal_the_engines(smoothness):
+    means, variances = condition_exact(kernel(smoothness), X, Y).gp.mean_and_variance(NEW)
+    expected = ExactGP(kernel(smoothness), torch.tensor(X), torch.tensor(Y)).predict(torch.tensor(NEW))
+    np.testing.assert_allclose(means, expected[0], atol=1e-6)
+    np.testing.assert_allclose(variances, expected[1] + NOISE, atol=1e-6)
 
 
 def test_leave_one_out_moments_equal_refits():
-    _, means, variances = exact_posterior(KERNEL, X, Y)
+    _, means, variances = condition_exact(kernel(), X, Y)
     for row in (0, 17):
-        mean, variance = exact_posterior(KERNEL, np.delete(X, row, 0), np.delete(Y, row, 0))[0].moments(
-            X[[row]]
-        )
-        np.testing.assert_allclose([means[row, 0], variances[row]], [mean[0, 0], variance[0]])
+        others = condition_exact(kernel(), np.delete(X, row, 0), np.delete(Y, row, 0)).gp
+        mean, variance = others.mean_and_variance(X[[row]])
+        np.testing.assert_allclose([*means[row], variances[row]], [*mean[0], variance[0]])
 
 
-def test_the_sparse_posterior_with_every_row_inducing_is_the_exact_one():
-    exact, *held_out = exact_posterior(KERNEL, X, Y)
-    sparse, *sparse_held_out = sparse_posterior(KERNEL, X, Y, 40, np.random.default_rng(0))
-    for actual, expected in zip(
-        [*sparse.moments(NEW), *sparse_held_out], [*exact.moments(NEW), *held_out], strict=True
-    ):
-        np.testing.assert_allclose(actual, expected, atol=1e-4)
+def test_the_sparse_posterior_equals_the_dense_formulas_of_fitc():
+    gp, held_out_means, held_out_variances = condition_sparse(kernel(), X, Y, 10, RNG, with_variance=True)
+    assert len(gp.centres) == 10
+    rows = np.vstack([X, NEW])
+    cross = covariance(rows, gp.centres)
+    prior = cross @ np.linalg.solve(covariance(gp.centres, gp.centres), cross.T)
+    np.fill_diagonal(prior, 1.5 + NOISE)
+    precision, to_new = np.linalg.inv(prior[:40, :40]), prior[40:, :40]
+    means, variances = gp.mean_and_variance(NEW)
+    np.testing.assert_allclose(means, to_new @ precision @ Y, atol=1e-5)
+    np.testing.assert_allclose(variances, 1.5 + NOISE - np.diag(to_new @ precision @ to_new.T), atol=1e-5)
+    np.testing.assert_allclose(held_out_variances, 1 / np.diag(precision), atol=1e-5)
+    np.testing.assert_allclose(held_out_means, Y - precision @ Y / np.diag(precision)[:, None], atol=1e-5)
+
+
+def test_no_row_is_chosen_twice_as_an_inducing_point():
+    chosen = select_inducing_points(kernel(), torch.tensor(np.tile(X[:5], (4, 1))), 10)
+    assert sorted(chosen.tolist()) == sorted(X[:5].tolist())
+
+
+def test_copies_of_rows_are_not_taken_as_proof_that_there_is_no_noise():
+    X, y = wave(150, 0)
+    once, twice = (GPModel().fit(np.tile(X, (copies, 1)), np.tile(y, copies)) for copies in (1, 2))
+    assert twice.posterior_["kernel"]["noise"] == pytest.approx(once.posterior_["kernel"]["noise"], rel=0.1)
 
 
 @pytest.mark.parametrize(("rows", "inducing"), [(200, 1024), (2_500, 40)])

@@ -1,33 +1,39 @@
 """Extremely randomised trees, grown by scikit-learn and kept as three flat arrays."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 from sklearn import config_context
 from sklearn.tree import ExtraTreeClassifier, ExtraTreeRegressor
 
-from bqcp.models.stack.rows import Rows, blocks
+from bqcp.models.blocks import row_slices
+from bqcp.models.stack.training import MemberFit, TrainingSet
 
-FOLDS = 6  # each tree leaves out one fold, so a sixth of the trees give a row's held-out output
-MAX_LEAVES = 6_000  # roughly, for each tree
+_FOLDS = 6  # Each tree leaves out one fold, so a sixth of the trees give a row's held-out output.
+_MAX_LEAVES = 6_000  # roughly, for each tree
+_MAX_TRIED_COLUMNS = 64  # at each split
+_PREDICTED_ROWS = 512  # at a time
 
 
 @dataclass(frozen=True, eq=False)
 class Forest:
-    """Nodes are in depth-first order, so a left child follows its parent."""
+    """The nodes of all the trees. They are in depth-first order, so a left child follows its parent."""
 
     roots: np.ndarray  # (trees,)
     feature: np.ndarray  # (nodes,) -1 at a leaf
     number: np.ndarray  # (nodes,) a split's threshold, or a regression leaf's value
     right: np.ndarray  # (nodes,) the right child, or a classification leaf's row of shares
-    shares: list | None  # (leaves, K) class shares in compressed sparse rows: data, indices, indptr
+    shares: (
+        list[np.ndarray] | None
+    )  # (leaves, K) class shares in compressed sparse rows: data, indices, indptr
     classes: int
+    importance: np.ndarray | None = None  # (d,) the impurity that each column's splits removed
 
     def predict(self, X: np.ndarray) -> np.ndarray:
         """(n, 2) the trees' mean and spread, or (n, K) probabilities."""
-        parts = [self._leaves(X[rows]) for rows in blocks(len(X), 512)]
+        parts = [self._leaves(X[rows]) for rows in row_slices(len(X), _PREDICTED_ROWS)]
         if self.shares is None:
             values = (self.number[leaves].astype(float) for leaves in parts)
             return np.vstack([np.column_stack([part.mean(axis=1), part.std(axis=1)]) for part in values])
@@ -37,6 +43,7 @@ class Forest:
         return (sparse.csr_array(votes, shape=(len(X), table.shape[0])) @ table).toarray()
 
     def _leaves(self, X: np.ndarray) -> np.ndarray:
+        """(n, trees) the leaf that each row reaches, by moving all rows down all trees at once."""
         cells, trees = X.astype(np.float32).ravel(), len(self.roots)
         nodes = np.tile(self.roots, len(X))
         moving, start = np.arange(len(nodes)), np.repeat(np.arange(len(X)) * X.shape[1], trees)
@@ -47,39 +54,47 @@ class Forest:
         return nodes.reshape(len(X), trees)
 
 
-def fit_forest(
-    rows: Rows, *, trees: int, leaf: int = 1, features: float = 1.0
-) -> tuple[Forest, np.ndarray, np.ndarray]:
-    """The forest, its held-out outputs, and the (d,) importance of each column.
+def fit_forest(data: TrainingSet, *, trees: int, leaf: int = 1, features: float = 1.0) -> MemberFit[Forest]:
+    """A forest whose leaves hold at least `leaf` rows.
 
     A split tries the share `features` of the columns. Trees are flattened as they are grown, because
     scikit-learn keeps a dense row of classes at every node.
     """
-    X, state = rows.X.astype(np.float32), np.random.RandomState(rows.seed % 2**32)
-    grower = ExtraTreeClassifier if rows.classes else ExtraTreeRegressor
-    tried = int(np.clip(round(features * X.shape[1]), 1, 64))
-    settings = {"min_samples_leaf": leaf, "min_samples_split": max(2, 2 * len(rows) // MAX_LEAVES)}
-    repeats = max(trees // min(FOLDS, len(rows)), 1)
-    sums, importance, grown = np.zeros((len(rows), rows.classes or 2)), np.zeros(X.shape[1]), []
+    X, state = data.X.astype(np.float32), np.random.RandomState(data.seed % 2**32)
+    grower = ExtraTreeClassifier if data.classes else ExtraTreeRegressor
+    tried = int(np.clip(round(features * X.shape[1]), 1, _MAX_TRIED_COLUMNS))
+    settings = {"min_samples_leaf": leaf, "min_samples_split": max(2, 2 * len(data) // _MAX_LEAVES)}
+    repeats = max(trees // min(_FOLDS, len(data)), 1)
+    sums, importance, grown = np.zeros((len(data), data.classes or 2)), np.zeros(X.shape[1]), []
     for repeat in range(repeats):
-        for fitting, held in rows.splits(FOLDS, repeat):
+        for fitting, held in data.folds(_FOLDS, repeat):
             tree = grower(max_features=tried, random_state=state, **settings)
             with config_context(skip_parameter_validation=True):
-                tree.fit(X[fitting], rows.y[fitting], check_input=False)
+                tree.fit(X[fitting], data.y[fitting], check_input=False)
             values = tree.tree_.value[tree.apply(X[held], check_input=False), 0]
-            if rows.classes:
+            if data.classes:
                 sums[held[:, None], tree.classes_] += values
             else:
                 sums[held] += np.hstack([values, values**2])
             importance += tree.tree_.compute_feature_importances(normalize=False)
-            grown.append(_flatten(tree, rows.classes))
+            grown.append(flatten_tree(tree, data.classes))
     sums /= repeats
-    if not rows.classes:
+    if not data.classes:
         sums[:, 1] = np.sqrt(np.maximum(sums[:, 1] - sums[:, 0] ** 2, 0))
-    return _join(grown, rows.classes), sums, np.maximum(importance, 0)
+    return MemberFit(join_trees(grown, data.classes, np.maximum(importance, 0)), sums)
 
 
-def _flatten(grown: Any, classes: int) -> tuple:
+class FlatTree(NamedTuple):
+    """One tree's part of the arrays of a `Forest`."""
+
+    feature: np.ndarray
+    number: np.ndarray
+    right: np.ndarray
+    shares: sparse.csr_array | None
+
+
+def flatten_tree(grown: ExtraTreeClassifier | ExtraTreeRegressor, classes: int) -> FlatTree:
+    """A fitted tree as arrays. Thresholds are rounded down to float32, which moves no float32 input across."""
     tree = grown.tree_
     leaf = tree.children_left < 0
     number = tree.threshold.astype(np.float32)
@@ -91,10 +106,11 @@ def _flatten(grown: Any, classes: int) -> tuple:
         columns = grown.classes_[seen.indices].astype(np.int32)
         shares = sparse.csr_array((seen.data, columns, seen.indptr), shape=(leaf.sum(), classes))
     feature = np.where(leaf, -1, tree.feature).astype(np.min_scalar_type(-tree.n_features))
-    return feature, number, tree.children_right.copy(), shares
+    return FlatTree(feature, number, tree.children_right.copy(), shares)
 
 
-def _join(grown: list[tuple], classes: int) -> Forest:
+def join_trees(grown: list[FlatTree], classes: int, importance: np.ndarray | None = None) -> Forest:
+    """The forest of these trees."""
     features, numbers, rights, tables = zip(*grown, strict=True)
     sizes = [len(part) for part in features]
     roots, feature = np.cumsum([0, *sizes[:-1]]), np.concatenate(features)
@@ -103,4 +119,6 @@ def _join(grown: list[tuple], classes: int) -> Forest:
     if classes:
         table = sparse.vstack(tables, format="csr")
         shares = [table.data, table.indices, table.indptr]
-    return Forest(roots, feature, np.concatenate(numbers), right.astype(np.int32), shares, classes)
+    return Forest(
+        roots, feature, np.concatenate(numbers), right.astype(np.int32), shares, classes, importance
+    )

@@ -1,19 +1,33 @@
-"""Penalised linear models: an elastic net for regression, and a logistic model for classes."""
+"""Penalised linear models: an elastic net for regression, and logistic regression for classes.
 
-import warnings
+Both stop after a set amount of work, converged or not, and the held-out rows judge the result. Scikit-learn's
+solvers would warn of that, and silencing a warning changes state that all threads share.
+"""
+
 from dataclasses import dataclass
 
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression, enet_path
+from scipy import optimize, special
 
-from bqcp.models.stack.rows import Rows
+from bqcp.models.stack.training import MemberFit, TrainingSet
 
-_WORK = 4e8  # rows × columns × classes of a logistic model
+_L1_RATIO = 0.9
+_PENALTIES = 20  # The number of penalties that cross-validation chooses from.
+_PROXIMAL_STEPS = 150
+_POWER_STEPS = 20
+_MAX_LOGISTIC_CELLS = 4e8  # rows × columns × classes
+_LOGISTIC_STEPS = 60
+_LOGIT_VARIANCE = 20  # The prior variance of a logit, which is shared out among the columns.
+# Small tables can afford more folds, which leave each fit more of their few rows.
+_SMALL_TABLE_CELLS = 100_000
+_SMALL_TABLE_FOLDS = 8
+_LARGE_TABLE_FOLDS = 4
 
 
 @dataclass(frozen=True, eq=False)
 class Linear:
+    """An affine function of the columns."""
+
     weights: np.ndarray  # (d, outputs)
     bias: np.ndarray  # (outputs,)
 
@@ -22,46 +36,76 @@ class Linear:
         return X @ self.weights + self.bias
 
 
-def fit_linear(rows: Rows) -> tuple[Linear, np.ndarray] | None:
-    """The model and its held-out outputs, or None where it would cost too much."""
-    if rows.X.size * rows.classes > _WORK:
+def fit_linear(data: TrainingSet) -> MemberFit[Linear] | None:
+    """The linear member, or None where it would cost too much."""
+    if data.X.size * data.classes > _MAX_LOGISTIC_CELLS:
         return None
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)  # held-out rows judge the fit as it stands
-        return _fit_logistic(rows) if rows.classes else _fit_elastic_net(rows)
+    folds = _SMALL_TABLE_FOLDS if data.X.size < _SMALL_TABLE_CELLS else _LARGE_TABLE_FOLDS
+    return _fit_logistic(data, folds) if data.classes else _fit_elastic_net(data, folds)
 
 
-def _fit_elastic_net(rows: Rows) -> tuple[Linear, np.ndarray]:
-    top = np.abs(rows.X.T @ rows.y).max() / len(rows) + 1e-12
-    penalties = top * np.logspace(0, -2 if rows.X.shape[1] > len(rows) / 4 else -4, 20)
-    sweeps = int(np.clip(2e8 / (rows.X.shape[1] * min(rows.X.shape)), 10, 200))
-    settings = {"l1_ratio": 0.9, "alphas": penalties, "max_iter": sweeps, "random_state": 0}
-
-    def path(part: Rows) -> Linear:
-        centre, level = part.X.mean(axis=0), part.y.mean()
-        weights = enet_path(part.X - centre, part.y - level, **settings)[1]
-        return Linear(weights, level - centre @ weights)
-
-    held_out = np.zeros((len(rows), len(penalties)))
-    for fitting, held in rows.splits(10 if rows.X.size < 100_000 else 3):
-        held_out[held] = path(rows.take(fitting)).predict(rows.X[held])
-    best, final = [np.argmin(((held_out - rows.y[:, None]) ** 2).sum(axis=0))], path(rows)
-    return Linear(final.weights[:, best], final.bias[best]), held_out[:, best]
+def _fit_elastic_net(data: TrainingSet, folds: int) -> MemberFit[Linear]:
+    # As in glmnet, penalties fall from one that keeps no column, and less far where columns are many.
+    n, d = data.X.shape
+    largest = np.abs(data.X.T @ data.y).max() / n
+    penalties = largest * np.logspace(0, -2 if d > n / 4 else -4, _PENALTIES)
+    held_out = np.zeros((n, len(penalties)))
+    for fitting, held in data.folds(folds):
+        held_out[held] = elastic_net_path(data.take(fitting), penalties).predict(data.X[held])
+    best = [np.argmin(((held_out - data.y[:, None]) ** 2).sum(axis=0))]
+    return MemberFit(elastic_net_path(data, penalties[best]), held_out[:, best])
 
 
-def _fit_logistic(rows: Rows) -> tuple[Linear, np.ndarray]:
-    def fit(part: Rows) -> Linear:
-        weights, bias = np.zeros((rows.X.shape[1], rows.classes)), np.zeros(rows.classes)
-        seen = np.unique(part.y)
-        if len(seen) > 1:
-            strength = min(20 / rows.X.shape[1], 1)
-            model = LogisticRegression(C=strength, max_iter=60).fit(part.X.astype(np.float32), part.y)
-            columns = seen[-len(model.coef_) :]  # with two classes only the second has coefficients
-            weights[:, columns], bias[columns] = model.coef_.T, model.intercept_
-        bias[np.setdiff1d(np.arange(rows.classes), seen)] = bias.min() - 2
-        return Linear(weights, bias)
+def elastic_net_path(data: TrainingSet, penalties: np.ndarray) -> Linear:
+    """One output for each penalty, all found at once by accelerated proximal gradient descent (FISTA)."""
+    (n, d), centre, level = data.X.shape, data.X.mean(axis=0), data.y.mean()
+    X = data.X - centre
+    gram = X.T @ X / n if d <= n else None
 
-    held_out = np.zeros((len(rows), rows.classes))
-    for fitting, held in rows.splits(8 if len(rows) < 2_000 else 4):
-        held_out[held] = fit(rows.take(fitting)).predict(rows.X[held])
-    return fit(rows), held_out
+    def gram_times(vectors: np.ndarray) -> np.ndarray:
+        return X.T @ (X @ vectors) / n if gram is None else gram @ vectors
+
+    # The step must be below 1 / the Gram matrix's largest eigenvalue, which power iteration nearly reaches.
+    vector, eigenvalue = np.random.default_rng(0).normal(size=d), 1.0
+    for _ in range(_POWER_STEPS):
+        vector = gram_times(vector / eigenvalue)
+        eigenvalue = float(np.linalg.norm(vector)) or 1.0
+    step = 0.8 / eigenvalue
+
+    moments = (X.T @ (data.y - level) / n)[:, None]
+    threshold, shrinkage = step * _L1_RATIO * penalties, 1 + step * (1 - _L1_RATIO) * penalties
+    weights = lookahead = np.zeros((d, len(penalties)))
+    for count in range(_PROXIMAL_STEPS):
+        moved = lookahead - step * (gram_times(lookahead) - moments)
+        previous, weights = weights, (moved - np.clip(moved, -threshold, threshold)) / shrinkage
+        lookahead = weights + count / (count + 3) * (weights - previous)
+    return Linear(weights, level - centre @ weights)
+
+
+def _fit_logistic(data: TrainingSet, folds: int) -> MemberFit[Linear]:
+    held_out = np.zeros((len(data), data.classes))
+    for fitting, held in data.folds(folds):
+        held_out[held] = logistic_regression(data.take(fitting)).predict(data.X[held])
+    return MemberFit(logistic_regression(data), held_out)
+
+
+def logistic_regression(data: TrainingSet) -> Linear:
+    """Multinomial logistic regression with a ridge penalty on the weights, by L-BFGS."""
+    X, (n, d) = data.X.astype(np.float32), data.X.shape
+    penalty, truth = max(d / _LOGIT_VARIANCE, 1), (np.arange(n), data.y)
+
+    def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        table = flat.reshape(d + 1, data.classes).astype(np.float32)
+        weights, bias = table[:-1], table[-1]
+        logs = special.log_softmax(X @ weights + bias, axis=1)
+        residuals = np.exp(logs)
+        residuals[truth] -= 1
+        value = 0.5 * penalty * np.square(weights).sum(dtype=float) - logs[truth].sum(dtype=float)
+        gradient = np.vstack([X.T @ residuals + penalty * weights, residuals.sum(axis=0)], dtype=float)
+        return value / n, gradient.ravel() / n
+
+    start = np.vstack([np.zeros((d, data.classes)), data.log_class_frequencies()])
+    options = {"maxiter": _LOGISTIC_STEPS, "gtol": 1e-4, "ftol": 1e-6}
+    found = optimize.minimize(loss, start.ravel(), jac=True, method="L-BFGS-B", options=options)
+    table = found.x.reshape(start.shape)
+    return Linear(table[:-1], table[-1])

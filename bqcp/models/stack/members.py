@@ -1,77 +1,73 @@
-"""Which model families are fitted to a table, and how the fitted parts are stored."""
+"""Which model families are fitted to a table."""
 
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
-from dataclasses import fields
-from typing import Any
-
-import numpy as np
 
 from bqcp.models.stack.boosting import Boosting, fit_boosting
 from bqcp.models.stack.forest import Forest, fit_forest
-from bqcp.models.stack.kernel import KernelRidge, fit_kernel
+from bqcp.models.stack.gp import MAX_ARD_COLUMNS, GPMember, fit_ard_gp, fit_isotropic_gp
 from bqcp.models.stack.linear import Linear, fit_linear
 from bqcp.models.stack.network import Networks, fit_networks
-from bqcp.models.stack.process import Process, fit_process
-from bqcp.models.stack.rows import Rows
+from bqcp.models.stack.training import Member, MemberFit, TrainingSet
 
-KINDS = {
+MEMBER_TYPES: dict[str, Callable[..., Member]] = {
     "forest": Forest,
-    "kernel": KernelRidge,
     "linear": Linear,
     "boosting": Boosting,
     "networks": Networks,
-    "gp": Process,
+    "ard_gp": GPMember,
+    "isotropic_gp": GPMember,
 }
 
+_MIN_NETWORK_ROWS = 2_000
+_LARGE_TABLE_ROWS = 10_000
+_TREES = 240
+_LARGE_TABLE_TREES = 96
+# The share of the columns that a tree tries at each split. Classes of wide tables try √columns.
+_REGRESSION_FEATURES = 0.7
+_CLASSIFICATION_FEATURES = 0.3
+_WIDE_TABLE_COLUMNS = 100
 
-def fit_members(rows: Rows, executor: Executor | None = None) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The fitted members and their held-out outputs, by name. The choice depends on the table's shape.
+
+def fit_members(data: TrainingSet, executor: Executor | None = None) -> dict[str, MemberFit[Member]]:
+    """The members that suit the table's shape, by name.
 
     With an executor each member is one job, and the result is the same.
     """
-    n, width = rows.X.shape
-    features = max(0.3 * (width < 100), width**-0.5) if rows.classes else 0.7
-    submit: Callable = _run_now if executor is None else executor.submit
+    n, width = data.X.shape
+    trees = _TREES if n < _LARGE_TABLE_ROWS else _LARGE_TABLE_TREES
+    submit: Callable[..., Future] = _run_now if executor is None else executor.submit
     jobs: dict[str, Future] = {}
     try:
-        jobs["forest"] = submit(fit_forest, rows, trees=240 if n < 10_000 else 96, features=features)
-        if n >= 2_000:
-            jobs["networks"] = submit(fit_networks, rows)
-        jobs["boosting"] = submit(fit_boosting, rows)
-        jobs["linear"] = submit(fit_linear, rows)
-        importance = jobs["forest"].result()[2]
-        jobs["kernel"] = submit(_by_cluster, fit_kernel, rows, importance)
-        if not rows.classes and 10 <= n <= 10_000:
-            jobs["gp"] = submit(_by_cluster, fit_process, rows, importance)
-        fits = {name: fit for name in KINDS if name in jobs and (fit := jobs[name].result())}
+        jobs["forest"] = submit(fit_forest, data, trees=trees, features=_feature_share(data))
+        if n >= _MIN_NETWORK_ROWS:
+            jobs["networks"] = submit(fit_networks, data)
+        jobs["boosting"] = submit(fit_boosting, data)
+        jobs["linear"] = submit(fit_linear, data)
+        importance = jobs["forest"].result().member.importance
+        if not data.classes:
+            jobs["ard_gp"] = submit(fit_ard_gp, data, importance)
+        if data.classes or width > MAX_ARD_COLUMNS:
+            jobs["isotropic_gp"] = submit(fit_isotropic_gp, data, importance)
+        return {name: fit for name, job in jobs.items() if (fit := job.result()) is not None}
     finally:
         for job in jobs.values():
             job.cancel()
-    return {name: fit[0] for name, fit in fits.items()}, {name: fit[1] for name, fit in fits.items()}
 
 
-def _run_now(function: Callable, /, *args: Any, **kwargs: Any) -> Future:
+def members_from_state(state: dict[str, dict]) -> dict[str, Member]:
+    """The members whose fields these are."""
+    return {name: MEMBER_TYPES[name](**fields) for name, fields in state.items()}
+
+
+def _feature_share(data: TrainingSet) -> float:
+    width = data.X.shape[1]
+    if not data.classes:
+        return _REGRESSION_FEATURES
+    return max(width**-0.5, _CLASSIFICATION_FEATURES if width < _WIDE_TABLE_COLUMNS else 0)
+
+
+def _run_now(function: Callable[..., object], /, *args: object, **kwargs: object) -> Future:
     done: Future = Future()
     done.set_result(function(*args, **kwargs))
     return done
-
-
-def _by_cluster(fit: Callable, rows: Rows, importance: np.ndarray) -> tuple[Any, np.ndarray]:
-    """Leaving one row out hides nothing if its cluster stays in, so clustered rows get real folds."""
-    member, held_out = fit(rows, importance)
-    if rows.clusters is not None:
-        for fitting, held in rows.splits(4):
-            held_out[held] = fit(rows.take(fitting), importance)[0].predict(rows.X[held])
-    return member, held_out
-
-
-def to_state(part: Any) -> Any:
-    """The fields of a dataclass, and of those inside it, as plain values and arrays."""
-    if hasattr(part, "__dataclass_fields__"):
-        return {field.name: to_state(getattr(part, field.name)) for field in fields(part)}
-    return {name: to_state(value) for name, value in part.items()} if isinstance(part, dict) else part
-
-
-def members_from_state(state: dict) -> dict[str, Any]:
-    return {name: KINDS[name](**member) for name, member in state.items()}

@@ -1,103 +1,124 @@
-"""A prediction as a weighted mean of the members', with a learned scale and shape for its error."""
+"""The stack for regression: a weighted mean of the members, with a learned scale and shape for its error."""
 
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
 
+from bqcp.conformal.density import NormalMixture
 from bqcp.conformal.outputs import Outputs
 from bqcp.models.stack.forest import Forest, fit_forest
 from bqcp.models.stack.members import fit_members, members_from_state
 from bqcp.models.stack.pooling import pool_predictions, pool_scales
-from bqcp.models.stack.rows import Rows
-from bqcp.models.stack.shape import Shape, fit_shape
-from bqcp.models.stack.warp import Warp, choose_warp, tame
+from bqcp.models.stack.shape import DensityShape, fit_shape
+from bqcp.models.stack.training import Member, TrainingSet
+from bqcp.models.stack.warp import Warp, choose_warp, clip_outliers
 
-_NORMAL = np.sqrt(np.pi / 2)  # a normal error's standard deviation over its mean size
-_TWINS = 50  # equal rows; averaging smaller groups made sets larger on some tables and smaller on others
+_STD_PER_MEAN_ERROR = np.sqrt(np.pi / 2)  # A normal's standard deviation over its mean absolute value.
+_MIN_ERROR = 1e-9  # Errors count as at least this, relative to the target's spread, to keep scales positive.
+_MIN_EQUAL_ROWS = 50  # Averaging over smaller groups made sets larger on some tables and smaller on others.
+_ERROR_TREES = 96
+_ERROR_FEATURES = 0.5
+_MIN_ERROR_LEAF = 5
 
 
 @dataclass(frozen=True, eq=False)
 class RegressionStack:
-    members: dict[str, Any]
+    """All its parts work on the target divided by `unit`, which keeps their squares finite."""
+
+    members: dict[str, Member]
     weights: np.ndarray  # (members,)
+    unit: float
     warp: Warp
-    misses: Forest  # predicts the size of the error on the warped scale
-    signal_weights: np.ndarray
-    shape: Shape
+    error_forest: Forest  # predicts the absolute error on the warped scale
+    scale_weights: np.ndarray  # one for each column of `_scale_features`
+    shape: DensityShape
 
     def predict(self, X: np.ndarray) -> Outputs:
-        outputs = [member.predict(X) for member in self.members.values()]
-        warped, doubts = _blend(outputs, self.weights)
-        prediction, slope = self.warp.inverse(warped)
-        inputs = np.column_stack([X, warped, doubts])
-        scale = _signals(doubts, self.misses.predict(inputs), slope) @ self.signal_weights
-        density = self.shape.density(inputs, prediction, scale)
-        return Outputs(prediction=prediction, scale=_NORMAL * scale, density=density)
+        """The prediction, scale and density of encoded rows (n, d)."""
+        outputs = {name: member.predict(X) for name, member in self.members.items()}
+        summary = self.summarise(outputs, self.weights)
+        prediction, slope = self.warp.inverse(summary[:, 0])
+        inputs = np.hstack([X, summary])
+        scale = _scale_features(summary, self.error_forest.predict(inputs), slope) @ self.scale_weights
+        return _outputs(prediction, scale, self.shape.density(inputs, prediction, scale), self.unit)
+
+    @staticmethod
+    def summarise(outputs: dict[str, np.ndarray], weights: np.ndarray) -> np.ndarray:
+        """(n, 2): the weighted mean of the members' predictions, and the spread of the forest's trees."""
+        predictions = np.column_stack([output[:, 0] for output in outputs.values()])
+        return np.column_stack([predictions @ weights, outputs["forest"][:, 1]])
 
     @classmethod
     def from_state(cls, state: dict) -> Self:
-        parts: dict[str, Any] = {
-            "members": members_from_state(state["members"]),
-            "warp": Warp(**state["warp"]),
-            "misses": Forest(**state["misses"]),
-            "shape": Shape.from_state(state["shape"]),
-        }
-        return cls(**state | parts)
+        return cls(
+            members_from_state(state["members"]),
+            state["weights"],
+            state["unit"],
+            Warp(**state["warp"]),
+            Forest(**state["error_forest"]),
+            state["scale_weights"],
+            DensityShape.from_state(state["shape"]),
+        )
 
 
-def _blend(outputs: list[np.ndarray], weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """(n,) the weighted mean, and (n, s) doubts: the members' disagreement, then their own spreads."""
-    means = np.column_stack([output[:, 0] for output in outputs])
-    blend = means @ weights
-    disagreement = np.sqrt((means - blend[:, None]) ** 2 @ weights)
-    return blend, np.column_stack([disagreement, *(output[:, 1:] for output in outputs)])
+def fit_regression(data: TrainingSet, executor: Executor | None) -> tuple[RegressionStack, Outputs]:
+    """The stack and its held-out outputs. `data.y` is in the target's own units."""
+    # 1. The target. Dividing by a power of two changes no digit of it.
+    y = clip_outliers(data.y)
+    unit = float(np.ldexp(0.5, np.frexp(np.abs(y).max())[1]))
+    data = replace(data, y=y / unit)
+    warp = choose_warp(data)
+    warped = replace(data, y=warp.forward(data.y))
+
+    # 2. The prediction. The forest stays even without weight, because its spread helps the scale.
+    fits = fit_members(warped, executor)
+    weights = pool_predictions(np.column_stack([fit.held_out[:, 0] - warped.y for fit in fits.values()]))
+    kept = {name: weight for name, weight in zip(fits, weights, strict=True) if weight or name == "forest"}
+    weights = np.array(list(kept.values()))
+    summary = RegressionStack.summarise({name: fits[name].held_out for name in kept}, weights)
+    prediction, slope = warp.inverse(summary[:, 0])
+    warped_errors = np.abs(warped.y - summary[:, 0])
+
+    # 3. The scale of the error.
+    summary = _average_over_equal_rows(summary, data.X)
+    inputs = np.hstack([data.X, summary])
+    leaf = max(int(np.sqrt(len(data)) / 3), _MIN_ERROR_LEAF)
+    errors = replace(data, X=inputs, y=warped_errors / (warped_errors.mean() or 1.0))
+    error_forest, expected_errors = fit_forest(
+        errors, trees=_ERROR_TREES, leaf=leaf, features=_ERROR_FEATURES
+    )
+    features = _scale_features(summary, expected_errors, slope)
+    scale_weights = pool_scales(features, np.abs(data.y - prediction) + _MIN_ERROR * slope.mean())
+    scale = features @ scale_weights
+
+    # 4. The shape of the density.
+    shape, density = fit_shape(replace(data, X=inputs), prediction, scale)
+    members = {name: fits[name].member for name in kept}
+    stack = RegressionStack(members, weights, unit, warp, error_forest, scale_weights, shape)
+    return stack, _outputs(prediction, scale, density, unit)
 
 
-def _signals(doubts: np.ndarray, misses: np.ndarray, slope: np.ndarray) -> np.ndarray:
-    """(n, s + 3) all that may tell the size of an error, in the target's units."""
-    return np.column_stack([np.ones(len(slope)), slope, slope * misses[:, 0], slope[:, None] * doubts])
+def _scale_features(summary: np.ndarray, expected_errors: np.ndarray, slope: np.ndarray) -> np.ndarray:
+    """The columns whose weighted sum is the mean absolute error. The warp's `slope` undoes the warp."""
+    warped = np.column_stack([np.ones(len(slope)), expected_errors[:, 0], summary[:, 1:]])
+    return np.column_stack([np.ones(len(slope)), slope[:, None] * warped])
 
 
-def _share_among_twins(values: np.ndarray, X: np.ndarray) -> np.ndarray:
-    """(n, s) held-out values, averaged within each large group of equal rows.
+def _average_over_equal_rows(values: np.ndarray, X: np.ndarray) -> np.ndarray:
+    """Held-out values (n, s), averaged within each large group of equal rows.
 
-    Among equal rows they differ only by which targets were left out, so they would betray a row's own.
+    Among equal rows they differ only by which targets were left out, so they would leak a row's own target.
     """
     groups = pd.factorize(pd.util.hash_pandas_object(pd.DataFrame(X), index=False))[0]
     counts = np.bincount(groups)[groups, None]
     sums = np.column_stack([np.bincount(groups, column)[groups] for column in values.T])
-    return np.where(counts >= _TWINS, sums / counts, values)
+    return np.where(counts >= _MIN_EQUAL_ROWS, sums / counts, values)
 
 
-def fit_regression(rows: Rows, executor: Executor | None) -> tuple[RegressionStack, Outputs]:
-    """The stack and its held-out outputs. `rows.y` is in the target's own units."""
-    rows = replace(rows, y=tame(rows.y))
-    warp = choose_warp(rows)
-    learned = replace(rows, y=warp.forward(rows.y))
-    members, held_out = fit_members(learned, executor)
-    slope = warp.inverse(held_out["forest"][:, 0])[1]
-    errors = np.column_stack([output[:, 0] - learned.y for output in held_out.values()])
-    weights = pool_predictions(errors * slope[:, None])
-    # The forest stays even without weight, for its spread.
-    kept = (weights > 0) | [name == "forest" for name in members]
-    names, weights = [name for name, keep in zip(members, kept, strict=True) if keep], weights[kept]
-
-    warped, doubts = _blend([held_out[name] for name in names], weights)
-    prediction, slope = warp.inverse(warped)
-    summary = _share_among_twins(np.column_stack([warped, doubts]), rows.X)
-    inputs, doubts = np.column_stack([rows.X, summary]), summary[:, 1:]
-    sizes = np.abs(learned.y - warped)
-    sizes = np.minimum(sizes, np.quantile(sizes, 0.99)) / (sizes.mean() + 1e-12)
-    leaf = max(int(np.sqrt(len(rows)) / 3), 5)
-    misses, missed, _ = fit_forest(replace(rows, X=inputs, y=sizes), trees=96, leaf=leaf, features=0.5)
-    signals = _signals(doubts, missed, slope)
-    signal_weights = pool_scales(signals, np.abs(rows.y - prediction) + 1e-9 * slope.mean())
-    scale = signals @ signal_weights
-
-    shape, density = fit_shape(replace(rows, X=inputs), prediction, scale)
-    members = {name: members[name] for name in names}
-    stack = RegressionStack(members, weights, warp, misses, signal_weights, shape)
-    return stack, Outputs(prediction=prediction, scale=_NORMAL * scale, density=density)
+def _outputs(prediction: np.ndarray, scale: np.ndarray, density: NormalMixture, unit: float) -> Outputs:
+    """Outputs in the target's own units, where `scale` is a mean absolute error."""
+    density = NormalMixture.restore(density.weights, unit * density.means, unit * density.scales)
+    return Outputs(prediction=unit * prediction, scale=unit * _STD_PER_MEAN_ERROR * scale, density=density)

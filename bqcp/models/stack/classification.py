@@ -1,0 +1,67 @@
+"""The stack for classes, whose logits are a weighted sum of the members' scores."""
+
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from scipy import special
+
+from bqcp.conformal.outputs import Outputs
+from bqcp.models.stack.linear import Linear
+from bqcp.models.stack.members import fit_members, members_from_state
+from bqcp.models.stack.pooling import pool_logits
+from bqcp.models.stack.training import Member, TrainingSet
+
+_MAX_POOLED_CELLS = 1_500_000  # The weights are fitted on at most this many rows × classes.
+# These amounts of probability are spread over the classes, so that no member alone can rule one out.
+_FOREST_FLOOR = 0.1
+_LOGIT_FLOOR = 0.01
+
+
+@dataclass(frozen=True, eq=False)
+class ClassificationStack:
+    """The members that earned a weight, and those weights."""
+
+    members: dict[str, Member]
+    weights: dict[str, float]
+
+    def predict(self, X: np.ndarray) -> Outputs:
+        """The class probabilities of encoded rows (n, d)."""
+        return self.combine({name: member.predict(X) for name, member in self.members.items()})
+
+    def combine(self, outputs: dict[str, np.ndarray]) -> Outputs:
+        """The class probabilities, given each member's outputs (n, K)."""
+        logits = sum(weight * class_scores(name, outputs[name]) for name, weight in self.weights.items())
+        return Outputs(probabilities=special.softmax(logits, axis=1))
+
+    @classmethod
+    def from_state(cls, state: dict) -> Self:
+        return cls(members_from_state(state["members"]), state["weights"])
+
+
+def class_scores(name: str, outputs: np.ndarray) -> np.ndarray:
+    """A member's outputs (n, K), on the scale on which they are added to the logits."""
+    classes = outputs.shape[1]
+    if name == "isotropic_gp":
+        return outputs
+    if name == "forest":
+        return np.log(outputs + _FOREST_FLOOR / classes)
+    return np.log(special.softmax(outputs, axis=1) + _LOGIT_FLOOR / classes)
+
+
+def fit_classification(data: TrainingSet, executor: Executor | None) -> tuple[ClassificationStack, Outputs]:
+    """The stack and its held-out outputs."""
+    if np.ptp(data.y) == 0:  # With a single class there is nothing to learn but its frequency.
+        constant = Linear(np.zeros((data.X.shape[1], data.classes)), data.log_class_frequencies())
+        stack = ClassificationStack({"linear": constant}, {"linear": 1.0})
+        return stack, stack.predict(data.X)
+
+    fits = fit_members(data, executor)
+    pooled = data.sample(_MAX_POOLED_CELLS // data.classes)
+    scores = np.stack([class_scores(name, fit.held_out[pooled]) for name, fit in fits.items()])
+    found = dict(zip(fits, pool_logits(scores, data.y[pooled]).tolist(), strict=True))
+    # If no member does better than chance, one stays at weight 0, which makes all classes equally likely.
+    weights = {name: weight for name, weight in found.items() if weight > 0} or {"forest": 0.0}
+    stack = ClassificationStack({name: fits[name].member for name in weights}, weights)
+    return stack, stack.combine({name: fits[name].held_out for name in weights})
