@@ -127,7 +127,7 @@ def test_an_executor_gives_the_serial_result_from_jobs_that_can_be_pickled():
     X, y, _ = shops(60, 0)
     with Pickling(2) as executor:
         parallel = AutoModel().fit(X, y, executor=executor)
-    assert executor.jobs == 4
+    assert executor.jobs == 5
     assert pack(parallel.to_state()) == pack(AutoModel().fit(X, y).to_state())
 
 
