@@ -53,7 +53,7 @@ class AutoModel(BuiltinModel):
     def fit(
         self, X: TableLike, y: TableLike, *, clusters: TableLike = None, executor: Executor | None = None
     ) -> Self:
-        """Fit the stacks. Rows of one cluster are held out together, and `executor` fits members in parallel."""
+        """Fit the stacks. A cluster's rows are held out together. `executor` fits members in parallel."""
         checked = self.check_fit_input(X, y)
         classes, targets = self._split_targets(checked, y)
         if classes is not None:

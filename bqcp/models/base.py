@@ -157,13 +157,6 @@ def check_prior_scale(value: object) -> float:
     return float(value)
 
 
-def check_theta(theta: Any, size: int) -> np.ndarray:
-    vector = np.asarray(theta, dtype=float)
-    if vector.shape != (size,):
-        raise ValueError(f"theta must have shape ({size},), as in theta_measure(), got {vector.shape}")
-    return vector
-
-
 def _standardise(targets: np.ndarray) -> tuple[np.ndarray, float, float]:
     """The standardised targets, their mean and their standard deviation."""
     unit = float(np.abs(targets).max()) or 1.0  # Dividing by this keeps squares finite and above zero.

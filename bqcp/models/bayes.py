@@ -8,8 +8,8 @@ from scipy.stats import norm
 from sklearn.utils.metaestimators import available_if
 
 from bqcp.conformal.outputs import Outputs
-from bqcp.models.base import BayesianModel, check_class_cells, check_prior_scale, check_theta, is_regression
-from bqcp.models.likelihoods import Likelihoods, LogProb, class_log_prob
+from bqcp.models.base import BayesianModel, check_class_cells, check_prior_scale, is_regression
+from bqcp.models.likelihoods import DrawLikelihoods, LogProb, check_theta, class_log_prob
 from bqcp.tables.containers import TableLike
 
 if TYPE_CHECKING:
@@ -56,9 +56,8 @@ class BayesModel(BayesianModel):
 
     def predict_outputs(self, X: TableLike) -> Outputs:
         rows, fitted = self.encode(X), self.posterior_
-        log_noise = (
-            np.log(fitted["noise"] or 1.0) + fitted["log_noise_variance"]
-        )  # This gives the mean of σ².
+        # Adding the variance of the log gives the posterior mean of σ².
+        log_noise = np.log(fitted["noise"] or 1.0) + fitted["log_noise_variance"]
         return self._outputs(rows, fitted["means"], fitted["variances"], log_noise)
 
     def theta_measure(self) -> "Gaussian":
@@ -72,7 +71,7 @@ class BayesModel(BayesianModel):
         rows = self.encode(X)
         return self._outputs(rows, *self._conditional(check_theta(theta, len(self._theta_moments()[0]))))
 
-    def likelihoods(self, X: TableLike) -> Likelihoods:
+    def likelihoods(self, X: TableLike) -> DrawLikelihoods:
         """Each row's likelihood under draws of θ. They are not exact: the posterior is approximate."""
         rows, (mean, variance) = self.encode(X), self._theta_moments()
         normals = np.random.default_rng(self.seed).standard_normal((_DRAWS // 2, len(mean)))
@@ -88,7 +87,7 @@ class BayesModel(BayesianModel):
             )
             return lambda y: norm.logpdf(y, centres[:, :, None], scales[:, :, None])
 
-        return Likelihoods(rows, evaluate, exact=False)
+        return DrawLikelihoods(rows, evaluate, exact=False)
 
     def _outputs(
         self, rows: np.ndarray, means: np.ndarray, variances: np.ndarray, log_noise: np.ndarray

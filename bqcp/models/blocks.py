@@ -2,5 +2,5 @@
 
 
 def row_slices(count: int, size: int) -> list[slice]:
-    """Slices of `size` rows that cover `count` rows. No rows give one empty slice, so results keep a shape."""
+    """Slices of `size` rows that cover `count` rows. No rows give one empty slice, to keep shapes."""
     return [slice(start, start + size) for start in range(0, max(count, 1), size)]

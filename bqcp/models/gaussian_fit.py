@@ -18,7 +18,7 @@ from scipy.special import softmax
 from sklearn.utils.extmath import randomized_svd
 from torch import Tensor
 
-from bqcp.models.pyro_state import LOCK
+from bqcp.models.torch_state import LOCK
 
 _MAX_RANK = 2_048  # A wider table is reduced to this many principal components.
 _INTERCEPT_SCALE = 5.0

@@ -1,6 +1,5 @@
 """The built-in Gaussian process. Fitting loads GPyTorch; loading and predicting need only NumPy."""
 
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -11,12 +10,15 @@ from sklearn.utils.metaestimators import available_if
 from bqcp.checks import check_count
 from bqcp.conformal.outputs import Outputs
 from bqcp.limits import check_limit
-from bqcp.models.base import BayesianModel, check_theta, is_regression
+from bqcp.models.base import BayesianModel, is_regression
 from bqcp.models.gp_predict import FittedGP, MaternParameters
+from bqcp.models.likelihoods import check_theta
 from bqcp.tables.containers import TableLike
 
 if TYPE_CHECKING:
     from bqcp.quadrature.measures import Gaussian
+
+_STORED_PARAMETERS = ("lengthscales", "variance", "noise", "smoothness")
 
 # θ holds this many principal components of the posterior over functions, found at this many training rows.
 _THETA_SIZE = 8
@@ -69,7 +71,7 @@ class GPModel(BayesianModel):
             self._gp, means, variances = condition_sparse(kernel, rows, table, count, rng, with_variance=True)
             fitted["root"] = self._gp.sparse_root
         fitted |= {
-            "kernel": asdict(self._gp.kernel),
+            "kernel": {name: getattr(self._gp.kernel, name) for name in _STORED_PARAMETERS},
             "centres": self._gp.centres,
             "weights": self._gp.weights,
         }

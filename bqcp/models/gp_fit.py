@@ -1,4 +1,4 @@
-"""Fit a Matérn GP to a table with the engine in `bqcp.gp`, for the model "gp" and the GP member of "auto"."""
+"""Fit a Matérn GP to a table with `bqcp.gp`, for the model "gp" and the GP members of "auto"."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ import pandas as pd
 import torch
 
 from bqcp.gp.fitting import fit, gp_mode
-from bqcp.gp.kernels import ARDKernel, RegressionKernel
+from bqcp.gp.kernels import ARDKernel, ManhattanKernel, RegressionKernel
 from bqcp.gp.posterior import ExactGP
 from bqcp.gp.priors import normal_prior
 from bqcp.gp.sparse import SparseGP, select_inducing_points
@@ -41,29 +41,36 @@ class GPFit(NamedTuple):
 
 
 def fit_kernel(
-    rows: np.ndarray, targets: np.ndarray, smoothness: float, rng: np.random.Generator, *, ard: bool = True
+    rows: np.ndarray,
+    targets: np.ndarray,
+    smoothness: float,
+    rng: np.random.Generator,
+    *,
+    ard: bool = True,
+    manhattan: bool = False,
 ) -> RegressionKernel:
     """The kernel at its posterior mode, given rows (n, d) and standardised targets (n, K) that share it.
 
-    With `ard` each column has its own lengthscale, and otherwise all have the same.
+    With `ard` each column has its own lengthscale, and otherwise all have the same. With `manhattan` the
+    kernel is a `ManhattanKernel`, whose smoothness is 0.5.
     """
     # A row that repeats along with its target would be taken as proof that there is no noise at all.
     order = rng.permutation(len(rows))[: 2 * _MAX_BLOCKS * _ROWS_PER_BLOCK]
     order = order[~pd.DataFrame(np.hstack([rows[order], targets[order]])).duplicated().to_numpy()]
     n, d = len(order), rows.shape[1]
     count = d if ard else 1
-    # Distances between standardised rows grow as the root of d. With few rows for each lengthscale, a
-    # narrower prior keeps the lengthscales from fitting noise.
-    log_lengthscales = np.full(count, np.log(2 * np.sqrt(d)))
+    # Distances between standardised rows grow as the root of d, and Manhattan distances as d. With few rows
+    # for each lengthscale, a narrower prior keeps the lengthscales from fitting noise.
+    log_lengthscales = np.full(count, np.log(4 * d if manhattan else 2 * np.sqrt(d)))
     spread = min(_MAX_LOG_LENGTHSCALE_STD, 0.5 * np.sqrt(min(n, _BLOCK_ROWS) / count))
     block_count = int(np.clip(n // _ROWS_PER_BLOCK, 1, _MAX_BLOCKS))
     stages = [([order[:_WARM_UP_ROWS]], _WARM_UP_ITERATIONS)]
     if n > _WARM_UP_ROWS:
         stages.append((np.split(order[: block_count * _BLOCK_ROWS], block_count), _BLOCK_ITERATIONS))
     with gp_mode():
-        groups = torch.arange(d) % count
+        prior, groups = normal_prior(log_lengthscales, spread), torch.arange(d) % count
         kernel = RegressionKernel(
-            ARDKernel(smoothness, normal_prior(log_lengthscales, spread), groups),
+            ManhattanKernel(prior, groups) if manhattan else ARDKernel(smoothness, prior, groups),
             normal_prior(_LOG_VARIANCE_MEANS, _LOG_VARIANCE_STDS),
             min_noise=_MIN_NOISE,
         )
@@ -91,7 +98,7 @@ def condition_sparse(
     *,
     with_variance: bool,
 ) -> GPFit:
-    """The posterior through at most `count` inducing points. Without `with_variance` it predicts only means."""
+    """The posterior through at most `count` inducing points. Its variances need `with_variance`."""
     candidates = rng.permutation(len(rows))[: max(_CANDIDATES_PER_INDUCING_POINT * count, _MIN_CANDIDATES)]
     with gp_mode():
         inducing = select_inducing_points(kernel, torch.from_numpy(rows[candidates]), count)
@@ -108,5 +115,9 @@ def _parameters(kernel: RegressionKernel) -> MaternParameters:
     stationary = kernel.stationary
     lengthscales = 1 / stationary.scaling.numpy()
     return MaternParameters(
-        lengthscales, float(kernel.outputscale), float(kernel.noise), stationary.smoothness
+        lengthscales,
+        float(kernel.outputscale),
+        float(kernel.noise),
+        stationary.smoothness,
+        stationary.product,
     )

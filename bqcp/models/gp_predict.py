@@ -9,6 +9,7 @@ from functools import cached_property
 
 import numpy as np
 from scipy.linalg import cholesky, lapack
+from scipy.spatial.distance import cdist
 
 from bqcp.models.blocks import row_slices
 
@@ -23,10 +24,13 @@ class MaternParameters:
     variance: float
     noise: float
     smoothness: float  # 0.5, 1.5 or 2.5
+    manhattan: bool = False  # whether distances are summed over the columns, for smoothness 0.5
 
     def covariance(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
         """(n, d), (m, d) -> (n, m) prior covariances, without the noise."""
         left, right = (rows * (np.sqrt(2 * self.smoothness) / self.lengthscales) for rows in (left, right))
+        if self.manhattan:
+            return self.variance * np.exp(-cdist(left, right, "cityblock"))
         squares = left @ (-2 * right.T)
         squares += (left**2).sum(axis=1)[:, None]
         squares += (right**2).sum(axis=1)
@@ -39,7 +43,7 @@ class MaternParameters:
 
 @dataclass(frozen=True, eq=False)
 class FittedGP:
-    """A zero-mean GP posterior. The centres are its training rows or, if it is sparse, its inducing points."""
+    """A zero-mean GP posterior. The centres are its training rows or, if sparse, its inducing points."""
 
     kernel: MaternParameters
     centres: np.ndarray  # (m, d)

@@ -8,7 +8,7 @@ from scipy.sparse.linalg import lsqr
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
-from bqcp.models.pyro_state import LOCK
+from bqcp.models.torch_state import LOCK
 
 Weights = dict[str, Tensor]
 Priors = dict[str, dist.Distribution]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from bqcp.gp.kernels import ARDKernel, RegressionKernel
+from bqcp.gp.kernels import ARDKernel, ManhattanKernel, RegressionKernel
 from bqcp.gp.posterior import ExactGP
 from bqcp.gp.priors import normal_prior
 from bqcp.gp.sparse import select_inducing_points
@@ -34,6 +34,16 @@ def wave(n, seed):
 def test_predictions_in_numpy_equal_the_engines(smoothness):
     means, variances = condition_exact(kernel(smoothness), X, Y).gp.mean_and_variance(NEW)
     expected = ExactGP(kernel(smoothness), torch.tensor(X), torch.tensor(Y)).predict(torch.tensor(NEW))
+    np.testing.assert_allclose(means, expected[0], atol=1e-6)
+    np.testing.assert_allclose(variances, expected[1] + NOISE, atol=1e-6)
+
+
+def test_the_manhattan_kernel_equals_the_product_of_gpytorchs_kernels():
+    lengthscales, variances = normal_prior(np.log([0.7, 2.0]), 1.0), normal_prior(np.log([1.5, NOISE]), 1.0)
+    fast = RegressionKernel(ManhattanKernel(lengthscales), variances)
+    slow = RegressionKernel(ARDKernel(0.5, lengthscales, product=True), variances)
+    means, variances = condition_exact(fast, X, Y).gp.mean_and_variance(NEW)
+    expected = ExactGP(slow, torch.tensor(X), torch.tensor(Y)).predict(torch.tensor(NEW))
     np.testing.assert_allclose(means, expected[0], atol=1e-6)
     np.testing.assert_allclose(variances, expected[1] + NOISE, atol=1e-6)
 

@@ -67,16 +67,24 @@ def test_a_gp_member_on_many_rows_is_sparse_and_as_good(monkeypatch):
     np.testing.assert_allclose(sparse.member.predict(X), exact.member.predict(X), atol=0.02)
 
 
+def test_the_gp_on_ranks_ignores_the_skew_of_a_column_and_follows_a_step():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(400, 2))
+    y = (X[:, 0] > 0) + np.tanh(X[:, 1])
+    plain, skewed = (gp.fit_rank_gp(TrainingSet(rows[:150], y[:150], 0, 0)) for rows in (X, np.exp(3 * X)))
+    np.testing.assert_array_equal(plain.held_out, skewed.held_out)
+    assert np.abs(skewed.member.predict(np.exp(3 * X[150:]))[:, 0] - y[150:]).mean() < 0.05
+
+
 @pytest.mark.parametrize("classes", [0, 2, 3])
 def test_no_member_predicts_noise_on_its_held_out_rows(classes):
     rng = np.random.default_rng(classes)
     y = rng.integers(classes, size=200) if classes else rng.normal(size=200)
     fits = fit_members(TrainingSet(rng.normal(size=(200, 4)), y, classes, 0))
-    assert len(fits) == 4
+    assert len(fits) == (4 if classes else 5)
     for name, (_, output) in fits.items():
-        assert np.corrcoef(output[:, -1] if classes else output[:, 0], y == classes - 1 if classes else y)[
-            0, 1
-        ] < 3.5 / np.sqrt(200), name
+        guess, truth = (output[:, -1], y == classes - 1) if classes else (output[:, 0], y)
+        assert np.corrcoef(guess, truth)[0, 1] < 3.5 / np.sqrt(200), name
 
 
 def test_networks_learn_an_interaction_and_leave_torchs_generator_alone():

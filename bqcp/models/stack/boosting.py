@@ -48,7 +48,7 @@ def _predict(booster: lightgbm.Booster, X: np.ndarray, classes: int, rounds: int
 def fit_boosting(data: TrainingSet) -> MemberFit[Boosting] | None:
     """The boosting member, or None where too few rounds are affordable for it to be of use.
 
-    All folds stop at the same round, chosen by their mean loss, so that no fold's rows choose their own model.
+    All folds stop at the same round, chosen by their mean loss, so no fold's rows choose their own model.
     """
     rounds = _affordable_rounds(data)
     if rounds < _MIN_ROUNDS or len(data) < _MIN_ROWS:

@@ -15,8 +15,9 @@ from bqcp.models.stack.training import Member, TrainingSet
 
 _MAX_POOLED_CELLS = 1_500_000  # The weights are fitted on at most this many rows × classes.
 # These amounts of probability are spread over the classes, so that no member alone can rule one out.
-_FOREST_FLOOR = 0.1
+_SHARE_FLOOR = 0.1
 _LOGIT_FLOOR = 0.01
+_SOFTPLUS_SHARPNESS = 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +25,7 @@ class ClassificationStack:
     """The members that earned a weight, and those weights."""
 
     members: dict[str, Member]
-    weights: dict[str, float]
+    weights: dict[str, np.ndarray]  # for each member, one weight for each of its `logit_terms`
 
     def predict(self, X: np.ndarray) -> Outputs:
         """The class probabilities of encoded rows (n, d)."""
@@ -32,7 +33,9 @@ class ClassificationStack:
 
     def combine(self, outputs: dict[str, np.ndarray]) -> Outputs:
         """The class probabilities, given each member's outputs (n, K)."""
-        logits = sum(weight * class_scores(name, outputs[name]) for name, weight in self.weights.items())
+        logits = sum(
+            np.tensordot(self.weights[name], logit_terms(name, outputs[name]), 1) for name in outputs
+        )
         return Outputs(probabilities=special.softmax(logits, axis=1))
 
     @classmethod
@@ -40,28 +43,30 @@ class ClassificationStack:
         return cls(members_from_state(state["members"]), state["weights"])
 
 
-def class_scores(name: str, outputs: np.ndarray) -> np.ndarray:
-    """A member's outputs (n, K), on the scale on which they are added to the logits."""
+def logit_terms(name: str, outputs: np.ndarray) -> np.ndarray:
+    """A member's outputs (n, K) -> the (terms, n, K) that are weighted and added to the logits."""
     classes = outputs.shape[1]
-    if name == "isotropic_gp":
-        return outputs
+    if name.endswith("_gp"):  # A GP estimates class indicators, and its estimates can be negative.
+        positive_part = np.logaddexp(0, _SOFTPLUS_SHARPNESS * outputs) / _SOFTPLUS_SHARPNESS
+        return np.stack([outputs, np.log(positive_part + _SHARE_FLOOR / classes)])
     if name == "forest":
-        return np.log(outputs + _FOREST_FLOOR / classes)
-    return np.log(special.softmax(outputs, axis=1) + _LOGIT_FLOOR / classes)
+        return np.log(outputs + _SHARE_FLOOR / classes)[None]
+    return np.log(special.softmax(outputs, axis=1) + _LOGIT_FLOOR / classes)[None]
 
 
 def fit_classification(data: TrainingSet, executor: Executor | None) -> tuple[ClassificationStack, Outputs]:
     """The stack and its held-out outputs."""
     if np.ptp(data.y) == 0:  # With a single class there is nothing to learn but its frequency.
         constant = Linear(np.zeros((data.X.shape[1], data.classes)), data.log_class_frequencies())
-        stack = ClassificationStack({"linear": constant}, {"linear": 1.0})
+        stack = ClassificationStack({"linear": constant}, {"linear": np.ones(1)})
         return stack, stack.predict(data.X)
 
     fits = fit_members(data, executor)
     pooled = data.sample(_MAX_POOLED_CELLS // data.classes)
-    scores = np.stack([class_scores(name, fit.held_out[pooled]) for name, fit in fits.items()])
-    found = dict(zip(fits, pool_logits(scores, data.y[pooled]).tolist(), strict=True))
+    terms = [logit_terms(name, fit.held_out[pooled]) for name, fit in fits.items()]
+    starts = np.cumsum([len(part) for part in terms[:-1]])
+    found = dict(zip(fits, np.split(pool_logits(np.vstack(terms), data.y[pooled]), starts), strict=True))
     # If no member does better than chance, one stays at weight 0, which makes all classes equally likely.
-    weights = {name: weight for name, weight in found.items() if weight > 0} or {"forest": 0.0}
+    weights = {name: part for name, part in found.items() if part.any()} or {"forest": np.zeros(1)}
     stack = ClassificationStack({name: fits[name].member for name in weights}, weights)
     return stack, stack.combine({name: fits[name].held_out for name in weights})

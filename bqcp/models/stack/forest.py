@@ -25,9 +25,7 @@ class Forest:
     feature: np.ndarray  # (nodes,) -1 at a leaf
     number: np.ndarray  # (nodes,) a split's threshold, or a regression leaf's value
     right: np.ndarray  # (nodes,) the right child, or a classification leaf's row of shares
-    shares: (
-        list[np.ndarray] | None
-    )  # (leaves, K) class shares in compressed sparse rows: data, indices, indptr
+    shares: list[np.ndarray] | None  # (leaves, K) class shares, as the data, indices and indptr of CSR
     classes: int
     importance: np.ndarray | None = None  # (d,) the impurity that each column's splits removed
 
@@ -94,7 +92,7 @@ class FlatTree(NamedTuple):
 
 
 def flatten_tree(grown: ExtraTreeClassifier | ExtraTreeRegressor, classes: int) -> FlatTree:
-    """A fitted tree as arrays. Thresholds are rounded down to float32, which moves no float32 input across."""
+    """A fitted tree as arrays. Thresholds are rounded down to float32, so no float32 input changes side."""
     tree = grown.tree_
     leaf = tree.children_left < 0
     number = tree.threshold.astype(np.float32)

@@ -5,7 +5,7 @@ from concurrent.futures import Executor, Future
 
 from bqcp.models.stack.boosting import Boosting, fit_boosting
 from bqcp.models.stack.forest import Forest, fit_forest
-from bqcp.models.stack.gp import MAX_ARD_COLUMNS, GPMember, fit_ard_gp, fit_isotropic_gp
+from bqcp.models.stack.gp import MAX_ARD_COLUMNS, GPMember, fit_ard_gp, fit_isotropic_gp, fit_rank_gp
 from bqcp.models.stack.linear import Linear, fit_linear
 from bqcp.models.stack.network import Networks, fit_networks
 from bqcp.models.stack.training import Member, MemberFit, TrainingSet
@@ -16,6 +16,7 @@ MEMBER_TYPES: dict[str, Callable[..., Member]] = {
     "boosting": Boosting,
     "networks": Networks,
     "ard_gp": GPMember,
+    "rank_gp": GPMember,
     "isotropic_gp": GPMember,
 }
 
@@ -42,6 +43,8 @@ def fit_members(data: TrainingSet, executor: Executor | None = None) -> dict[str
         jobs["forest"] = submit(fit_forest, data, trees=trees, features=_feature_share(data))
         if n >= _MIN_NETWORK_ROWS:
             jobs["networks"] = submit(fit_networks, data)
+        elif not data.classes and width <= MAX_ARD_COLUMNS:
+            jobs["rank_gp"] = submit(fit_rank_gp, data)
         jobs["boosting"] = submit(fit_boosting, data)
         jobs["linear"] = submit(fit_linear, data)
         importance = jobs["forest"].result().member.importance

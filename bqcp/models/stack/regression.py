@@ -39,17 +39,11 @@ class RegressionStack:
     def predict(self, X: np.ndarray) -> Outputs:
         """The prediction, scale and density of encoded rows (n, d)."""
         outputs = {name: member.predict(X) for name, member in self.members.items()}
-        summary = self.summarise(outputs, self.weights)
+        summary = _summarise(outputs, self.weights)
         prediction, slope = self.warp.inverse(summary[:, 0])
         inputs = np.hstack([X, summary])
         scale = _scale_features(summary, self.error_forest.predict(inputs), slope) @ self.scale_weights
         return _outputs(prediction, scale, self.shape.density(inputs, prediction, scale), self.unit)
-
-    @staticmethod
-    def summarise(outputs: dict[str, np.ndarray], weights: np.ndarray) -> np.ndarray:
-        """(n, 2): the weighted mean of the members' predictions, and the spread of the forest's trees."""
-        predictions = np.column_stack([output[:, 0] for output in outputs.values()])
-        return np.column_stack([predictions @ weights, outputs["forest"][:, 1]])
 
     @classmethod
     def from_state(cls, state: dict) -> Self:
@@ -78,7 +72,7 @@ def fit_regression(data: TrainingSet, executor: Executor | None) -> tuple[Regres
     weights = pool_predictions(np.column_stack([fit.held_out[:, 0] - warped.y for fit in fits.values()]))
     kept = {name: weight for name, weight in zip(fits, weights, strict=True) if weight or name == "forest"}
     weights = np.array(list(kept.values()))
-    summary = RegressionStack.summarise({name: fits[name].held_out for name in kept}, weights)
+    summary = _summarise({name: fits[name].held_out for name in kept}, weights)
     prediction, slope = warp.inverse(summary[:, 0])
     warped_errors = np.abs(warped.y - summary[:, 0])
 
@@ -99,6 +93,14 @@ def fit_regression(data: TrainingSet, executor: Executor | None) -> tuple[Regres
     members = {name: fits[name].member for name in kept}
     stack = RegressionStack(members, weights, unit, warp, error_forest, scale_weights, shape)
     return stack, _outputs(prediction, scale, density, unit)
+
+
+def _summarise(outputs: dict[str, np.ndarray], weights: np.ndarray) -> np.ndarray:
+    """(n, s): the weighted mean of the predictions, their spread around it, and the members' own spreads."""
+    predictions = np.column_stack([output[:, 0] for output in outputs.values()])
+    mean = predictions @ weights
+    disagreement = np.sqrt((predictions - mean[:, None]) ** 2 @ weights)
+    return np.column_stack([mean, disagreement, *(output[:, 1:] for output in outputs.values())])
 
 
 def _scale_features(summary: np.ndarray, expected_errors: np.ndarray, slope: np.ndarray) -> np.ndarray:

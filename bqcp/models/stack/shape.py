@@ -77,7 +77,7 @@ def fit_shape(
     """The shape and the held-out densities, given each row's held-out prediction and scale."""
     compared = data.sample(_MAX_COMPARED_ROWS)
     y, values = data.y[compared, None], np.unique(data.y)
-    # A value that repeats stands for the cell around it, so that a set's size counts the values that it holds.
+    # A value that repeats stands for the cell around it, so that a set's size counts the values in it.
     cell_std = np.median(np.diff(values)) / np.sqrt(12) if len(values) > 1 else 0.0
     errors = _fit_error_mixture(
         ((data.y - prediction) / scale)[compared], min(cell_std / np.median(scale), 1)

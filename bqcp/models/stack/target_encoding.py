@@ -1,6 +1,6 @@
-"""Target encoding: a category with too many levels for one-hot columns is encoded by each level's mean target.
+"""Target encoding: a category with too many levels for one-hot columns becomes each level's mean target.
 
-Scikit-learn's `TargetEncoder` is not used, because its folds cannot keep clusters whole in every supported version.
+Scikit-learn's `TargetEncoder` is not used: in some supported versions its folds cannot keep clusters whole.
 """
 
 import numpy as np

@@ -1,7 +1,7 @@
-"""Predictions of the stacks that format version 1 of the model "auto" stored. Nothing here is fitted any more.
+"""Predictions of the stacks that format version 1 of the model "auto" stored. Nothing here is fitted.
 
-Those stacks had a kernel ridge member, a GP member that also gave a standard deviation, more inputs to the
-scale, and more terms in the logits. They must go on giving the same sets.
+Those stacks had a kernel ridge member, a GP member that also gave a standard deviation, and more terms in
+the logits. They must go on giving the same sets.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from scipy import special
 
 from bqcp.conformal.outputs import Outputs
 from bqcp.models.gp import GPModel
-from bqcp.models.stack.classification import class_scores
+from bqcp.models.stack.classification import logit_terms
 from bqcp.models.stack.forest import Forest
 from bqcp.models.stack.gp import GPMember
 from bqcp.models.stack.members import MEMBER_TYPES
@@ -19,16 +19,6 @@ from bqcp.models.stack.regression import RegressionStack
 from bqcp.models.stack.shape import DensityShape
 from bqcp.models.stack.training import Member
 from bqcp.models.stack.warp import Warp
-
-
-class RegressionStackV1(RegressionStack):
-    @staticmethod
-    def summarise(outputs: dict[str, np.ndarray], weights: np.ndarray) -> np.ndarray:
-        """The weighted mean of the predictions, their spread around it, and each member's own spread."""
-        predictions = np.column_stack([output[:, 0] for output in outputs.values()])
-        mean = predictions @ weights
-        disagreement = np.sqrt((predictions - mean[:, None]) ** 2 @ weights)
-        return np.column_stack([mean, disagreement, *(output[:, 1:] for output in outputs.values())])
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +44,7 @@ class _GPWithStd:
         return np.column_stack([np.asarray(outputs.prediction), np.asarray(outputs.scale)])
 
 
-def stack_from_state(state: dict, task: str) -> RegressionStackV1 | ClassificationStackV1:
+def stack_from_state(state: dict, task: str) -> RegressionStack | ClassificationStackV1:
     """The stack that version 1 stored as `state`."""
     members = {name: _member(name, fields) for name, fields in state["members"].items()}
     if task != "regression":
@@ -64,9 +54,7 @@ def stack_from_state(state: dict, task: str) -> RegressionStackV1 | Classificati
         old["errors"], old["bins"], old["forest"] and Forest(**old["forest"]), old["share"], old["pays"]
     )
     warp, error_forest = Warp(**state["warp"]), Forest(**state["misses"])
-    return RegressionStackV1(
-        members, state["weights"], 1.0, warp, error_forest, state["signal_weights"], shape
-    )
+    return RegressionStack(members, state["weights"], 1.0, warp, error_forest, state["signal_weights"], shape)
 
 
 def _member(name: str, fields: dict) -> Member:
@@ -87,9 +75,6 @@ def _member(name: str, fields: dict) -> Member:
 
 
 def _logit_terms(name: str, outputs: np.ndarray) -> np.ndarray:
-    """(terms, n, K) from a member's outputs (n, K)."""
-    if name == "kernel":
-        positive_part = np.logaddexp(0, 20 * outputs) / 20
-        return np.stack([outputs, np.log(positive_part + 0.1 / outputs.shape[1])])
-    scores = class_scores(name, outputs)
-    return np.stack([scores, outputs]) if name == "forest" else scores[None]
+    """(terms, n, K) from a member's outputs (n, K). The forest's probabilities were a term of their own."""
+    terms = logit_terms("isotropic_gp" if name == "kernel" else name, outputs)
+    return np.vstack([terms, outputs[None]]) if name == "forest" else terms
