@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from bqcp.gp.kernels import ARDKernel, ManhattanKernel, RegressionKernel
+from bqcp.gp.kernels import ARDKernel, RegressionKernel
+from bqcp.gp.manhattan import ManhattanKernel
 from bqcp.gp.posterior import ExactGP
 from bqcp.gp.priors import normal_prior
 from bqcp.gp.sparse import select_inducing_points
