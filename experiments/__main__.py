@@ -26,6 +26,7 @@ ON_TABLES = [
     "published",
     "densities",
     "set_size",
+    "set_size_ablation",
     "tuning_fits",
     "tuning_heuristics",
     "costly_model",
