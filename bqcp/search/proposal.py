@@ -7,6 +7,7 @@ import numpy as np
 
 from bqcp.search.acquisition import choose_params
 from bqcp.search.design import design_node, design_params, exhausted_params, is_in_design, remaining_params
+from bqcp.search.fidelity import choose_fidelity, design_fidelity
 from bqcp.search.node_selection import choose_node
 from bqcp.search.problem import Problem
 from bqcp.search.space import Codes
@@ -28,7 +29,10 @@ def propose(problem: Problem, records: list[TrialRecord], fit: Mapping[str, Stor
     """The next trial, or None if every (θ, params) pair has been tried. It depends on the arguments alone."""
     if is_in_design(problem, records):
         codes = design_params(problem, records)
-        return None if codes is None else Proposal(codes, design_node(problem, records, codes), None)
+        if codes is None:
+            return None
+        codes = design_fidelity(problem, records, codes)
+        return Proposal(codes, design_node(problem, records, codes), None)
 
     surrogate = StudySurrogate(problem, records, fit, final=False)
     codes, incumbent = choose_params(surrogate, exhausted_params(problem, records), len(records))
@@ -36,4 +40,5 @@ def propose(problem: Problem, records: list[TrialRecord], fit: Mapping[str, Stor
         codes = remaining_params(problem, records)
     if codes is None:
         return None
+    codes = choose_fidelity(problem, surrogate.size.gp, records, codes, incumbent)
     return Proposal(codes, choose_node(surrogate, records, codes, incumbent), surrogate.fits)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bqcp.quadrature.measures import Indices, MeasureLike
-from bqcp.search.space import Choice, Dimension, Integer, Real, Space, StoredOption
+from bqcp.search.space import Choice, Dimension, Fidelity, Integer, Real, Space, StoredOption
 from bqcp.search.study import Study, state_of
 from bqcp.search.trials import TrialResult
 
@@ -69,7 +69,7 @@ def _parse_space(identity: dict[str, str]) -> dict[str, Dimension]:
         source = _TEXT_OR_OBJECT.sub(lambda found: found[1] or f"StoredOption({found[2]!r})", text)
         call: Any = ast.parse(source, mode="eval").body
         keywords = {keyword.arg: _parse_value(keyword.value) for keyword in call.keywords}
-        kind: Any = {"Real": Real, "Integer": Integer, "Choice": Choice}[call.func.id]
+        kind: Any = {kind.__name__: kind for kind in (Real, Integer, Choice, Fidelity)}[call.func.id]
         calls[name] = kind, list(map(_parse_value, call.args)), keywords
 
     def values(parent: str, codes: list[float]) -> list[object]:

@@ -109,8 +109,8 @@ class TrialLoop:
         store = self.state.store
         with store.database.transaction():
             records, living = store.records(), store.locks.living()
-            finished = sum(record.state != "pending" for record in records)
-            running = sum(record.owner in living for record in records)
+            finished = self.state.cost(record for record in records if record.state != "pending")
+            running = self.state.cost(record for record in records if record.owner in living)
             if finished + running >= self.budget:
                 return None, finished < self.budget
             for record in records:

@@ -22,6 +22,7 @@ Condition = Mapping[str, Collection[Any]]
 OMITTED = math.inf
 # To the surrogate, two options of a Choice are as far apart as half the range of a number.
 _CATEGORY_DISTANCE = 0.5
+_FIDELITY_RATIO = 3  # One level of fidelity costs this many times the one below, as in Hyperband.
 
 
 def _is_number(value: object) -> bool:
@@ -315,7 +316,42 @@ def _describe(option: object) -> str:
     return f"<{type(option).__name__} {fingerprint(option)[:16]}>"
 
 
-Dimension = Real | Integer | Choice
+@dataclass(frozen=True, repr=False)
+class Fidelity(_Range):
+    """The effort of a trial, such as its epochs, to which its cost is proportional. Only `tune` makes one.
+
+    Every point that a `Space` generates has the full fidelity `high`, and `fidelity.py` may then lower it.
+    The levels are whole numbers if both bounds are ints.
+    """
+
+    @property
+    def rungs(self) -> list[float]:
+        """The levels that trials use, from `low` to `high` in about equal ratios."""
+        steps = max(1, round(math.log(self.high / self.low, _FIDELITY_RATIO)))
+        return sorted({self._value(level) for level in np.geomspace(self.low, self.high, steps + 1)})
+
+    def contains(self, value: Any) -> bool:
+        """Any level up to the full one may come from an earlier study."""
+        return _is_number(value) and bool(0 < value <= self.high)
+
+    def _to_unit(self, codes: np.ndarray) -> np.ndarray:
+        """How many rungs below the full fidelity, which may be more than 1."""
+        return np.log(self.high / np.minimum(codes, self.high)) / math.log(_FIDELITY_RATIO)
+
+    def _from_unit(self, unit: np.ndarray) -> np.ndarray:
+        return np.full_like(unit, self.high)
+
+    def _levels(self) -> float:
+        return 1
+
+    def _first_codes(self, limit: int) -> np.ndarray:
+        return np.array([self.high], dtype=float)
+
+    def _value(self, code: float) -> float:
+        return round(code) if isinstance(self.low, int) and isinstance(self.high, int) else float(code)
+
+
+Dimension = Real | Integer | Choice | Fidelity
 
 
 class Space:
@@ -327,6 +363,7 @@ class Space:
         unordered: For each knob, whether it is a `Choice`.
         count: The number of points, which is infinite if a knob is continuous. With conditional knobs it is
             an upper bound.
+        fidelity_column: The position among `knobs` of the `Fidelity`, or None.
     """
 
     def __init__(self, knobs: Mapping[str, Dimension]) -> None:
@@ -343,6 +380,10 @@ class Space:
         self.unordered = np.array([isinstance(knob, Choice) for knob in self.knobs.values()], dtype=bool)
         self.count = math.prod(float(knob._levels()) for knob in self.knobs.values())
         self._conditions = _resolve_conditions(self.knobs)
+        self.fidelity_column: int | None = None
+        for column, knob in enumerate(self.knobs.values()):
+            if isinstance(knob, Fidelity):
+                self.fidelity_column, self._rungs = column, knob.rungs
 
     def __len__(self) -> int:
         return len(self.knobs)
@@ -382,6 +423,16 @@ class Space:
         """The params without inactive knobs. Names that are not in the space are kept."""
         kept = self.decode(self.encode({name: params[name] for name in params if name in self.knobs}))
         return {name: value for name, value in params.items() if name in kept or name not in self.knobs}
+
+    def at_each_fidelity(self, codes: Codes) -> list[Codes]:
+        """The same params at every level of fidelity. The last is the full one."""
+        if (column := self.fidelity_column) is None:
+            return [codes]
+        return [(*codes[:column], float(level), *codes[column + 1 :]) for level in self._rungs]
+
+    def cost(self, codes: Codes) -> float:
+        """The cost of a trial, as a share of one at full fidelity."""
+        return 1.0 if self.fidelity_column is None else codes[self.fidelity_column] / self._rungs[-1]
 
     def inactive(self, codes: np.ndarray) -> np.ndarray:
         """Codes (m, knobs) to whether each knob's condition fails. An omitted parent may have any value."""

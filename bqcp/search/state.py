@@ -1,18 +1,20 @@
 """The working state behind a `Study`: its problem, its stored trials and its latest surrogate."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bqcp.limits import check_limit
+from bqcp.limits import LIMITS, check_limit
 from bqcp.search.problem import Problem
 from bqcp.search.proposal import propose
 from bqcp.search.reuse import EarlierTrial
 from bqcp.search.store import TrialStore
 from bqcp.search.surrogate import Prediction, StudySurrogate
 from bqcp.search.trials import Trial, TrialRecord, TrialResult
+
+_ROUNDING = 1e-9  # of a sum of costs
 
 
 class StudyState:
@@ -25,11 +27,13 @@ class StudyState:
         store: The trials.
         interrupted: Whether Ctrl-C ended the latest call of `optimize`.
         reused: The number of trials that were given as `start`.
+        origin: Under `tune`, a hash of the rows, folds and model that the trials were measured on.
     """
 
     def __init__(self, problem: Problem, store: TrialStore) -> None:
         self.problem, self.store = problem, store
         self.interrupted, self.reused = False, 0
+        self.origin: str | None = None
         self._cached: tuple[list[str], StudySurrogate] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -64,6 +68,10 @@ class StudyState:
             self._cached = states, StudySurrogate(self.problem, records, fit, final=True)
         return self._cached[1]
 
+    def cost(self, records: Iterable[TrialRecord]) -> float:
+        """The cost of some trials, in trials at full fidelity. Without a `Fidelity` it is their number."""
+        return sum(self.problem.space.cost(record.codes) for record in records)
+
     def adopt(self, trials: Sequence[EarlierTrial]) -> None:
         """Store finished trials from elsewhere, all or none. Those that are stored already are skipped."""
         with self.store.database.transaction():
@@ -86,7 +94,7 @@ class StudyState:
 
         Args:
             owner: The token of the run that will evaluate the trial, or None for `Study.ask`.
-            budget: No trial starts once this many are finished or in the hands of a run.
+            budget: The most that trials may cost which are finished or in the hands of a run.
 
         Returns:
             The trial, or None if the budget is taken or every (θ, params) pair has been tried.
@@ -94,11 +102,15 @@ class StudyState:
         while True:
             with self.store.database.transaction():
                 records, fit = self.store.records(), self.store.last_fit()
-            if sum(record.state != "pending" or bool(record.owner) for record in records) >= budget:
+            left = budget - self.cost(
+                record for record in records if record.state != "pending" or record.owner
+            )
+            # Cheap trials can reach the limit on their number before they spend the budget.
+            if left <= 0 or (owner is not None and len(records) == LIMITS["trials"]):
                 return None
             check_limit("trials", len(records) + 1)
             proposal = propose(self.problem, records, fit)
-            if proposal is None:
+            if proposal is None or self.problem.space.cost(proposal.codes) > left + _ROUNDING:
                 return None
             with self.store.database.transaction():
                 if len(self.store.records()) == len(records):
