@@ -1,6 +1,7 @@
 """Predictors that earlier versions saved still load, and give the sets that they gave then."""
 
 import json
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from bqcp import ConformalClassifier, load
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
+MAKER = runpy.run_path(str(FIXTURES / "make_predictors.py"))
 CASES = [
     pytest.param(path.parent / name, case, id=f"{path.parent.name}/{name}")
     for path in sorted(FIXTURES.glob("predictors-*/expected.json"))
@@ -19,9 +21,13 @@ CASES = [
 
 @pytest.mark.parametrize("folder, case", CASES)
 def test_a_saved_predictor_gives_its_sets_and_can_be_saved_again(folder, case, tmp_path):
-    load(folder).save(tmp_path)
-    for predictor in (load(folder), load(tmp_path)):
-        sets = predictor.predict_set(pd.DataFrame(case["X"]), **case["options"])
+    X, model = pd.DataFrame(case["X"]), MAKER["own_model"]() if folder.name == "own-model" else None
+    load(folder, model=model).save(tmp_path)
+    for predictor in (load(folder, model=model), load(tmp_path, model=model)):
+        for key, expected in case.get("further", {}).items():
+            found = MAKER["further_answers"](folder.name, predictor, X, case["options"])
+            np.testing.assert_allclose(found[key], expected, atol=1e-9)
+        sets = predictor.predict_set(X, **case["options"])
         for found, expected in zip(sets, case["sets"], strict=True):
             if isinstance(predictor, ConformalClassifier):
                 assert found == expected
@@ -33,3 +39,10 @@ def test_a_saved_report_is_restored():
     predictor = load(FIXTURES / "predictors-1" / "tuned")
     assert predictor.report.threshold == predictor.threshold_
     assert predictor.report.tuning_rows + predictor.report.calibration_rows == 90
+
+
+def test_the_saved_probe_rows_still_tell_another_model():
+    model = MAKER["own_model"]()
+    model.intercept_ += 0.01
+    with pytest.raises(ValueError, match="not the model that was calibrated"):
+        load(FIXTURES / "predictors-2" / "own-model", model=model)
