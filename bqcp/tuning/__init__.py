@@ -5,6 +5,7 @@ steps.py             the four steps in one function, and the choice of what to s
 settings.py          the options of one call; `task.py` and `candidates.py` read the model and the space
 rows.py, split.py    all that has a value for each row, and which rows calibrate or form each fold
 cross_validation.py, fit_params.py    the user's own folds, and the arguments for the model's `fit`
+fidelity.py          the knob that makes a trial cheap; `search/fidelity.py` chooses its level
 data.py, fits.py     the tuning rows, which are all that a search sees, and the fits on them
 problem.py           what a search is given and what it returns
 model_search.py, score_search.py, posterior_search.py    one kind of search each

@@ -13,7 +13,8 @@ from bqcp.models.adapt import adapt
 from bqcp.models.builtin import NAMES, make_model
 from bqcp.models.parameters import check_param_names
 from bqcp.models.protocols import Params, UserModel
-from bqcp.search.space import Choice, Dimension, Real, Space
+from bqcp.search.space import Choice, Dimension, Fidelity, Real, Space
+from bqcp.tuning.fidelity import FidelityLike, check_fidelity
 
 SCORE_PREFIX = "conformity_score__"
 
@@ -27,19 +28,27 @@ class Candidates:
     score: str | Score | Callable
     score_space: dict[str, Dimension] | None  # None stands for the score's own ranges
     starts: list[Params]  # the user's, which may have keys of the model and of the score
+    fidelity: dict[str, Fidelity]  # at most one knob
+    has_row_fidelity: bool  # whether that knob is the share of rows, and no parameter of the model
 
     def build(self, params: Params) -> UserModel:
         """The unfitted model with those of the params that are its own."""
-        return adapt(self.model).with_params({key: params[key] for key in self.model_space if key in params})
+        return adapt(self.model).with_params(self.model_params(params))
+
+    def model_params(self, params: Params) -> Params:
+        """Those of the params that are the model's own."""
+        names = [*self.model_space, *(() if self.has_row_fidelity else self.fidelity)]
+        return {key: params[key] for key in names if key in params}
 
     def default_params(self) -> Params:
-        """The model's defaults, for the knobs whose range holds them."""
-        return within(self.model_space, adapt(self.model).get_params())
+        """The model's defaults, for the active knobs whose range holds them."""
+        return Space(self.model_space).active_params(within(self.model_space, adapt(self.model).get_params()))
 
     def model_starts(self) -> list[Params]:
-        """The user's starts, completed by the model's defaults, and then those defaults."""
-        default = self.default_params()
-        return [*(default | own for own in self.starts_in(self.model_space)), default]
+        """The user's starts, completed by the model's defaults, and then those defaults. All are in full."""
+        default = within(self.model_space, adapt(self.model).get_params())
+        full = {name: knob.high for name, knob in self.fidelity.items()}
+        return [default | own | full for own in [*self.starts_in(self.model_space), {}]]
 
     def starts_in(self, space: Mapping[str, Dimension]) -> list[Params]:
         """The parts of the user's starts that lie in a space."""
@@ -66,7 +75,10 @@ def check_candidates(
     model: UserModel,
     score: str | Score | Callable,
     space: Mapping[str, Dimension] | None,
-    start: Params | Sequence[Params] | None,
+    *,
+    starts: Sequence[Params],
+    fidelity: FidelityLike,
+    row_count: int,
     task: str,
     seed: int,
 ) -> Candidates:
@@ -74,7 +86,7 @@ def check_candidates(
     if isinstance(model, str) and model in NAMES:
         model = make_model(model, task, seed)
     adapter, knobs = adapt(model), {} if space is None else space
-    starts = _check_starts(start, Space(knobs))
+    starts = _check_starts(starts, Space(knobs))
     model_space = {key: knob for key, knob in knobs.items() if not key.startswith(SCORE_PREFIX)}
     score_space = {key: knob for key, knob in knobs.items() if key.startswith(SCORE_PREFIX)}
     if model_space and adapter.is_frozen:
@@ -82,7 +94,13 @@ def check_candidates(
             f"space has {next(iter(model_space))!r}, but this model is kept as it is, so only keys that "
             f"start with {SCORE_PREFIX!r} can be tuned"
         )
-    adapter.check_params(model_space)
+    _check_conditions(model_space, score_space)
+    levels, of_rows = check_fidelity(fidelity, row_count), isinstance(fidelity, str)
+    if levels and not model_space:
+        raise ValueError("fidelity makes the trials of a model's knobs cheaper, but space has no such knob")
+    for name in levels.keys() & model_space.keys():
+        raise ValueError(f"{name!r} is the fidelity, so it cannot also be in space")
+    adapter.check_params([*model_space, *(() if of_rows else levels)])
     if isinstance(score, str):
         names = REGRESSION_SCORES if task == "regression" else CLASS_SCORES
         check_option("conformity_score", score, ("auto", *names))
@@ -92,7 +110,7 @@ def check_candidates(
         )
 
     searched = score_space if score_space or space == {} else None
-    candidates = Candidates(model, model_space, score, searched, starts)
+    candidates = Candidates(model, model_space, score, searched, starts, levels, of_rows)
     # The outputs of a frozen regressor decide its score and cost no fit, so its keys are checked later.
     if not score_space or (score == "auto" and task == "regression" and adapter.is_frozen):
         return candidates
@@ -102,8 +120,17 @@ def check_candidates(
     return replace(candidates, score=score)
 
 
-def _check_starts(start: Params | Sequence[Params] | None, space: Space) -> list[Params]:
-    starts = [] if start is None else start if isinstance(start, list | tuple) else [start]
+def _check_conditions(*spaces: Mapping[str, Dimension]) -> None:
+    for space in spaces:
+        for name, knob in space.items():
+            for parent in (knob.when or {}).keys() - space.keys():
+                raise ValueError(
+                    f"space[{name!r}] depends on {parent!r}, but the model and the score are searched one "
+                    "after the other, so a knob of one cannot depend on a knob of the other"
+                )
+
+
+def _check_starts(starts: Sequence[Params], space: Space) -> list[Params]:
     check_limit("trials", len(starts))
     return [space.decode(space.encode(params, "start")) for params in starts]
 

@@ -15,6 +15,7 @@ from bqcp.models.adapt import adapt
 from bqcp.models.conversions import with_classes
 from bqcp.models.protocols import Params, UserModel
 from bqcp.tuning.cross_validation import Fold
+from bqcp.tuning.fidelity import ROWS, share_of_rows
 from bqcp.tuning.objective import Objective, Sample
 from bqcp.tuning.rows import LabelledRows
 from bqcp.tuning.settings import Settings
@@ -82,6 +83,9 @@ class TuningData:
     def fit_fold(self, fold: int, params: Params) -> HeldOut:
         """The outputs for one fold, from a fit on the others."""
         train, test = self.folds[fold]
+        if self.settings.candidates.has_row_fidelity:
+            labels = self.rows.fit_targets if self.settings.task == "classification" else None
+            train = share_of_rows(train, params[ROWS], labels, self.settings.seed)
         return self.outputs_at(self.fit(params, self.rows[train]), self.subsample(test))
 
     def folds_of(self, held: HeldOut) -> list[np.ndarray]:

@@ -34,15 +34,16 @@ class Execution:
     ) -> None:
         """Run trials until the problem's budget or the time is spent, or the callback ends the search."""
         executor = None if problem.is_cheap else self.executor
+        state, space = state_of(study), state_of(study).problem.space
 
-        def count(*states: str) -> int:
-            return sum(trial.state in states for trial in study.trials)
+        def cost(*states: str) -> float:
+            return state.cost(record for record in state.store.records() if record.state in states)
 
-        with self.progress(problem.title, problem.budget, count("done", "failed")) as advance:
+        with self.progress(problem.title, problem.budget, cost("done", "failed")) as advance:
 
             def run(budget: int, timeout: float | None, may_stop: bool) -> None:
                 def on_trial(trial: Trial) -> None:
-                    advance()
+                    advance(space.cost(space.encode(trial.params)))
                     if callback is not None:
                         with nullcontext() if may_stop else suppress(StopIteration):
                             callback(trial)
@@ -53,29 +54,29 @@ class Execution:
                     )
 
             run(problem.budget, self.seconds_left, may_stop=True)
-            if state_of(study).interrupted:
+            if state.interrupted:
                 self.stop()
-                if not count("done"):
+                if not cost("done"):
                     raise KeyboardInterrupt
-            elif not count("done") or count("done", "failed") < problem.fewest_trials:
+            elif not cost("done") or cost("done", "failed") < problem.fewest_trials:
                 run(problem.fewest_trials, None, may_stop=False)
 
     @contextmanager
-    def progress(self, title: str, total: int, done: int = 0) -> Iterator[Callable[[], None]]:
-        """Yield a function to call after each step. A terminal or notebook gets a bar, a file one line."""
+    def progress(self, title: str, total: int, done: float = 0) -> Iterator[Callable[[float], None]]:
+        """Yield a function to call with each step's cost. A terminal gets a bar, and a file one line."""
         done, started = min(done, total), monotonic()
         # With `disable=None`, tqdm draws nothing in a file.
         with tqdm(
-            desc=title, total=total, initial=done, disable=None if self._shows_progress else True
+            desc=title, total=total, initial=int(done), disable=None if self._shows_progress else True
         ) as bar:
 
-            def advance() -> None:
+            def advance(cost: float) -> None:
                 nonlocal done
-                done += 1
-                bar.update()
+                done += cost
+                bar.update(int(done) - bar.n)
 
             is_logged = self._shows_progress and bar.disable
             yield advance
-            bar.total = done  # a finite space or the clock may have ended the work early
+            bar.total = int(done)  # a finite space or the clock may have ended the work early
         if is_logged:
-            print(f"{title}: {done} done in {monotonic() - started:.1f} s", file=sys.stderr)
+            print(f"{title}: {done:.4g} done in {monotonic() - started:.1f} s", file=sys.stderr)

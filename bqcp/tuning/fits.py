@@ -31,7 +31,7 @@ def fit_final(
         return model_from_state(stored["model"]), stored["held"] and HeldOut.from_state(stored["held"])
     with execution.progress("Fitting", 1) as advance:
         model = data.fit(params, data.rows, execution.executor)
-        advance()
+        advance(1)
     held = _own_held_out(data, model) if _has_own_held_out(data, model) else None
     if adapt(model).is_builtin:
         store.put(name, lambda: {"model": adapt(model).to_state(), "held": held and held.to_state()})
@@ -60,7 +60,7 @@ def _fit_default_folds(data: TuningData, execution: Execution, store: TuningStor
         def keep(fold: int, outputs: HeldOut) -> None:
             held[fold] = outputs
             store.put(f"fold {fold}", outputs.to_state)
-            advance()
+            advance(1)
 
         if not held:
             keep(0, data.fit_fold(0, {}))

@@ -60,7 +60,20 @@ def describe_call(settings: Settings, rows: LabelledRows, calibration_count: int
         ),
         "the hash of cv": _hash_if(settings.cv != DEFAULT_FOLDS, settings.cv),
         "the hash of start": _hash_if(candidates.starts, candidates.starts),
+        "fidelity": Space(candidates.fidelity).identity() or None,
     }
+
+
+def origin(settings: Settings, rows: LabelledRows, assigned: np.ndarray) -> str:
+    """A hash of all that a trial's result depends on, apart from its params. `assigned` is the split.
+
+    Trials may be reused only where it is the same. With another split, they would have seen calibration rows.
+    """
+    call, score_space = describe_call(settings, rows, 0), settings.candidates.score_space
+    call |= {"space": Space(score_space or {}).identity(), "the hash of start": None}
+    call["fidelity"] = list(settings.candidates.fidelity) or None
+    given = {name: value for name, value in call.items() if value is not None}
+    return fingerprint([given, assigned, _hash_globals(settings)])
 
 
 def _hash_if(is_given: object, argument: object) -> str | None:

@@ -3,13 +3,14 @@
 from dataclasses import replace
 from functools import partial
 
+from bqcp.models.adapt import adapt
 from bqcp.models.protocols import Params
 from bqcp.quadrature.measures import Indices
 from bqcp.search.space import sobol_params
 from bqcp.search.study import Study, state_of
 from bqcp.search.trials import Evaluation
 from bqcp.storage.state import pack, unpack
-from bqcp.tuning.candidates import with_params
+from bqcp.tuning.candidates import Candidates, with_params
 from bqcp.tuning.data import HeldOut, TuningData
 from bqcp.tuning.execution import Execution
 from bqcp.tuning.fits import fit_final
@@ -23,14 +24,23 @@ _SCORE_SETTINGS_PER_KNOB = 6
 
 def model_problem(data: TuningData, execution: Execution, store: TuningStore) -> TuningProblem:
     """Minimise the mean, over folds, of the size that a model's sets will have after calibration."""
+    settings, candidates = data.settings, data.settings.candidates
+    if any(state_of(study).origin != store.origin for study in settings.earlier):
+        raise ValueError(
+            "the study in start is not that of a call of tune with these rows, seed, folds, model, score and "
+            "guarantee. Its trials may have seen the calibration rows, and their sizes cannot be compared. "
+            "Only the model's knobs in space may differ"
+        )
     return TuningProblem(
         title="Searching",
-        space=data.settings.candidates.model_space,
+        space=candidates.model_space | candidates.fidelity,
         measure=Indices(len(data.folds)),
         evaluate=partial(_evaluate, data),
-        start=data.settings.candidates.model_starts(),
+        start=candidates.model_starts(),
+        earlier=settings.earlier,
+        origin=store.origin,
         select=partial(_select, data, execution, store),
-        budget=data.settings.budget,
+        budget=settings.budget,
     )
 
 
@@ -47,7 +57,7 @@ def _evaluate(data: TuningData, fold: int, params: Params) -> Evaluation:
 
 def _select(data: TuningData, execution: Execution, store: TuningStore, study: Study) -> Selection:
     """Fit the best model on all tuning rows, and tune its score on the outputs that its trials stored."""
-    best = study.best
+    best, candidates = study.best, data.settings.candidates
     held = _held_out_of(data, study, best.params)
     model, _ = fit_final(data, best.params, execution, store)
     problem = score_problem_on(data, model, held)
@@ -56,18 +66,22 @@ def _select(data: TuningData, execution: Execution, store: TuningStore, study: S
     selection = problem.select(score_study)
     return replace(
         selection,
-        params=best.params | selection.params,
+        params=candidates.model_params(best.params) | selection.params,
         study=study,
         size=best.size,
-        is_default_model=best.params == data.settings.candidates.default_params(),
+        is_default_model=_is_default(candidates, best.params),
     )
 
 
+def _is_default(candidates: Candidates, params: Params) -> bool:
+    own = adapt(candidates.model).get_params()
+    fidelity = {name: own.get(name) for name in candidates.fidelity}
+    return candidates.model_params(params) == candidates.model_params(candidates.default_params() | fidelity)
+
+
 def _held_out_of(data: TuningData, study: Study, params: Params) -> HeldOut:
-    """The outputs on every fold at which these params were tried."""
+    """The outputs on the folds at which these params were tried. If no trial stored any, one is fitted."""
     tried = {int(t.theta): t.number for t in study.trials if t.state == "done" and t.params == params}
-    folds = []
-    for fold, number in sorted(tried.items()):
-        state = unpack(state_of(study).artifact(number) or b"")["held"]
-        folds.append(HeldOut.from_state(state) if state else data.fit_fold(fold, params))
-    return data.join(folds)
+    artifacts = [state_of(study).artifact(number) for _, number in sorted(tried.items())]
+    states = [state for artifact in artifacts if artifact and (state := unpack(artifact)["held"])]
+    return data.join(list(map(HeldOut.from_state, states)) or [data.fit_fold(min(tried, default=0), params)])

@@ -1,7 +1,7 @@
 """What a search is given, and what it hands to the correction."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from bqcp.conformal.scores import Score
 from bqcp.models.protocols import Params, UserModel
 from bqcp.quadrature.measures import Measure
 from bqcp.search.space import Dimension
-from bqcp.search.study import Study
+from bqcp.search.study import Study, state_of
 from bqcp.tuning.objective import Objective
 
 
@@ -41,18 +41,22 @@ class TuningProblem:
     start: list[Params]  # tried first, beginning with the user's default
     select: Callable[[Study], Selection]  # reads the finished study
     budget: int
+    earlier: Sequence[Study] = ()  # whose trials are reused
+    origin: str | None = None  # the study is marked with it
     max_risk: float | np.ndarray | None = None
     constraint: str = "mean"
     fewest_trials: int = 1  # these run even when the time is up
     is_cheap: bool = False  # if so, evaluations are not worth sending to an executor
 
     def open_study(self, storage: str | os.PathLike | None, seed: int) -> Study:
-        return Study(
+        study = Study(
             self.space,
             self.measure,
             max_risk=self.max_risk,
             constraint=self.constraint,
-            start=self.start,
+            start=[*self.start, *self.earlier],
             storage=storage,
             seed=seed,
         )
+        state_of(study).origin = self.origin
+        return study

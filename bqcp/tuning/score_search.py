@@ -5,7 +5,7 @@ import numpy as np
 from bqcp.conformal.scores import Score
 from bqcp.models.protocols import Params, UserModel
 from bqcp.quadrature.measures import Indices
-from bqcp.search.space import sobol_params
+from bqcp.search.space import Space, sobol_params
 from bqcp.search.study import Study
 from bqcp.tuning.candidates import score_params, with_params, within
 from bqcp.tuning.data import HeldOut, TuningData
@@ -36,7 +36,7 @@ def score_problem_on(data: TuningData, model: UserModel, held: HeldOut) -> Tunin
     default = data.default_score(held, objective)
     objective.risk_targets(default)  # fixed by the first score asked about, which a resumed study would skip
     space = settings.candidates.space_of_score(objective.knobs(default))
-    start = [within(space, score_params(default))]
+    start = [Space(space).active_params(within(space, score_params(default)))]
     start += [start[0] | own for own in settings.candidates.starts_in(space)]
     start += sobol_params(space, _STARTS_PER_KNOB * len(space), settings.seed)
 

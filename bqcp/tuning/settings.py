@@ -14,6 +14,7 @@ from bqcp.conformal.guarantee import Guarantee
 from bqcp.limits import check_limit
 from bqcp.models.adapt import adapt
 from bqcp.search.run import check_executor
+from bqcp.search.study import Study
 from bqcp.search.trials import Trial
 from bqcp.tuning.candidates import Candidates
 from bqcp.tuning.cross_validation import CheckedCV
@@ -30,6 +31,7 @@ class Settings:
     candidates: Candidates
     fit_params: FitParams
     cv: CheckedCV
+    earlier: list[Study]  # whose trials are reused
 
     guarantee: Guarantee
     by: Grouping
@@ -54,7 +56,7 @@ class Settings:
 
     def __getstate__(self) -> dict[str, object]:
         """A worker process is sent the settings without what it has no use for and may not be pickled."""
-        return vars(self) | {"executor": None, "callback": None}
+        return vars(self) | {"executor": None, "callback": None, "earlier": []}
 
     @property
     def seed(self) -> int:
@@ -87,6 +89,8 @@ class Settings:
             raise ValueError("pooled=True shifts the thresholds of groups or classes, so it needs by")
 
     def _check_search(self) -> None:
+        if self.earlier and not self.candidates.model_space:
+            raise ValueError("a study in start saves trials of a model's knobs, but space has no such knob")
         check_option("constraint", self.constraint, ("mean", "worst"))
         if check_option("risk", self.risk, ("data", "posterior")) == "data":
             return

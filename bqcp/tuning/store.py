@@ -28,6 +28,7 @@ class TuningStore:
     Attributes:
         assigned: (n,) the result of `assign_folds`, which says which rows calibrate.
         folds: the folds of the other rows.
+        origin: the hash that a study must have for its trials to be reused; None without knobs of the model.
     """
 
     def __init__(self, settings: Settings, rows: LabelledRows) -> None:
@@ -43,6 +44,9 @@ class TuningStore:
             self.folds = make_folds(settings, rows, self.assigned)
         else:
             self.folds = [Fold(*pair) for pair in self._first_stored("cv", list(map(list, self.folds)))]
+        self.origin = (
+            identity.origin(settings, rows, self.assigned) if settings.candidates.model_space else None
+        )
         if self.path is not None:
             behaviour = identity.behaviour(settings, rows[np.flatnonzero(self.assigned != CALIBRATION)])
             identity.check_behaviour(self._first_stored("behaviour", behaviour), behaviour, self.path)

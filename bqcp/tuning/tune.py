@@ -17,10 +17,12 @@ from bqcp.predictors.classifier import ConformalClassifier
 from bqcp.predictors.regressor import ConformalRegressor
 from bqcp.report.notes import add_notes, recorded_warnings
 from bqcp.search.space import Dimension
+from bqcp.search.study import Study
 from bqcp.search.trials import Trial
 from bqcp.tables.containers import TableLike, count_rows
 from bqcp.tuning.candidates import check_candidates
 from bqcp.tuning.cross_validation import CVLike, check_cv
+from bqcp.tuning.fidelity import FidelityLike
 from bqcp.tuning.fit_params import check_fit_params
 from bqcp.tuning.reporting import build_report
 from bqcp.tuning.rows import check_rows, check_table
@@ -61,8 +63,9 @@ def tune(
     progress: bool = False,
     fit_params: Mapping[str, object] | None = None,
     cv: CVLike = None,
-    start: Params | Sequence[Params] | None = None,
+    start: Params | Study | Sequence[Params | Study] | None = None,
     callback: Callable[[Trial], object] | None = None,
+    fidelity: FidelityLike = None,
 ) -> ConformalRegressor | ConformalClassifier:
     """Search for small prediction sets on some rows, and calibrate them on the others.
 
@@ -104,8 +107,12 @@ def tune(
         cv: the folds of the tuning rows: a number (by default 5), a scikit-learn splitter, which gets the
             clusters as its groups, or pairs (train, test) of positions in X.
         start: params from the space, or a list of them, to try first. The first of a model's is kept unless
-            another is clearly better.
+            another is clearly better. The `study` of an earlier call on the same rows, with a narrower
+            space, may be given too: its trials are reused, and count toward the budget.
         callback: is called with each finished trial. It may raise StopIteration to end the search.
+        fidelity: lets trials be cheaper than a full fit. "rows" fits them on a share of the rows, and
+            `{name: (low, high)}` lowers one parameter of the model, such as its epochs. `budget` then counts
+            a trial by its share of a full fit. The final model is fitted in full.
 
     Returns:
         A calibrated predictor. Its `report` describes the outcome, and its `study` holds the trials.
@@ -125,13 +132,24 @@ def tune(
     seed = check_count("seed", seed, 0)
     table = check_table(X)
     task = infer_task(model, table, y, conformity_score, task)
-    candidates = check_candidates(model, conformity_score, space, start, task, seed)
+    given = [] if start is None else start if isinstance(start, list | tuple) else [start]
+    candidates = check_candidates(
+        model,
+        conformity_score,
+        space,
+        starts=[each for each in given if not isinstance(each, Study)],
+        fidelity=fidelity,
+        row_count=count_rows(table),
+        task=task,
+        seed=seed,
+    )
     for_every_fit, for_each_row = check_fit_params(fit_params, candidates.model, table, y)
     settings = Settings(
         task=task,
         candidates=candidates,
         fit_params=for_every_fit,
         cv=check_cv(cv, count_rows(table), seed),
+        earlier=[each for each in given if isinstance(each, Study)],
         guarantee=Guarantee(confidence, assurance, loss, max_risk, max_loss, risk_method, seed, allow_empty),
         by=grouping(by, task),
         pooled=pooled,
