@@ -5,6 +5,7 @@ Every hyperparameter is an unconstrained float64 vector, usually a logarithm, wi
 
 from collections.abc import Sequence
 from functools import partial
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -12,8 +13,8 @@ from gpytorch import Module
 from gpytorch.priors import MultivariateNormalPrior, NormalPrior
 from torch import Tensor
 
-GaussianPrior = NormalPrior | MultivariateNormalPrior
-Vector = Sequence[float] | np.ndarray | Tensor
+GaussianPrior: TypeAlias = NormalPrior | MultivariateNormalPrior
+Vector: TypeAlias = Sequence[float] | np.ndarray | Tensor
 
 
 def normal_prior(mean: Vector, std: Vector | float, *, shared_std: float = 0.0) -> GaussianPrior:

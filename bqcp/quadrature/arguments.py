@@ -1,5 +1,7 @@
 """Checks that turn the arrays given to a measure into float64 tensors on their own device."""
 
+from typing import TypeAlias
+
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
@@ -8,7 +10,7 @@ from torch import Tensor
 from bqcp.checks import name_rows, to_numpy
 from bqcp.limits import check_limit
 
-Array = ArrayLike | Tensor
+Array: TypeAlias = ArrayLike | Tensor
 _WIDEST = 1e150  # The square of a wider spread is near the largest float64.
 
 
@@ -66,15 +68,15 @@ def check_weights(weights: Array | None, count: int, device: torch.device | None
     """(count,) probabilities, equal if `weights` is None."""
     if weights is None:
         return torch.full((count,), 1 / count, dtype=torch.float64, device=device or "cpu")
-    weights = as_tensor("weights", weights, device)
-    if weights.shape != (count,):
-        raise ValueError(f"weights must have shape ({count},), got {tuple(weights.shape)}")
-    if (weights < 0).any():
-        raise ValueError(f"weights are negative in {name_rows(to_numpy(weights < 0))}")
-    if not weights.any():
+    given = as_tensor("weights", weights, device)
+    if given.shape != (count,):
+        raise ValueError(f"weights must have shape ({count},), got {tuple(given.shape)}")
+    if (given < 0).any():
+        raise ValueError(f"weights are negative in {name_rows(to_numpy(given < 0))}")
+    if not given.any():
         raise ValueError("weights are all zero")
-    weights = weights / weights.max()
-    return weights / weights.sum()
+    scaled = given / given.max()
+    return scaled / scaled.sum()
 
 
 def check_covariance(name: str, cov: Tensor, dimension: int) -> Tensor:

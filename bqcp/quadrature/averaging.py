@@ -61,7 +61,9 @@ class IntegrandModel:
         plain = StudentMixture.of([1.0], [_sample_mean(self.design, self.values)])
         if not self.fits:
             return plain.rescaled(self.centre, self.unit)
-        rng, log_weights, parts = np.random.default_rng(self.seed), [], []
+        rng = np.random.default_rng(self.seed)
+        log_weights: list[float] = []
+        parts: list[StudentT] = []
         for fit, share in zip(self.fits, softmax([fit.log_evidence for fit in self.fits]), strict=True):
             if share > _NEGLIGIBLE_WEIGHT or fit.x is not self.design.nodes:
                 draws = round(_DRAWS * share / 2)

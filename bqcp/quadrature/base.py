@@ -104,6 +104,3 @@ class Measure(ABC):
     def unseen_shares(self, nodes: Tensor) -> Tensor:
         """(n, d) -> (n,), the share of the mass elsewhere that each of some distinct nodes stands for."""
         return nodes.new_full((len(nodes),), 1 / len(nodes))
-
-    def proxies(self, nodes: Tensor) -> Tensor:  # TRANSITIONAL
-        return self.unseen_shares(nodes)

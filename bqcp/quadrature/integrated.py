@@ -16,7 +16,7 @@ from bqcp.gp.fitting import fit
 from bqcp.gp.kernels import ARDKernel, NoisyKernel, RowDerivatives
 from bqcp.gp.laplace import DifferentiableKernel
 from bqcp.gp.posterior import DiffusePosterior, ExactPosterior
-from bqcp.gp.priors import Hyperparameter, Hyperparameters, normal_prior
+from bqcp.gp.priors import Hyperparameter, normal_prior
 from bqcp.quadrature.kernels import SumKernel, ThetaKernel, equal
 
 _CONSTANT_VARIANCE = 0.5  # The prior variance of the constant term, for values of unit variance.
@@ -140,12 +140,6 @@ class JointKernel(IntegrableKernel):
     def fit(self, nodes: Tensor, x: Tensor, y: Tensor, iterations: int) -> None:
         """Move the hyperparameters from where they are towards their posterior mode, for values y (n,)."""
         fit(self, [(torch.cat([x, nodes], 1), y)], iterations=iterations)
-
-    def flat(self) -> np.ndarray:  # TRANSITIONAL
-        return Hyperparameters(self).get().numpy()
-
-    def set_flat(self, vector: np.ndarray) -> None:  # TRANSITIONAL
-        Hyperparameters(self).set(vector)
 
 
 class IntegratedGP:

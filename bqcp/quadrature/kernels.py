@@ -12,7 +12,6 @@ from bqcp.gp.kernels import RBF, ARDKernel, RowDerivatives, StationaryKernel
 from bqcp.gp.priors import GaussianPrior, Hyperparameter, normal_prior
 from bqcp.quadrature.base import Measure
 from bqcp.quadrature.discrete import SAME_NODE, DiscreteMeasure
-from bqcp.quadrature.measures import as_measure
 from bqcp.quadrature.trends import Trend, basic_trends
 
 FEW = 8  # Up to this many coordinates, the default kernel has a lengthscale for each.
@@ -199,13 +198,3 @@ def informative_columns(nodes: Tensor, values: Tensor) -> list[int]:
         features = features - torch.outer(unit, unit @ features)
         residual = residual - unit * (unit @ residual)
     return sorted(chosen)
-
-
-def theta_kernel(measure, nodes=None, values=None):  # type: ignore[no-untyped-def]  # TRANSITIONAL
-    return default_theta_kernel(
-        as_measure(measure), [] if nodes is None else informative_columns(nodes, values)
-    )
-
-
-def SmoothThetaKernel(measure, columns):  # type: ignore[no-untyped-def]  # TRANSITIONAL
-    return default_theta_kernel(as_measure(measure), columns.tolist())

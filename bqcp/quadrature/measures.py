@@ -34,14 +34,9 @@ class MeasureLike:
         points = "" if self._measure.count is None else f", {self._measure.count:,} points"
         return f"<{type(self).__name__} measure: dimension {len(self._measure.whitening.centre)}{points}>"
 
-    _law = property(lambda self: self._measure)  # TRANSITIONAL
     _count = property(lambda self: self._measure.count)  # TRANSITIONAL
-    _roots = property(lambda self: self._measure.roots)  # TRANSITIONAL
     _nodes = property(lambda self: self._measure.nodes)  # TRANSITIONAL
-    _nodes_at = property(lambda self: self._measure.nodes_at)  # TRANSITIONAL
     _theta = property(lambda self: self._measure.theta)  # TRANSITIONAL
-    _thetas = property(lambda self: self._measure.thetas)  # TRANSITIONAL
-    _identity = property(lambda self: lambda: measure_identity(self))  # TRANSITIONAL
 
 
 def check_measure(measure: object) -> MeasureLike:
@@ -161,12 +156,12 @@ class Empirical(MeasureLike):
     def __init__(self, points: Array, weights: Array | None = None) -> None:
         device = device_of(points, weights)
         draws = as_table("points", points, device)
-        weights = check_weights(weights, len(draws), device)
-        if not weights.all():
-            draws, weights = draws[weights > 0], weights[weights > 0]
+        masses = check_weights(weights, len(draws), device)
+        if not masses.all():
+            draws, masses = draws[masses > 0], masses[masses > 0]
         draws, rows = draws.unique(dim=0, return_inverse=True)
-        weights = weights.new_zeros(len(draws)).index_add_(0, rows, weights)
-        super().__init__(EmpiricalMeasure(draws, weights), device, points=draws, weights=weights)
+        masses = masses.new_zeros(len(draws)).index_add_(0, rows, masses)
+        super().__init__(EmpiricalMeasure(draws, masses), device, points=draws, weights=masses)
 
 
 class Indices(MeasureLike):

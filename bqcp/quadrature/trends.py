@@ -29,7 +29,7 @@ def basic_trends(measure: Measure) -> list[Trend]:
 
 def all_trends(measure: Measure) -> list[Trend]:
     """Every trend that is known to integrate to zero under this measure."""
-    trends = [*basic_trends(measure), partial(quadratic, measure)]
+    trends: list[Trend] = [*basic_trends(measure), partial(quadratic, measure)]
     if isinstance(measure, GaussianMeasure):
         trends += [partial(hermite, 3), partial(hermite, 4), radial]
     return trends

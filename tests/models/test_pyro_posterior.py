@@ -15,6 +15,7 @@ from scipy.special import expit, logsumexp, softmax
 
 from bqcp import PyroPosterior
 from bqcp.conformal.density import NormalMixture
+from bqcp.quadrature.measures import as_measure
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(12, 2))
@@ -139,7 +140,8 @@ def test_the_mean_over_theta_is_the_predictive():
     posterior.predict_outputs(X)
     measure = posterior.theta_measure()
     logs = [
-        posterior.outputs_at(measure._theta(node), X).density.log_prob(Y) for node in measure._nodes(20, 0)
+        posterior.outputs_at(as_measure(measure).theta(node), X).density.log_prob(Y)
+        for node in as_measure(measure).nodes(20, 0)
     ]
     np.testing.assert_allclose(logsumexp(logs, axis=0) - np.log(20), PREDICTIVE)
 
@@ -208,7 +210,7 @@ def test_a_guide_is_fixed_when_the_posterior_is_built(make):
     assert not posterior.likelihoods(X).exact
     assert not list(pyro.get_param_store()) and torch.equal(state, torch.get_rng_state())
     measure = posterior.theta_measure()
-    assert len(posterior.outputs_at(measure._theta(measure._nodes(1, 0)[0]), X)) == 12
+    assert len(posterior.outputs_at(as_measure(measure).theta(as_measure(measure).nodes(1, 0)[0]), X)) == 12
     np.testing.assert_array_equal(log_density(pickle.loads(pickle.dumps(posterior))), log_density(posterior))
 
 
