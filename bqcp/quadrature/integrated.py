@@ -199,7 +199,8 @@ class IntegratedGP:
         """
         kernel, theta = self.kernel, self.kernel.theta
         trials = kernel.combine(self.k_x_to_rows(x), theta.forward(nodes, self.nodes))
-        among = self.posterior.covariance(kernel.combine(1.0, theta.forward(nodes, nodes)), trials)
+        prior_among = kernel.combine(kernel.knobs(x, x), theta.forward(nodes, nodes))
+        among = self.posterior.covariance(prior_among, trials)
         among.diagonal().clamp_min_(0).add_(kernel.noise + 10 * self.jitter)
         prior = kernel.combine(kernel.knobs(targets, x), theta.mean(nodes))
         return among, self.posterior.covariance(prior, self.integral_cross(targets), trials)
