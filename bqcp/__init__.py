@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from bqcp.conformal.threshold import conformal_threshold
     from bqcp.labelling.loop import ActiveCalibrator
     from bqcp.models.pyro.posterior import PyroPosterior
+    from bqcp.models.simulators.posterior import Posterior
     from bqcp.predictors.assembly import load
     from bqcp.predictors.classifier import ConformalClassifier
     from bqcp.predictors.regressor import ConformalRegressor
@@ -36,6 +37,7 @@ __all__ = [
     "GaussianMixture",
     "Indices",
     "Integer",
+    "Posterior",
     "PyroPosterior",
     "Real",
     "Study",
@@ -58,6 +60,7 @@ _MODULES = {
     "conformal.threshold": ["conformal_threshold"],
     "labelling.loop": ["ActiveCalibrator"],
     "models.pyro.posterior": ["PyroPosterior"],
+    "models.simulators.posterior": ["Posterior"],
     "predictors.classifier": ["ConformalClassifier"],
     "predictors.regressor": ["ConformalRegressor"],
     "predictors.assembly": ["load"],

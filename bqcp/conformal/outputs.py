@@ -30,7 +30,7 @@ class Density(Surface, Protocol):
         """(n, count) simulated targets."""
 
 
-_BY_ROW = ("prediction", "scale", "lower", "upper", "density", "probabilities")
+_BY_ROW = ("prediction", "scale", "lower", "upper", "density", "probabilities", "solves")
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +52,7 @@ class Outputs:
     probabilities: np.ndarray | None = None  # (n, K)
     classes: np.ndarray | None = None  # (K,) the label of each column
     multilabel: bool = False  # each column is its own yes or no, so rows need not sum to 1
+    solves: Any = None  # of an emulated model: the `RowSolves` that these outputs came from, a layer above
 
     def __len__(self) -> int:
         return len(next(iter(given_fields(self).values())))
@@ -69,6 +70,7 @@ class Outputs:
     def to_state(self) -> dict[str, Any]:
         """Plain arrays. Raises TypeError for a density that is not a NormalMixture."""
         state = given_fields(self) | {"multilabel": self.multilabel}
+        state.pop("solves", None)
         if isinstance(self.density, NormalMixture):
             state["density"] = [self.density.weights, self.density.means, self.density.scales]
         elif self.density is not None:
@@ -97,6 +99,6 @@ def concatenate(parts: Sequence[Outputs]) -> Outputs:
     """The rows of several outputs of one kind. A density must have a `concatenate` class method."""
     joined: dict[str, Any] = {}
     for name, first in given_fields(parts[0]).items():
-        join = type(first).concatenate if name == "density" else np.concatenate
+        join = type(first).concatenate if name in ("density", "solves") else np.concatenate
         joined[name] = join([getattr(part, name) for part in parts])
     return replace(parts[0], **joined)

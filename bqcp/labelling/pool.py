@@ -56,7 +56,7 @@ class Pool:
             self._keep(np.arange(self.count), self._parts.outputs(self._rows))
         self.layout = self.outputs(self._size_rows[:PROBE_ROWS])
         if self._parts.model.is_users:
-            self._probe = Probe.take(self._call_model, self._probe_rows(), self.layout, None)
+            self._probe = self._parts.take_probe(self._probe_rows(), self.layout, None, self._probe_model)
         self.score = self._parts.resolve_score(self.layout)
         self.sets(self.layout, np.inf)  # fails now if the score needs an output that the model does not give
 
@@ -152,12 +152,16 @@ class Pool:
         self.model_calls += count_rows(X)
         return self._parts.outputs(X)
 
+    def _probe_model(self, X: TableLike) -> Outputs:
+        self.model_calls += count_rows(X)
+        return self._parts.probe_outputs(X)
+
     def _keep(self, rows: np.ndarray, outputs: Outputs) -> None:
         self._batch_of[rows], self._place_of[rows] = len(self._batches), np.arange(len(rows))
         self._batches.append(outputs)
 
     def _check_model(self) -> None:
-        if self._probe is not None and self._probe.difference(self._call_model):
+        if self._probe is not None and self._probe.difference(self._probe_model):
             raise ValueError(
                 "the model has changed since the loop began, and the labels certify only the outputs that it "
                 "had then; go back to that model"

@@ -10,18 +10,17 @@ from sklearn.utils.validation import has_fit_parameter
 
 from bqcp.checks import check_option
 from bqcp.conformal.outputs import Outputs
-from bqcp.models import conversions
 from bqcp.models.adapter import Adapter, FitSettings
 from bqcp.models.builtin import NAMES, make_model, model_name, model_to_state
-from bqcp.models.conversions import with_classes  # noqa: F401  # TRANSITIONAL
 from bqcp.models.estimators import classifier_outputs, estimator_task, predicts_std, regressor_outputs
 from bqcp.models.label_encoding import LabelEncodedClassifier, needs_label_encoding
 from bqcp.models.parameters import default_arguments
 from bqcp.models.precomputed import precomputed_task, read_logits, read_predictions, read_probabilities
-from bqcp.models.protocols import Params, Predictive, UserModel, implements
+from bqcp.models.predictive_draws import read_draws
+from bqcp.models.protocols import Expensive, Params, Predictive, Solver, UserModel, implements
 from bqcp.tables.containers import TableLike, take_rows
 
-PRECOMPUTED = ("precomputed", "logits")
+PRECOMPUTED = ("precomputed", "logits", "draws")
 
 
 def adapt(model: UserModel) -> Adapter:
@@ -32,6 +31,8 @@ def adapt(model: UserModel) -> Adapter:
     if isinstance(model, str):
         check_option("model", model, PRECOMPUTED + NAMES)
         return PrecomputedAdapter(model) if model in PRECOMPUTED else BuiltinNameAdapter(model)
+    if _is_gp(model[0] if isinstance(model, tuple | list) and len(model) == 2 else model):
+        return GPyTorchAdapter(model)
     if isinstance(model, tuple | list):
         return QuantilePairAdapter(model)
     if isinstance(model, type):
@@ -43,8 +44,15 @@ def adapt(model: UserModel) -> Adapter:
     return EstimatorAdapter(model)
 
 
+def _is_gp(model: UserModel) -> bool:
+    """Known by the names of its bases, so that no other model pays for importing torch."""
+    bases = {f"{kind.__module__}.{kind.__name__}" for kind in type(model).__mro__}
+    is_wrapper = hasattr(model, "predict") or implements(model, Predictive)
+    return not is_wrapper and not bases.isdisjoint({"botorch.models.model.Model", "gpytorch.models.gp.GP"})
+
+
 class PrecomputedAdapter(Adapter):
-    """The name "precomputed" or "logits": X holds the outputs of a model that ran elsewhere."""
+    """The name "precomputed", "logits" or "draws": X holds the outputs of a model that ran elsewhere."""
 
     is_precomputed = True
 
@@ -54,7 +62,11 @@ class PrecomputedAdapter(Adapter):
 
     @property
     def task(self) -> str | None:
-        return "classification" if self.model == "logits" else None
+        return {"logits": "classification", "draws": "regression"}.get(self.model)
+
+    @property
+    def default_score(self) -> str | None:
+        return "density" if self.model == "draws" else None
 
     def infer_task(self, X: TableLike) -> str | None:
         return self.task or precomputed_task(X)
@@ -62,7 +74,11 @@ class PrecomputedAdapter(Adapter):
     def to_state(self) -> dict[str, Any] | None:
         return model_to_state(self.model)
 
-    def _outputs(self, X: TableLike, task: str | None, score: str | None) -> Outputs:
+    def _outputs(self, X: TableLike, task: str | None, score: str | None, confidence: float) -> Outputs:
+        if self.model == "draws":
+            if task not in (None, "regression"):
+                raise ValueError("model='draws' is for regression; for classes, pass the share of each class")
+            return read_draws(X, confidence)
         if task != "regression":
             read = read_logits if self.model == "logits" else read_probabilities
             return read(X, multilabel=task == "multilabel")
@@ -81,7 +97,7 @@ class BuiltinNameAdapter(Adapter):
     def name(self) -> str:
         return self.model
 
-    def _outputs(self, X: TableLike, task: str | None, score: str | None) -> Outputs:
+    def _outputs(self, X: TableLike, task: str | None, score: str | None, confidence: float) -> Outputs:
         raise NotFittedError(f"the built-in model {self.model!r} is not fitted: call fit first, or use tune")
 
     def _fit(self, X: TableLike, y: TableLike, settings: FitSettings) -> UserModel:
@@ -111,16 +127,21 @@ class PredictiveAdapter(Adapter):
     def is_frozen(self) -> bool:
         return isinstance(self.model, FrozenEstimator) or super().is_frozen
 
+    @property
+    def solver(self) -> Solver | None:
+        return self.model.solver if implements(self.model, Expensive) else None
+
     def infer_task(self, X: TableLike) -> str | None:
         if self.task is not None or not self.is_frozen:
             return self.task
-        outputs = self.model.predict_outputs(take_rows(X, slice(2)))
+        ask = self.model.predict_outputs if self.solver is None else self.solver.probe_outputs
+        outputs = ask(take_rows(X, slice(2)))
         return "regression" if outputs.probabilities is None else "classification"
 
     def to_state(self) -> dict[str, Any] | None:
         return model_to_state(self.model)
 
-    def _outputs(self, X: TableLike, task: str | None, score: str | None) -> Outputs:
+    def _outputs(self, X: TableLike, task: str | None, score: str | None, confidence: float) -> Outputs:
         return self.model.predict_outputs(X)
 
     def _fit(self, X: TableLike, y: TableLike, settings: FitSettings) -> UserModel:
@@ -128,6 +149,29 @@ class PredictiveAdapter(Adapter):
             return super()._fit(X, y, settings)
         model = self._seeded_clone(settings.seed)
         return model.fit(X, y, clusters=settings.clusters, executor=settings.executor)
+
+
+class GPyTorchAdapter(Adapter):
+    """A fitted BoTorch or GPyTorch model, or the pair `(model, likelihood)` if it holds no likelihood."""
+
+    is_frozen = True
+
+    def __init__(self, model: UserModel) -> None:
+        super().__init__(model)
+        self._gp, self._likelihood = model if isinstance(model, tuple | list) else (model, None)
+
+    @property
+    def name(self) -> str:
+        return type(self._gp).__name__
+
+    def infer_task(self, X: TableLike) -> str | None:
+        outputs = self.outputs(take_rows(X, slice(2)), None)
+        return "regression" if outputs.probabilities is None else "classification"
+
+    def _outputs(self, X: TableLike, task: str | None, score: str | None, confidence: float) -> Outputs:
+        from bqcp.models.gpytorch_models import gp_outputs  # loads torch, as the model has already
+
+        return gp_outputs(self._gp, self._likelihood, X)
 
 
 class EstimatorAdapter(Adapter):
@@ -147,7 +191,7 @@ class EstimatorAdapter(Adapter):
             return "normalized"
         return super().expected_score(task)
 
-    def _outputs(self, X: TableLike, task: str | None, score: str | None) -> Outputs:
+    def _outputs(self, X: TableLike, task: str | None, score: str | None, confidence: float) -> Outputs:
         if (task or self.task) != "regression":
             return classifier_outputs(self.model, X, task == "multilabel")
         if self.task == "classification":
@@ -184,7 +228,7 @@ class QuantilePairAdapter(Adapter):
     def expected_score(self, task: str) -> str:
         return "quantile"
 
-    def _outputs(self, X: TableLike, task: str | None, score: str | None) -> Outputs:
+    def _outputs(self, X: TableLike, task: str | None, score: str | None, confidence: float) -> Outputs:
         lower, upper = (regressor_outputs(member, X, "absolute").prediction for member in self.model)
         return Outputs(lower=lower, upper=upper)
 
@@ -225,7 +269,7 @@ class FactoryAdapter(Adapter):
             ) from None
         return self.model(**params)
 
-    def _outputs(self, X: TableLike, task: str | None, score: str | None) -> Outputs:
+    def _outputs(self, X: TableLike, task: str | None, score: str | None, confidence: float) -> Outputs:
         raise _not_a_model(self.model)
 
     def _fit(self, X: TableLike, y: TableLike, settings: FitSettings) -> UserModel:
@@ -237,26 +281,3 @@ def _not_a_model(model: object) -> TypeError:
         f"model must be an estimator or one of {PRECOMPUTED + NAMES}, got {model!r}; for a model that "
         "runs elsewhere, pass its outputs as X, with model='precomputed'"
     )
-
-
-GIVEN = PRECOMPUTED  # TRANSITIONAL
-
-
-def model_outputs(model: Any, X: Any, task: Any, *, confidence: float = 0.9, want: Any = None) -> Outputs:
-    return adapt(model).outputs(X, task, confidence=confidence, score=want)  # TRANSITIONAL
-
-
-def complete_outputs(outputs: Outputs, *, confidence: float = 0.9, want: Any = None) -> Outputs:
-    return conversions.complete_outputs(outputs, confidence=confidence, score=want)  # TRANSITIONAL
-
-
-def fit_model(model: Any, X: Any, y: Any, task: str, **options: Any) -> Any:
-    return adapt(model).fit(X, y, task, **options)  # TRANSITIONAL
-
-
-def is_frozen(model: Any) -> bool:
-    return adapt(model).is_frozen  # TRANSITIONAL
-
-
-def model_task(model: Any) -> str | None:
-    return adapt(model).task  # TRANSITIONAL

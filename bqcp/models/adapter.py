@@ -17,6 +17,7 @@ from bqcp.models.protocols import (
     HasHeldOutOutputs,
     HasLikelihoods,
     Params,
+    Solver,
     Trainable,
     UserModel,
     implements,
@@ -101,6 +102,16 @@ class Adapter(ABC):
         """The model, if its fit yields held-out outputs."""
         return self.model if implements(self.model, HasHeldOutOutputs) else None
 
+    @property
+    def solver(self) -> Solver | None:
+        """What makes the model's calls, if it is an expensive one."""
+        return None
+
+    @property
+    def draws_per_row(self) -> int | None:
+        """The posterior draws under which the model runs each row, if it says so."""
+        return getattr(self.model, "draws_per_row", None)
+
     def to_state(self) -> dict[str, Any] | None:
         """Plain data for `model_from_state`; None for a user's model, which is code and is not saved."""
         return None
@@ -142,7 +153,12 @@ class Adapter(ABC):
         self, X: TableLike, task: str | None, *, confidence: float = 0.9, score: str | None = None
     ) -> Outputs:
         """What the fitted model says about the rows, in one pass, with all that the named score reads."""
-        outputs = self._outputs(X, task, score)
+        return self.check_outputs(self._outputs(X, task, score, confidence), X, task, confidence, score)
+
+    def check_outputs(
+        self, outputs: Outputs, X: TableLike, task: str | None, confidence: float, score: str | None
+    ) -> Outputs:
+        """The model's own outputs for X, checked against the task and completed for the score."""
         if task is not None and (outputs.probabilities is None) != (task == "regression"):
             raise TypeError(f"the model's outputs are not those of a {task} model")
         if not (self.is_precomputed or isinstance(X, dict)) and len(outputs) != count_rows(X):
@@ -150,7 +166,7 @@ class Adapter(ABC):
         return complete_outputs(outputs, confidence=confidence, score=score)
 
     @abstractmethod
-    def _outputs(self, X: TableLike, task: str | None, score: str | None) -> Outputs:
+    def _outputs(self, X: TableLike, task: str | None, score: str | None, confidence: float) -> Outputs:
         """The model's own outputs, which `outputs` then checks and completes."""
 
     def _fit(self, X: TableLike, y: TableLike, settings: FitSettings) -> UserModel:

@@ -40,6 +40,6 @@ def model_to_state(model: "BuiltinModel | str") -> dict[str, Any] | None:
 
 def model_from_state(state: dict[str, Any]) -> "BuiltinModel | str":
     """The model that `model_to_state` described."""
-    if state["name"] in ("precomputed", "logits"):
+    if state["name"] in ("precomputed", "logits", "draws"):
         return state["name"]
     return _model_class(state["name"]).from_state(state["model"])

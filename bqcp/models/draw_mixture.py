@@ -1,4 +1,4 @@
-"""The predictive density of any continuous likelihood: a mixture over posterior draws."""
+"""The predictive density of any likelihood over one number: a mixture over posterior draws."""
 
 from collections.abc import Sequence
 from typing import Self
@@ -9,12 +9,13 @@ from torch import Tensor
 
 from bqcp.conformal.blocks import row_blocks
 from bqcp.models.families import Family
-from bqcp.models.torch_state import seeded
 
 _TAIL = np.array([3.0, 4.0, 5.0, 7.0])
 # A component's knots lie at the quantiles that these z-scores have under a standard normal.
 _KNOT_Z_SCORES = np.concatenate([-_TAIL[::-1], np.arange(-2.5, 3, 0.5), _TAIL])
 _LARGEST = 1e150  # Quantiles and spacings are kept where their squares neither overflow nor vanish.
+_COUNT_STEPS = np.arange(-4, 5)  # Knots around a count's mean, at most 0.75 standard deviations apart.
+_CLIFF = 1e3  # The fall in log probability over the step from a possible count to an impossible one.
 
 
 class DrawMixture:
@@ -73,8 +74,7 @@ class DrawMixture:
             edges = np.cumsum(self.weights[rows, :-1], axis=1)
             chosen[rows] = (edges[:, None, :] <= uniform[rows, :, None]).sum(axis=2)
         parameters = [_tensor(np.take_along_axis(table, chosen, axis=1)) for table in self.parameters]
-        with seeded(int(rng.integers(2**63))):
-            return self.family.sample(parameters).numpy()
+        return self.family.sample(parameters, int(rng.integers(2**63))).numpy()
 
     def _knots(self) -> np.ndarray:
         """Points are rounded to lattices with power-of-two spacings, so that similar draws share them."""
@@ -103,6 +103,54 @@ class DrawMixture:
             [_tensor(table[:, :, None]) for table in parameters], _tensor(z_scores)
         )
         return points.clamp(-_LARGEST, _LARGEST).numpy()
+
+
+class CountMixture(DrawMixture):
+    """A mixture over whole numbers.
+
+    Between them, `log_prob` joins the log probabilities by straight lines. A level set of that function, cut
+    to whole numbers, is exactly the set of counts whose probability reaches the level.
+    """
+
+    is_discrete = True
+
+    def log_prob(self, y: np.ndarray) -> np.ndarray:
+        y = np.broadcast_to(y, (len(self), np.shape(y)[1]))
+        below = np.floor(y)
+        lower = super().log_prob(below)
+        between = below < y
+        if not between.any():
+            return lower
+        upper = super().log_prob(below + 1)
+        lower, upper, at_count = np.maximum(lower, upper - _CLIFF), np.maximum(upper, lower - _CLIFF), lower
+        with np.errstate(invalid="ignore"):
+            joined = np.where(lower > -np.inf, lower + (y - below) * (upper - lower), -np.inf)
+        return np.where(between, joined, at_count)
+
+    def _knots(self) -> np.ndarray:
+        """Whole numbers around each mean, on shared lattices, and a few towards zero for skewed ones."""
+        means, scales = self._medians_and_scales()
+        spacing = _power_of_two(np.maximum(0.75 * scales, 1))
+        distinct = _distinct((np.round(means / spacing) + 0.25) * spacing)
+        means, spacing = (np.take_along_axis(a, distinct, axis=1)[:, :, None] for a in (means, spacing))
+        around = (np.round(means / spacing) + _COUNT_STEPS) * spacing
+        around = np.where(means < 0, around, np.maximum(around, 0))
+        # A component that is about as wide as its mean may peak anywhere between zero and its first knot.
+        skewed = np.where(means < 3 * spacing, np.floor(spacing / [2, 4, 8]), 0)
+        points = np.concatenate([around, skewed], axis=2).reshape(len(self), -1)
+        points = np.hstack([points, np.tile([-1.0, 0.0, 1.0], (len(self), 1))])
+        return np.take_along_axis(points, _distinct(points), axis=1)
+
+    def _medians_and_scales(self) -> tuple[np.ndarray, np.ndarray]:
+        """Means and standard deviations, which for counts cost far less than quantiles."""
+        means, scales = self.family.moments([_tensor(table) for table in self.parameters])
+        means = means.nan_to_num(1.0, 1.0)  # A very heavy tail has no moments.
+        return means.numpy(), torch.where(scales.isfinite(), scales, means.abs()).numpy()
+
+
+def draw_mixture(family: Family, weights: np.ndarray, parameters: Sequence[np.ndarray]) -> DrawMixture:
+    """The kind of mixture that suits the family."""
+    return (CountMixture if family.is_discrete else DrawMixture)(family, weights, parameters)
 
 
 def _tensor(values: np.ndarray) -> Tensor:

@@ -4,12 +4,15 @@ import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Protocol
 
 import pyro.distributions as dist
 import torch
 from pyro.distributions.torch_distribution import ExpandedDistribution
 from torch import Tensor
 from torch import distributions as td
+
+from bqcp.models.torch_state import seeded
 
 _TRANSFORM_ARGUMENTS = {td.AffineTransform: ("loc", "scale"), td.PowerTransform: ("exponent",)}
 _PLAIN_TRANSFORMS = (td.ExpTransform, td.SigmoidTransform, td.SoftplusTransform, td.TanhTransform)
@@ -31,14 +34,43 @@ class UnsupportedModel(ValueError):
     """A fault in the model or the draws, whose message needs no further context."""
 
 
+class Family(Protocol):
+    """A kind of distribution over one number. Its methods take float64 parameters that broadcast."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names of the leading parameters."""
+
+    @property
+    def is_normal(self) -> bool:
+        """If so, the parameters are named "loc" and "scale"."""
+
+    @property
+    def is_discrete(self) -> bool:
+        """Whether its values are whole numbers."""
+
+    def log_prob(self, parameters: Sequence[Tensor], y: Tensor) -> Tensor:
+        """Log densities in the broadcast shape; -inf outside the support."""
+
+    def sample(self, parameters: Sequence[Tensor], seed: int) -> Tensor:
+        """One value for each set of parameters."""
+
+    def quantiles(self, parameters: Sequence[Tensor], z: Tensor) -> Tensor:
+        """Quantiles at the levels of standard normal z-scores, which may be approximate."""
+
+    def moments(self, parameters: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """The means and standard deviations of a discrete family."""
+
+
 @dataclass(frozen=True)
-class Family:
+class TorchFamily:
     """A base distribution pushed through transforms. Its parameters are the base's, then each transform's."""
 
     base: type[td.Distribution]
     names: tuple[str, ...]  # The base's tensor parameters.
     steps: tuple[tuple[type, bool], ...] = ()  # Each transform's class, and whether it is inverted.
     options: tuple[tuple[str, Option], ...] = ()  # The base's other arguments, such as Stable's coords.
+    is_discrete: bool = False
 
     @property
     def is_normal(self) -> bool:
@@ -47,7 +79,6 @@ class Family:
         )
 
     def log_prob(self, parameters: Sequence[Tensor], y: Tensor) -> Tensor:
-        """Log densities in the broadcast shape; -inf outside the support."""
         base, transforms = self._build(parameters)
         inside, log_jacobian = torch.tensor(True), 0.0
         for transform in reversed(transforms):
@@ -57,14 +88,19 @@ class Family:
         logs = base.log_prob(y) - log_jacobian
         return logs.masked_fill_(~(inside & base.support.check(y)) | logs.isnan(), -torch.inf)
 
-    def sample(self, parameters: Sequence[Tensor]) -> Tensor:
-        """One value for each set of parameters, from torch's global generator."""
+    def sample(self, parameters: Sequence[Tensor], seed: int) -> Tensor:
         base, transforms = self._build(parameters)
-        return td.ComposeTransform(transforms)(base.sample())
+        with seeded(seed):
+            return td.ComposeTransform(transforms)(base.sample())
+
+    def moments(self, parameters: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        base, _ = self._build(parameters)
+        return base.mean, base.stddev
 
     def quantiles(self, parameters: Sequence[Tensor], z: Tensor) -> Tensor:
-        """Quantiles at the levels of standard normal z-scores. They are approximate without an `icdf`."""
         base, transforms = self._build(parameters)
+        if self.is_discrete:
+            return (base.mean + base.stddev * z).round().clamp(min=0)
         try:
             points = base.icdf(torch.special.ndtr(z))
         except NotImplementedError:
@@ -93,7 +129,7 @@ def unwrap(distribution: td.Distribution) -> td.Distribution:
 def decompose(distribution: td.Distribution, rows: int) -> tuple[Family | None, list[Tensor]]:
     """The family and tables of a likelihood over some rows.
 
-    Classes give None and one (rows, K) table of logits. A continuous likelihood with C mixture components
+    Classes give None and one (rows, K) table of logits. Any other likelihood, with C mixture components,
     gives its family, then (rows, C) tables of the components' weights and of each parameter.
     """
     shape = distribution.batch_shape + distribution.event_shape
@@ -106,12 +142,7 @@ def decompose(distribution: td.Distribution, rows: int) -> tuple[Family | None, 
     if isinstance(inner, td.Bernoulli | td.Categorical):
         logits = _class_logits(inner)
         return None, [logits.reshape(-1, logits.shape[-1]).expand(rows, -1)]
-    if inner.support.is_discrete:
-        raise UnsupportedModel(
-            f"the observed site is a {type(inner).__name__}, but must be continuous, Bernoulli or "
-            "Categorical; for counts up to K, observe Categorical(logits=counts.log_prob(k)) over k = 0 … K"
-        )
-    family, tables = _decompose_continuous(inner)
+    family, tables = _decompose_numeric(inner)
     return family, [table.expand(rows, tables[0].shape[1]) for table in tables]
 
 
@@ -168,7 +199,7 @@ def _class_logits(distribution: td.Bernoulli | td.Categorical) -> Tensor:
     return probs.clamp(min=torch.finfo(probs.dtype).tiny).log()
 
 
-def _decompose_continuous(inner: td.Distribution) -> tuple[Family, list[Tensor]]:
+def _decompose_numeric(inner: td.Distribution) -> tuple[Family, list[Tensor]]:
     """Peel off transforms and at most one mixture, from the outside in, down to a base distribution."""
     weights = torch.ones(1, 1)
     steps: list[tuple[type, bool]] = []
@@ -188,20 +219,28 @@ def _decompose_continuous(inner: td.Distribution) -> tuple[Family, list[Tensor]]
             break
     names, options = _constructor_arguments(inner)
     tables = [_table(getattr(inner, name), inner, weights) for name in names]
-    return Family(type(inner), names, tuple(steps), options), [weights, *tables, *transform_tables]
+    if inner.support.is_discrete and steps:
+        raise UnsupportedModel(f"a transformed {type(inner).__name__} is not supported; transform y instead")
+    family = TorchFamily(type(inner), names, tuple(steps), options, inner.support.is_discrete)
+    return family, [weights, *tables, *transform_tables]
 
 
 def _constructor_arguments(base: td.Distribution) -> tuple[tuple[str, ...], tuple[tuple[str, Option], ...]]:
     """The names of a distribution's tensor parameters, and the plain options that it was built with."""
     name = type(base).__name__
-    if isinstance(base, dist.ZeroInflatedDistribution | dist.Delta):
+    if type(base) is dist.ZeroInflatedDistribution and base.support.is_discrete:
+        raise UnsupportedModel(
+            f"a {name} of counts is not supported; use ZeroInflatedPoisson or ZeroInflatedNegativeBinomial"
+        )
+    if isinstance(base, dist.ZeroInflatedDistribution | dist.Delta) and not base.support.is_discrete:
         raise UnsupportedModel(
             f"a {name} likelihood puts mass on a single value, so it has no density; write the spike as a "
             "narrow component of a MixtureSameFamily"
         )
     names = list(base.arg_constraints)
-    if "probs" in names and "logits" in names:
-        names.remove("probs")
+    for probability, logit in (("probs", "logits"), ("gate", "gate_logits")):
+        if probability in names and logit in names:
+            names.remove(probability)
     if not names or base.event_shape:
         raise UnsupportedModel(
             f"a {name} likelihood is not supported: it must treat each row on its own, and {_REBUILDING}"

@@ -46,6 +46,3 @@ def check_theta(theta: ArrayLike, size: int) -> np.ndarray:
     if vector.shape != (size,):
         raise ValueError(f"theta must have shape ({size},), as in theta_measure(), got {vector.shape}")
     return vector
-
-
-Likelihoods = DrawLikelihoods  # TRANSITIONAL

@@ -3,6 +3,8 @@
 Every model that bqcp reads directly is `Predictive`. The other protocols each unlock one feature.
 """
 
+import os
+from concurrent.futures import Executor
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias
 
 import numpy as np
@@ -12,7 +14,7 @@ from bqcp.models.likelihoods import DrawLikelihoods
 from bqcp.tables.containers import TableLike
 
 if TYPE_CHECKING:
-    from bqcp.quadrature.measures import Measure
+    from bqcp.quadrature.measures import MeasureLike
 
 # A user's object, before `adapt` has found out which kind of model it is.
 UserModel: TypeAlias = Any
@@ -36,7 +38,7 @@ class Trainable(Protocol):
 class Bayesian(Protocol):
     """A model with a posterior over parameters θ, which `tune(risk="posterior")` integrates over."""
 
-    def theta_measure(self) -> "Measure":
+    def theta_measure(self) -> "MeasureLike":
         """The posterior over θ."""
 
     def outputs_at(self, theta: np.ndarray, X: TableLike) -> Outputs:
@@ -48,6 +50,25 @@ class HasLikelihoods(Protocol):
 
     def likelihoods(self, X: TableLike) -> DrawLikelihoods:
         """The likelihood of each row under every draw."""
+
+
+class Solver(Protocol):
+    """The calls of a model that is so expensive that the workflows count, store and spare them."""
+
+    def outputs(
+        self, X: TableLike, *, storage: str | os.PathLike | None = None, executor: Executor | None = None
+    ) -> Outputs:
+        """The outputs with their `solves`, which run on the executor and are kept in the SQLite file."""
+
+    def probe_outputs(self, X: TableLike) -> Outputs:
+        """Outputs of the same kind that change if the model does, for one solve a row."""
+
+
+class Expensive(Protocol):
+    """A `Predictive` model that has a `Solver`."""
+
+    @property
+    def solver(self) -> Solver: ...
 
 
 class HasHeldOutOutputs(Protocol):

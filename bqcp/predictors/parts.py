@@ -18,14 +18,15 @@ from bqcp.conformal.sets import Sets
 from bqcp.models.adapt import adapt
 from bqcp.models.protocols import UserModel
 from bqcp.predictors.fitted_model import FittedModel
-from bqcp.predictors.probe import Probe
+from bqcp.predictors.probe import Ask, Probe
 from bqcp.predictors.version1 import AttributeSums
-from bqcp.tables.containers import TableLike
+from bqcp.tables.containers import TableLike, take_rows
 
 if TYPE_CHECKING:
     from sklearn.model_selection import BaseCrossValidator
 
 ScoreChoice = str | Score | Callable
+EXPENSIVE_PROBE_ROWS = 2  # A simulator is checked on so few rows because every prediction pays for them.
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,13 +159,26 @@ class Parts:
         if not model.is_users:
             return parts
         scores = None if calibrator.calibration is None else calibrator.calibration.scores
-        return replace(parts, probe=Probe.take(parts.member_outputs, X, outputs, scores))
+        return replace(parts, probe=parts.take_probe(X, outputs, scores))
+
+    def probe_outputs(self, X: TableLike) -> Outputs:
+        """What the check for a changed model compares. An expensive model gives it for one solve a row."""
+        solver = adapt(self.model.members[0].estimator).solver
+        return self.member_outputs(X) if solver is None else solver.probe_outputs(self.model.arrange(X))
+
+    def take_probe(
+        self, X: TableLike, outputs: Outputs | None, scores: np.ndarray | None, ask: Ask | None = None
+    ) -> Probe | None:
+        """Probe the model on rows whose outputs and scores may be known. `ask` wraps `probe_outputs`."""
+        if adapt(self.model.members[0].estimator).solver is not None:
+            X, outputs, scores = take_rows(X, slice(EXPENSIVE_PROBE_ROWS)), None, None
+        return Probe.take(ask or self.probe_outputs, X, outputs, scores)
 
     def model_change(self) -> str | None:
         """How the model differs from the one that was calibrated, if it does."""
         if isinstance(self.probe, AttributeSums):
             return self.probe.difference(self.model.estimator)
-        return self.probe and self.probe.difference(self.member_outputs)
+        return self.probe and self.probe.difference(self.probe_outputs)
 
     def _score_choice(self) -> ScoreChoice:
         if self.resolved_score is not None:

@@ -158,7 +158,7 @@ def _probe_to_state(parts: Parts) -> dict[str, Any] | None:
 
     try:
         rows = unpack(pack(rows_to_state(parts.probe.rows)))
-        problem = replace(parts.probe, rows=rows_from_state(rows)).difference(parts.member_outputs)
+        problem = replace(parts.probe, rows=rows_from_state(rows)).difference(parts.probe_outputs)
     except Exception as error:  # any container and any model may be behind these calls
         problem = str(error)
     if problem is None:

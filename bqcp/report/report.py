@@ -4,6 +4,8 @@ import math
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
+from bqcp.models.simulators.usage import describe_emulator
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
@@ -41,6 +43,9 @@ class Report:
         by_group: the rows, threshold, size and coverage of each group or class of `by`.
         by_size: the rows and coverage of sets in up to five ranges of size.
         notes: what deserves a look, with every warning that was shown.
+        cost: the calls of the model: its "fits", its "predictions" of rows, or its "solves" of one row at one
+            θ, with the "solves_per_row" of a new row. An emulated model adds its "draws", "emulator_error"
+            and "plain_share". It is empty for precomputed outputs, and None in reports of earlier versions.
 
     Example:
         >>> import bqcp
@@ -70,6 +75,7 @@ class Report:
     by_size: list[TableRow]
     notes: list[str]
     _pictures: dict[str, PlotData]
+    cost: dict[str, float] | None = None
 
     def summary(self) -> dict[str, Any]:
         """Every field, in a form that `json.dumps` accepts.
@@ -147,7 +153,7 @@ class Report:
             low, high = self.coverage_range
             reach, share = (f"at least {low:.3f}", 95) if high == 1 else (f"{low:.3f} to {high:.3f}", 90)
             lines["true coverage"] = f"{reach}, for {share}% of calibration samples of this size"
-        return lines
+        return lines if self.cost is None else lines | _cost_lines(self.cost)
 
 
 def report_to_state(report: Report) -> dict[str, Any]:
@@ -168,6 +174,22 @@ def report_from_state(state: dict[str, Any]) -> Report:
     if state["coverage_range"] is not None:
         state["coverage_range"] = tuple(state["coverage_range"])
     return Report(**state)
+
+
+def _cost_lines(cost: dict[str, float]) -> dict[str, str]:
+    spent, new_row = "none: X holds its outputs", "its outputs, computed elsewhere"
+    if "fits" in cost:
+        spent, new_row = f"{cost['fits']:,} fit{'s' * (cost['fits'] != 1)}", "1 prediction"
+    elif "predictions" in cost:
+        spent, new_row = f"{cost['predictions']:,} rows predicted, and no fit", "1 prediction"
+    elif "solves" in cost:
+        spent = f"{cost['solves']:,} solves, each of one row at one posterior draw"
+        new_row = f"{cost['solves_per_row']:.3g} solves"
+    lines = {"model calls": spent, "a new row costs": new_row}
+    if cost.get("plain_share", 1) < 1:
+        lines["a new row costs"] += f" on average, which stand for {cost['draws']:,} draws"
+        lines["emulator"] = describe_emulator(cost["emulator_error"], cost["plain_share"])
+    return lines
 
 
 def _text(value: object) -> str:

@@ -31,14 +31,22 @@ class Database:
     """The tables of one `kind` in the file at `path`, or in memory if that is None.
 
     `schema` is the SQL that creates them, and `identity` a JSON dict that describes the job. Opening
-    refuses a damaged file, a newer version and another identity, and then changes nothing.
+    refuses a damaged file, a newer version and another identity, and then changes nothing. A kind that
+    `is_first` is never added to a file that holds another.
     """
 
     path: Path | None
     _open: sqlite3.Connection | None
 
     def __init__(
-        self, path: str | os.PathLike | None, kind: str, version: int, schema: str, identity: dict
+        self,
+        path: str | os.PathLike | None,
+        kind: str,
+        version: int,
+        schema: str,
+        identity: dict,
+        *,
+        is_first: bool = False,
     ) -> None:
         self._attach(None if path is None else Path(path).resolve())
         if self.path is not None:
@@ -49,9 +57,11 @@ class Database:
             problem = connection.execute("PRAGMA quick_check(1)").fetchone()[0]
             if problem != "ok":
                 raise ValueError(f"{self._name} is damaged ({problem})")
-        self.open_kind(kind, version, schema, identity)
+        self.open_kind(kind, version, schema, identity, is_first=is_first)
 
-    def open_kind(self, kind: str, version: int, schema: str, identity: dict) -> None:
+    def open_kind(
+        self, kind: str, version: int, schema: str, identity: dict, *, is_first: bool = False
+    ) -> None:
         """Create the tables of a kind, or check those that are there. One file can hold several kinds."""
         identity_text = json.dumps(identity, default=lambda value: value.tolist())
         with self.transaction() as connection:
@@ -63,6 +73,10 @@ class Database:
             row = connection.execute(
                 "SELECT version, identity FROM formats WHERE kind = ?", [kind]
             ).fetchone()
+            if row is None and is_first and connection.execute("SELECT 1 FROM formats").fetchone():
+                raise ValueError(
+                    f"{self._name} holds storage for another job, with no {kind}; use another file"
+                )
             if row is None:
                 for statement in _statements(schema):
                     connection.execute(statement)

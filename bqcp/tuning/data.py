@@ -1,7 +1,7 @@
 """All that a search may see: the tuning rows, and how to fit on them. No calibration row is here."""
 
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -50,6 +50,7 @@ class TuningData:
     rows: LabelledRows
     folds: list[Fold]
     calibration_count: int
+    fits: list[str] = field(default_factory=list)  # names each fit outside a study's trials, for the report
 
     @cached_property
     def classes(self) -> np.ndarray | None:

@@ -27,6 +27,7 @@ def fit_final(
     if data.rows.outputs is not None:
         return data.settings.candidates.model, None
     name = f"model {fingerprint(params)}"
+    data.fits.append(name)
     if stored := store.get(name):
         return model_from_state(stored["model"]), stored["held"] and HeldOut.from_state(stored["held"])
     with execution.progress("Fitting", 1) as advance:
@@ -70,6 +71,7 @@ def _fit_default_folds(data: TuningData, execution: Execution, store: TuningStor
         except KeyboardInterrupt:
             execution.stop()
             warnings.warn("interrupted: going on with the folds that are fitted", stacklevel=2)
+    data.fits.extend(f"fold {fold}" for fold in held)
     return data.join([held[fold] for fold in sorted(held)])
 
 

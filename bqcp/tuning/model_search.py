@@ -84,4 +84,6 @@ def _held_out_of(data: TuningData, study: Study, params: Params) -> HeldOut:
     tried = {int(t.theta): t.number for t in study.trials if t.state == "done" and t.params == params}
     artifacts = [state_of(study).artifact(number) for _, number in sorted(tried.items())]
     states = [state for artifact in artifacts if artifact and (state := unpack(artifact)["held"])]
+    if not states:
+        data.fits.append("fold")
     return data.join(list(map(HeldOut.from_state, states)) or [data.fit_fold(min(tried, default=0), params)])

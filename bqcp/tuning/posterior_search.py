@@ -47,6 +47,7 @@ def posterior_problem(data: TuningData, execution: Execution, store: TuningStore
     objective = data.objective(predictive, simulated)
     default = data.default_score(predictive, objective)
     evaluate = PosteriorRisk(model, data.rows[predictive.positions].X, objective, default)
+    solves = predictive.outputs.solves
 
     knobs = settings.candidates.space_of_score(objective.knobs(default))
     first, reach = evaluate.first_tails(), _TAIL_REACH[settings.constraint]
@@ -75,13 +76,14 @@ def posterior_problem(data: TuningData, execution: Execution, store: TuningStore
     return TuningProblem(
         title="Searching",
         space=tails | knobs,
-        measure=model.theta_measure(),
+        measure=(model if solves is None else solves).theta_measure(),
         evaluate=evaluate,
         max_risk=evaluate.max_risk,
         constraint=settings.constraint,
         start=[boundary, inside, *(boundary | own for own in settings.candidates.starts_in(knobs))],
         select=select,
         budget=settings.budget,
+        is_cheap=solves is not None,
     )
 
 
@@ -105,7 +107,8 @@ class PosteriorRisk:
         """The size of the posterior predictive sets, and their risk when this one θ generates the targets."""
         score, sample = with_params(self.default, params), self.objective.sample
         sets = self.objective.sets(score, self.thresholds(score, params))
-        outputs = self.model.outputs_at(theta, self.X)
+        solves = sample.outputs.solves  # An emulated model has been solved already, for every θ.
+        outputs = self.model.outputs_at(theta, self.X) if solves is None else solves.outputs_at(theta)
         if outputs.probabilities is not None:
             outputs = with_classes(outputs, sample.outputs.labels)
         rng = np.random.default_rng([self.objective.guarantee.seed, int(fingerprint([theta, params]), 16)])

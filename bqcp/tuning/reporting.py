@@ -11,17 +11,21 @@ from bqcp.conformal.threshold import conformal_rank, coverage_range
 from bqcp.models.adapt import adapt
 from bqcp.report.report import Report, TableRow
 from bqcp.tuning import plot_data
+from bqcp.tuning.calls import count_calls
 from bqcp.tuning.correction import Correction
 from bqcp.tuning.data import TuningData
 from bqcp.tuning.notes import find_notes
 from bqcp.tuning.objective import Objective, weighted_mean
 from bqcp.tuning.problem import Selection
+from bqcp.tuning.rows import LabelledRows
 
 _SIZE_BINS = 5
 _TIE_TOLERANCE = 1e-9  # scores whose relative difference is smaller differ only by rounding
 
 
-def build_report(data: TuningData, selection: Selection, correction: Correction) -> Report:
+def build_report(
+    rows: LabelledRows, data: TuningData, selection: Selection, correction: Correction
+) -> Report:
     kept = data.subsample(np.arange(len(correction.rows)))
     measured, calibration = selection.objective.on(correction.sample[kept]), correction.calibration
     sample, trials = measured.sample, selection.study.trials
@@ -55,6 +59,7 @@ def build_report(data: TuningData, selection: Selection, correction: Correction)
         by_group=_by_group(measured, calibration, sets, losses, overcovers),
         by_size=_by_size(measured, sets, losses),
         notes=find_notes(selection, calibration, measured, sets, untuned_size),
+        cost=count_calls(rows, data, selection),
         _pictures={
             "curve": plot_data.threshold_curves(selection, measured, calibration),
             "progress": plot_data.trial_sizes(selection),

@@ -141,7 +141,12 @@ def _frozen_outputs(settings: Settings, rows: LabelledRows) -> Outputs:
     """The one pass of a model that nothing here can change."""
     candidates, confidence = settings.candidates, settings.guarantee.confidence
     name = candidates.score_name(candidates.model)
-    outputs = adapt(candidates.model).outputs(rows.X, settings.task, confidence=confidence, score=name)
+    model = adapt(candidates.model)
+    if model.solver is None:
+        outputs = model.outputs(rows.X, settings.task, confidence=confidence, score=name)
+    else:
+        solved = model.solver.outputs(rows.X, storage=settings.storage, executor=settings.executor)
+        outputs = model.check_outputs(solved, rows.X, settings.task, confidence, name)
     if outputs.multilabel and outputs.labels.tolist() == list(range(rows.y.shape[1])):
         outputs = replace(outputs, classes=rows.classes(settings.task))
     encode_targets(rows.y, outputs)  # raises for a class that the model does not know

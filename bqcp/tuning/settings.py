@@ -98,7 +98,7 @@ class Settings:
         if model.bayesian is None:
             able = "'bayes', 'gp' or 'mixture'" if self.task == "regression" else "or 'bayes'"
             raise ValueError(
-                f"for {self.task}, risk='posterior' needs a PyroPosterior, {able}: "
+                f"for {self.task}, risk='posterior' needs a PyroPosterior, a Posterior, {able}: "
                 f"{model.name!r} has no posterior to simulate these targets from; use risk='data'"
             )
         if self.candidates.model_space:

@@ -170,7 +170,7 @@ def tune(
         )
         with open_store(settings, rows) as store:
             data, selection, corrected = run_steps(settings, rows, store)
-        report = build_report(data, selection, corrected)
+        report = build_report(rows, data, selection, corrected)
         # With the hash of these rows, the predictor notices if it is later calibrated on them again.
         has_learned = not adapt(selection.model).is_frozen or selection.score != selection.default_score
         predictor = build_predictor(

@@ -199,7 +199,7 @@ def test_a_rebuilt_likelihood_has_the_density_that_pyro_gives_it(likelihood):
     ("likelihood", "message"),
     [
         (lambda m: dist.ZeroInflatedDistribution(dist.LogNormal(m, 1.0), gate=m / 9), "single value"),
-        (lambda m: dist.ZeroInflatedPoisson(m, gate=m / 9), "counts"),
+        (lambda m: dist.ZeroInflatedDistribution(dist.Poisson(m), gate=m / 9), "ZeroInflatedPoisson"),
         (dist.Delta, "single value"),
         (lambda m: dist.RelaxedBernoulli(m, logits=m), "icdf"),
         (lambda m: Secretive(m, 1.0, offset=2.0), "density changes"),

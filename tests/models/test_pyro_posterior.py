@@ -322,7 +322,6 @@ def unplated_latent(X, y=None):
         (lambda: PyroPosterior(plated, {"w": W[None], "sigma": SIGMA[None]}), "by chain"),
         (lambda: PyroPosterior(plated, autoguide.AutoNormal(plated)), "not been fitted"),
         (lambda: PyroPosterior(plated, own_guide), "'loc' was not in Pyro's store"),
-        (lambda: PyroPosterior(observing(lambda m, s: dist.Poisson(m.exp())), DRAWS), "Poisson.*counts"),
         (
             lambda: PyroPosterior(observing(lambda m, s: dist.Normal(m[:, None], s)), DRAWS),
             "one number a row",

@@ -23,6 +23,7 @@ RETURNED = [
     "conformal.sets.LabelSets",
     "labelling.forecast.Forecast",
     "labelling.status.Status",
+    "models.simulators.usage.Usage",
     "quadrature.curve.RiskCurve",
     "quadrature.result.Integral",
     "report.report.Report",
@@ -45,6 +46,7 @@ INTERNAL = {
         "sizes",
         "to_state",
     },
+    "Usage": {"add_rows"},
     "Outputs": {"labels", "to_state", "from_state"},
 }
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from bqcp.checks import name_rows
 from bqcp.models.families import UnsupportedModel, decompose
+from bqcp.models.predictive import finite_rows
 from bqcp.models.pyro.handlers import NeedsRowCount, PredictionHandler, prior_quantile
 from bqcp.models.pyro.probe import PROBE_ROWS, Draws, probe_model, run_on_rows
 from bqcp.models.pyro.snapshot import Snapshot
@@ -120,8 +121,6 @@ class ModelEvaluator:
                     )
 
     def _check_finite(self, tables: list[np.ndarray], start: int) -> None:
-        is_logit = self.structure.family is None  # A logit is -inf for a class that cannot occur.
-        good = [(table < np.inf if is_logit else np.isfinite(table)).all(axis=(1, 2)) for table in tables]
-        bad = ~np.all(good, axis=0)
+        bad = ~finite_rows(self.structure.family, tables).all(axis=1)
         if bad.any():
             raise ValueError(f"the model's likelihood is not finite in {name_rows(np.pad(bad, (start, 0)))}")

@@ -1,6 +1,6 @@
 """A user's own Pyro model and its posterior, as a model that predictors and `tune` can use."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import reduce
 
 import numpy as np
@@ -8,16 +8,15 @@ import torch
 from numpy.typing import ArrayLike
 from pyro.infer import MCMC
 from pyro.infer.autoguide import AutoGuide
-from scipy.special import log_softmax, softmax
+from scipy.special import log_softmax
 from torch import Tensor
 
 from bqcp.checks import check_count, name_rows, to_numpy
-from bqcp.conformal.blocks import row_blocks
-from bqcp.conformal.density import NormalMixture
 from bqcp.conformal.outputs import Outputs
 from bqcp.limits import check_limit
 from bqcp.models.draw_mixture import DrawMixture
 from bqcp.models.likelihoods import DrawLikelihoods, LogProb, check_theta, class_log_prob
+from bqcp.models.predictive import join_blocks, mix_draws
 from bqcp.models.pyro.evaluator import ModelEvaluator
 from bqcp.models.pyro.probe import Draws, sample_guide, stack_draws
 from bqcp.models.pyro.snapshot import Snapshot, copy_for_evaluation
@@ -122,9 +121,8 @@ class PyroPosterior:
         # A per-row latent needs many quantile levels even where the draws are few.
         count = self._max_draws if evaluator.structure.per_row else min(self._count, self._max_draws)
         chosen = (2 * np.arange(count) + 1) * self._count // (2 * count)
-        return _mixture(
-            evaluator, {name: values[chosen] for name, values in self._draws.items()}, count, rows
-        )
+        draws = {name: values[chosen] for name, values in self._draws.items()}
+        return mix_draws(evaluator.structure.family, evaluator.blocks(draws, count, rows))
 
     def theta_measure(self) -> Measure:
         """The posterior over θ, which is the latents flattened in the order in which the model samples.
@@ -176,7 +174,7 @@ class PyroPosterior:
         draw = self._draws if self._count == 1 else self._as_draw(theta)
         count = self._max_draws if evaluator.structure.per_row else 1
         repeated = {name: value.expand(count, *value.shape[1:]) for name, value in draw.items()}
-        return _mixture(evaluator, repeated, count, rows)
+        return mix_draws(evaluator.structure.family, evaluator.blocks(repeated, count, rows))
 
     def likelihoods(self, X: TableLike) -> DrawLikelihoods:
         """The likelihood of each row under every draw, which full conformal Bayes reweights.
@@ -206,7 +204,9 @@ class PyroPosterior:
             )
 
         def evaluate(positions: np.ndarray) -> LogProb:
-            tables = _join(evaluator.blocks(self._draws, count, rows[torch.from_numpy(positions.copy())]))
+            tables = join_blocks(
+                evaluator.blocks(self._draws, count, rows[torch.from_numpy(positions.copy())])
+            )
             if family is None:
                 logits = tables[0].reshape(len(positions), count, -1)
                 return class_log_prob(log_softmax(logits, axis=2).transpose(1, 0, 2))
@@ -271,42 +271,6 @@ class PyroPosterior:
         if all((values == values[0]).all() for values in self._draws.values()):  # This is a point estimate.
             self._draws, self._count = {name: values[:1] for name, values in self._draws.items()}, 1
         return evaluator
-
-
-def _mixture(evaluator: ModelEvaluator, draws: Draws, count: int, rows: Tensor) -> Outputs:
-    """The mean of the rows' likelihoods over these draws."""
-    blocks, family = evaluator.blocks(draws, count, rows), evaluator.structure.family
-    if family is None:
-        means = [softmax(logits.astype(float), axis=2).mean(axis=1) for (logits,) in blocks]
-        probabilities = np.concatenate(means)
-        return Outputs(probabilities=probabilities, classes=np.arange(probabilities.shape[1]))
-    weights, *parameters = _join(
-        [first / first.sum((1, 2), float, keepdims=True), *others] for first, *others in blocks
-    )
-    if not family.is_normal:
-        mixture = DrawMixture(family, weights, parameters)
-        return Outputs(*mixture.centre_and_scale(), density=mixture)
-    named = dict(zip(family.names, parameters, strict=True))
-    density = NormalMixture.restore(weights, named["loc"], named["scale"])
-    parts = [(density[block].mean(), density[block].std()) for block in row_blocks(*weights.shape)]
-    prediction, scale = np.concatenate(parts, axis=1)
-    return Outputs(prediction, scale, density=density)
-
-
-def _join(blocks: Iterable[list[np.ndarray]]) -> list[np.ndarray]:
-    """Blocks of (rows, S, C) tables as (n, S·C) in float64. A table that all rows share is held once."""
-    kept = []
-    for tables in blocks:
-        flat = [table.reshape(len(table), -1) for table in tables]
-        kept.append([np.broadcast_to(t[:1].copy(), t.shape) if (t == t[0]).all() else t for t in flat])
-    joined = []
-    for parts in zip(*kept, strict=True):
-        first = parts[0][0]
-        if all((part == first).all() for part in parts):
-            joined.append(np.broadcast_to(first.astype(float), (sum(map(len, parts)), len(first))))
-        else:
-            joined.append(np.concatenate(parts, dtype=float))
-    return joined
 
 
 def _check_draws(name: str, values: ArrayLike) -> Tensor:

@@ -1,1 +1,0 @@
-from bqcp.models.torch_state import LOCK, seeded  # noqa: F401  # TRANSITIONAL

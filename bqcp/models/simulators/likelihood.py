@@ -1,0 +1,86 @@
+"""The user's cheap likelihood under each of several draws, as tables of its parameters."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from bqcp.checks import name_rows, to_numpy
+from bqcp.models.families import Family, UnsupportedModel, check_same_density, decompose
+from bqcp.models.predictive import Tables, finite_rows
+from bqcp.models.scipy_families import decompose_scipy
+from bqcp.models.simulators.calls import Simulator
+from bqcp.models.simulators.draws import Draw
+from bqcp.models.simulators.solves import keep_sides
+
+LikelihoodFunction = Callable[[Any, Draw], Any]
+
+_FAR = 10.0
+
+
+class UserLikelihood:
+    """Calls the user's function once for each draw, on all the rows at once."""
+
+    def __init__(self, function: LikelihoodFunction, simulator: Simulator) -> None:
+        self._function, self._simulator = function, simulator
+        self._checked: set[Family | None] = set()
+
+    def __call__(
+        self, values: np.ndarray, draws: np.ndarray, rows: np.ndarray
+    ) -> tuple[Family | None, Tables]:
+        """(n, m, k) values at m draws -> the family and its (n, m, C) tables. `rows` are for messages."""
+        each = [self._at_draw(values[:, column], draw) for column, draw in enumerate(draws.tolist())]
+        family = each[0][0]
+        if any(other != family for other, _ in each):
+            raise UnsupportedModel("likelihood must return the same kind of distribution under every draw")
+        tables = [np.stack(parts, axis=1) for parts in zip(*(tables for _, tables in each), strict=True)]
+        is_valid = finite_rows(family, tables)
+        if not is_valid.all():
+            column = int(np.flatnonzero(~is_valid.all(axis=0))[0])
+            is_named = np.isin(np.arange(rows.max() + 1), rows[~is_valid[:, column]])
+            raise ValueError(
+                f"the likelihood's parameters are out of range for {name_rows(is_named)} of X, where the "
+                f"prediction is {values[~is_valid[:, column], column][0].tolist()} and theta = "
+                f"{self._simulator.draws.describe(draws[column])}"
+            )
+        return family, tables
+
+    def admit(self, emulated: np.ndarray, solved: np.ndarray) -> np.ndarray:
+        """Emulated values keep to the solves' side of 0 and of 1, unless the likelihood takes any number."""
+        takes_negative, takes_large = self._takes
+        return keep_sides(emulated, solved, of_zero=not takes_negative, of_one=not takes_large)
+
+    @cached_property
+    def _takes(self) -> tuple[bool, bool]:
+        """Whether it takes negative values, and values above 1. These trials use no real row."""
+        assert self._simulator.layout is not None
+        outputs = math.prod(self._simulator.layout.row_shape)
+        negative, large = np.full((2, outputs), -_FAR), np.full((2, outputs), _FAR)
+        negative[1, 1:] = 0.5  # Probabilities that are all negative would be normalised to positive ones.
+        return self._accepts(negative), self._accepts(large)
+
+    def _accepts(self, values: np.ndarray) -> bool:
+        try:
+            with np.errstate(all="ignore"):
+                self(values[:, None], np.array([0]), np.arange(len(values)))
+        except ValueError:
+            return False
+        return True
+
+    def _at_draw(self, values: np.ndarray, draw: int) -> tuple[Family | None, Tables]:
+        layout, draws = self._simulator.layout, self._simulator.draws
+        assert layout is not None
+        try:
+            distribution = self._function(layout.restore(values), draws[draw])
+        except Exception as error:
+            raise ValueError(f"likelihood raised {error!r} at theta = {draws.describe(draw)}") from error
+        if not isinstance(distribution, torch.distributions.Distribution):
+            return decompose_scipy(distribution, len(values))
+        family, tables = decompose(distribution, len(values))
+        if family not in self._checked:
+            check_same_density(distribution, family, tables, tables[-1].dtype)
+            self._checked.add(family)
+        return family, [to_numpy(table) for table in tables]

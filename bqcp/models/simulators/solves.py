@@ -1,0 +1,228 @@
+"""How many nodes each row is solved at, and how its solves then stand for all the draws.
+
+Every decision about a row is made from that row's own solves, at nodes that the draws have fixed. So a row
+is treated alike in any batch, and calibration rows are treated as new rows will be.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from numbers import Integral
+from typing import Protocol, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import logsumexp
+
+from bqcp.conformal.blocks import row_blocks
+from bqcp.conformal.outputs import Outputs
+from bqcp.limits import check_limit
+from bqcp.models.families import Family
+from bqcp.models.likelihoods import check_theta
+from bqcp.models.predictive import Tables, describe_draws, mix_draws
+from bqcp.models.simulators.emulator import Emulator
+from bqcp.quadrature.measures import Empirical, Indices
+
+# From the positions of some rows and of m draws to the (rows, m, k) solves there.
+Solve = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+_FEWEST_EMULATED = 4  # Fewer nodes than this can be neither emulated from nor checked.
+# A row needs no more nodes once its leave-one-out error is below this share of its predictive standard
+# deviation. A set's size grows only with the square of an error in the density, so the share can be large.
+_TOLERANCE = 0.35
+_FIRST_TOLERANCE = 0.1  # Four nodes can miss the direction in which a solve moves most.
+_GROWTH = 1.5  # of the number of nodes from one round to the next
+# Emulation ends at two nodes for each parameter and two more, kept within these bounds. More gain little.
+_LAST_ROUND = (12, 64)
+# Plain draws must predict the held-out solves better than the GP by this much log density a node. It is a
+# margin against chance, since they are worse than the GP wherever the two are nearly level.
+_PLAIN_MARGIN = 0.25
+_CELLS = 2**20  # in a block of rows, times nodes, times outputs
+
+
+class DrawLikelihood(Protocol):
+    """The cheap part of a model, which turns the values of solves into distributions of y."""
+
+    def __call__(
+        self, values: np.ndarray, draws: np.ndarray, rows: np.ndarray
+    ) -> tuple[Family | None, Tables]:
+        """(n, m, k) values at m draws -> the family and its (n, m, C) tables. `rows` are for messages."""
+
+    def admit(self, emulated: np.ndarray, solved: np.ndarray) -> np.ndarray:
+        """(n, p, k) emulated values, moved into the range that it accepts, where the (n, m, k) solves lie."""
+
+
+def keep_sides(emulated: np.ndarray, solved: np.ndarray, *, of_zero: bool, of_one: bool) -> np.ndarray:
+    """Keep emulated values positive, and below 1, wherever all of a row's solves of that output are."""
+    low, high = solved.min(axis=1, keepdims=True), solved.max(axis=1, keepdims=True)
+    floor = np.where(of_zero & (low >= 0), low / 100, -np.inf)
+    ceiling = np.where(of_one & (low >= 0) & (high <= 1), np.maximum(1 - (1 - high) / 100, high), np.inf)
+    return np.clip(emulated, floor, ceiling)
+
+
+def check_nodes(nodes: object) -> int | str:
+    """The `nodes` argument of a posterior."""
+    if isinstance(nodes, str) and nodes in ("auto", "all"):
+        return nodes
+    if isinstance(nodes, bool) or not isinstance(nodes, Integral) or int(nodes) < 1:
+        raise ValueError(f"nodes must be 'auto', 'all' or a whole number of at least 1, got {nodes!r}")
+    check_limit("nodes", int(nodes))
+    return int(nodes)
+
+
+@dataclass(frozen=True, eq=False)
+class EmulatedModel:
+    """All that the rows share: the (S, D) draws, their emulator, the likelihood and the `nodes` argument."""
+
+    draws: np.ndarray
+    emulator: Emulator
+    likelihood: DrawLikelihood
+    nodes: int | str
+
+    def theta_measure(self) -> Empirical | Indices:
+        return Empirical(self.draws) if len(self.draws) > 1 else Indices(1)
+
+    def position(self, theta: ArrayLike) -> int:
+        """Which draw a point of `theta_measure()` is."""
+        if len(self.draws) == 1:
+            return 0
+        is_equal = np.isclose(self.draws, check_theta(theta, self.draws.shape[1]), rtol=1e-12, atol=0)
+        matches = np.flatnonzero(is_equal.all(axis=1))
+        if not len(matches):
+            raise ValueError("theta must be one of the points of theta_measure()")
+        return int(matches[0])
+
+
+@dataclass(frozen=True, eq=False)
+class RowSolves:
+    """The solves of n rows, from which their outputs under any draws follow with no further solve.
+
+    Attributes:
+        values: (n, m, k) the solves at the emulator's first m nodes, and NaN past a row's own count.
+        counts: (n,) the number of nodes that each row was solved at.
+        errors: (n,) the leave-one-out error, as a share of the predictive standard deviation. It is 0 if
+            every draw was solved, and NaN if there were too few nodes to tell.
+        is_plain: (n,) whether each draw takes the solve of its nearest node, in place of the GP's value.
+    """
+
+    model: EmulatedModel
+    values: np.ndarray
+    counts: np.ndarray
+    errors: np.ndarray
+    is_plain: np.ndarray
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["RowSolves"]) -> Self:
+        arrays = zip(*(part._arrays() for part in parts), strict=True)
+        return cls(parts[0].model, *map(np.concatenate, arrays))
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> Self:
+        return type(self)(self.model, *(array[rows] for array in self._arrays()))
+
+    def predictive(self) -> Outputs:
+        """The posterior predictive of the rows, which carries these solves along."""
+        return replace(self._mix(np.arange(len(self.model.draws))), solves=self)
+
+    def theta_measure(self) -> Empirical | Indices:
+        return self.model.theta_measure()
+
+    def outputs_at(self, theta: ArrayLike) -> Outputs:
+        """The rows' distributions under one point of `theta_measure()`."""
+        return self._mix(np.array([self.model.position(theta)]))
+
+    def _arrays(self) -> tuple[np.ndarray, ...]:
+        return self.values, self.counts, self.errors, self.is_plain
+
+    def _mix(self, draws: np.ndarray) -> Outputs:
+        positions = np.arange(len(self))
+        likelihoods = (
+            self.model.likelihood(self[block]._at(draws), draws, positions[block])
+            for block in row_blocks(len(self), len(draws) * self.values.shape[2], _CELLS)
+        )
+        family, first = next(likelihoods)
+        return mix_draws(family, chain([first], (tables for _, tables in likelihoods)))
+
+    def _at(self, draws: np.ndarray) -> np.ndarray:
+        """(n, len(draws), k) the solved or emulated values at some of the draws."""
+        result = np.empty((len(self), len(draws), self.values.shape[2]))
+        for count in np.unique(self.counts).tolist():
+            plain, emulated = (np.flatnonzero((self.counts == count) & (self.is_plain == p)) for p in (1, 0))
+            if len(plain):
+                result[plain] = self.values[plain][:, self.model.emulator.nearest(count)[draws]]
+            if len(emulated):
+                solved = self.values[emulated, :count]
+                result[emulated] = self.model.likelihood.admit(
+                    self.model.emulator.predict(solved, draws), solved
+                )
+        return result
+
+
+def solve_rows(model: EmulatedModel, rows: int, solve: Solve) -> RowSolves:
+    """Solve the rows in rounds. A row leaves once its leave-one-out error is small enough."""
+    emulator = model.emulator
+    rounds, total = _rounds(emulator, model.nodes), len(emulator.distinct)
+    counts, errors, is_plain = np.zeros(rows, int), np.full(rows, np.nan), np.ones(rows, bool)
+    active, values, done = np.arange(rows), None, 0
+    emulator.nodes(rounds[-1])  # The longest sequence is chosen once, and the others are its start.
+    for count in rounds:
+        draws = emulator.nodes(count)
+        new = solve(active, draws[done:])
+        if values is None:
+            check_limit("table cells", rows * rounds[-1] * new.shape[2])
+            values = np.full((rows, rounds[-1], new.shape[2]), np.nan)
+        values[active, done:count], counts[active], done = new, count, count
+        if count == total:
+            errors[active] = 0
+        elif count >= _FEWEST_EMULATED:
+            for block in row_blocks(len(active), count * max(count, values.shape[2]), _CELLS):
+                some = active[block]
+                errors[some], is_plain[some] = _cross_validate(model, values[some, :count], draws, some)
+        goes_on = errors[active] > (_FIRST_TOLERANCE if count == _FEWEST_EMULATED else _TOLERANCE)
+        if len(rounds) > 1 and count == rounds[-2]:  # The last round only adds plain draws.
+            goes_on &= is_plain[active]
+        active = active[goes_on]
+        if not len(active):
+            break
+    assert values is not None
+    return RowSolves(model, values, counts, errors, is_plain)
+
+
+def _rounds(emulator: Emulator, nodes: int | str) -> list[int]:
+    """The number of nodes that a row has had by the end of each round."""
+    total = len(emulator.distinct)
+    if isinstance(nodes, int):
+        return [min(nodes, total)]
+    last = int(np.clip(2 * emulator.dimension + 2, *_LAST_ROUND))
+    if nodes == "all" or total <= last:
+        return [total]
+    rounds = [_FEWEST_EMULATED, 2 * _FEWEST_EMULATED]
+    while rounds[-1] < last:
+        rounds.append(min(math.ceil(_GROWTH * rounds[-1]), last))
+    return [*rounds, min(2 * last, total - 1)] if last < total - 1 else [total]
+
+
+def _cross_validate(
+    model: EmulatedModel, solved: np.ndarray, draws: np.ndarray, rows: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's relative leave-one-out error, and whether plain draws predict its solves better."""
+    predicted = model.likelihood.admit(model.emulator.leave_one_out(solved), solved)
+    places, scales = describe_draws(*model.likelihood(solved, draws, rows))
+    held_out, _ = describe_draws(*model.likelihood(predicted, draws, rows))
+    count, features = places.shape[1:]
+    variance = np.mean(scales**2, axis=1) + places.var(axis=1, ddof=1).mean(axis=1)
+    unit = np.sqrt(np.maximum(variance, 1e-300))
+    offsets = (places - places[:, :1]) / unit[:, None, None]
+    squared = np.mean(((held_out - places) / unit[:, None, None]) ** 2, axis=(1, 2))
+
+    # Each solve is scored by the overlap of its likelihood with what the other nodes predict, as normals.
+    noise = 2 * np.maximum((scales / unit[:, None]) ** 2, 1e-12).mean(axis=1)
+    emulated = -(squared / (noise + squared) + np.log(noise + squared)) / 2
+    lengths = np.sum(offsets**2, axis=2)
+    gaps = (lengths[:, :, None] + lengths[:, None] - 2 * offsets @ offsets.transpose(0, 2, 1)) / features
+    overlaps = np.where(np.eye(count, dtype=bool), -np.inf, -gaps / (2 * noise[:, None, None]))
+    plain = logsumexp(overlaps, axis=2).mean(axis=1) - np.log(count - 1) - np.log(noise) / 2
+    return np.sqrt(squared), plain > emulated + _PLAIN_MARGIN

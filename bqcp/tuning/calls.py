@@ -1,0 +1,31 @@
+"""What a run of `tune` asked of the user's model, and what a new row will ask of it."""
+
+import numpy as np
+
+from bqcp.models.adapt import adapt
+from bqcp.tuning.data import TuningData
+from bqcp.tuning.problem import Selection
+from bqcp.tuning.rows import LabelledRows
+
+
+def count_calls(rows: LabelledRows, data: TuningData, selection: Selection) -> dict[str, float]:
+    """The report's `cost`. A resumed run counts the work of the runs before it as well."""
+    trials = sum(trial.state != "pending" for trial in selection.study.trials)
+    model = adapt(selection.model)
+    if rows.outputs is None:
+        return {"fits": len(data.fits) + trials * bool(data.settings.candidates.model_space)}
+    if model.is_precomputed:
+        return {}
+    if (solves := rows.outputs.solves) is not None:
+        return {
+            "solves": int(solves.counts.sum()),
+            "solves_per_row": float(solves.counts.mean()),
+            "draws": len(solves.model.draws),
+            "emulator_error": float(np.mean(solves.errors)),
+            "plain_share": float(solves.is_plain.mean()),
+        }
+    # A trial under the posterior runs the model once more on its rows, at one θ.
+    in_trials = trials * len(selection.objective.sample.weights) * (data.settings.risk == "posterior")
+    if model.draws_per_row is None:
+        return {"predictions": len(rows) + in_trials}
+    return {"solves": len(rows) * model.draws_per_row + in_trials, "solves_per_row": model.draws_per_row}

@@ -1,0 +1,156 @@
+"""`Posterior` in the predictors, `tune`, the labelling loop and saved folders, with its solves counted."""
+
+import sqlite3
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from torch import distributions as td
+
+import bqcp
+from bqcp import ConformalRegressor, Posterior
+
+DRAWS = np.random.default_rng(0).normal([1.0, 0.5], [0.2, 0.15], size=(48, 2))
+CHECKS = 8  # Solves in `tune` that only find the task, or that recognise the simulator later.
+
+
+class Decay:
+    """A simulator that records each (θ, row) that it solves."""
+
+    def __init__(self, offset=0.0, limit=np.inf):
+        self.solved, self.offset, self.limit = [], offset, limit
+
+    def __call__(self, theta, X):
+        if len(self.solved) > self.limit:
+            raise KeyboardInterrupt
+        self.solved += [(theta[0], x) for x in X]
+        return theta[0] * np.exp(-theta[1] * X) + self.offset
+
+
+def normal(prediction, theta):
+    return td.Normal(torch.as_tensor(prediction), 0.05)
+
+
+def rows(count, seed=1):
+    rng = np.random.default_rng(seed)
+    X = rng.uniform(0, 6, count)
+    return X, np.exp(-0.5 * X) + 0.05 * rng.standard_t(3, count)
+
+
+def noise(theta, X):
+    """Nothing about θ predicts this, and it has nothing to do with y."""
+    return np.sin(1e5 * theta[0] * (1 + X))
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "targets"),
+    [
+        (normal, lambda X, rng: X + rng.standard_cauchy(len(X))),
+        (lambda m, _: td.Poisson(torch.tensor(m).exp()), lambda X, rng: rng.geometric(1 / (1 + 20 * X))),
+    ],
+)
+def test_coverage_is_nominal_with_a_useless_emulator_and_a_wrong_likelihood(likelihood, targets):
+    """With 9 calibration rows, a rank that is off by one would move coverage by 0.1."""
+    rng, covered = np.random.default_rng(0), []
+    X = rng.uniform(0, 6, (150, 14))
+    y = targets(X.ravel(), rng).reshape(X.shape)
+    groups = np.tile(np.arange(150)[:, None], 14)  # Each group is one repeat, with a threshold of its own.
+    predictor = ConformalRegressor(Posterior(noise, likelihood, DRAWS[:32]), confidence=0.8)
+    predictor.conformalize(X[:, :9].ravel(), y[:, :9].ravel(), by=groups[:, :9].ravel())
+    sets = predictor.predict_set(X[:, 9:].ravel(), by=groups[:, 9:].ravel())
+    covered = sets.contains(y[:, 9:].ravel()).reshape(150, 5).mean(axis=1)
+    assert abs(covered.mean() - 0.8) < 3 * stats.sem(covered) < 0.06
+    assert predictor.model.usage.emulator_error > 0.5
+
+
+def test_tune_solves_each_pair_once_and_reports_the_count():
+    simulate, (X, y) = Decay(), rows(200)
+    predictor = bqcp.tune(Posterior(simulate, normal, DRAWS), X, y, risk="posterior", budget=4)
+    cost = predictor.report.cost
+    assert cost["solves"] <= len(simulate.solved) <= cost["solves"] + CHECKS
+    assert len(simulate.solved) - len(set(simulate.solved)) <= CHECKS / 2
+    assert cost["solves_per_row"] == cost["solves"] / 200 < 12
+    assert (
+        f"{cost['solves']:,} solves" in repr(predictor.report) and "leave-one-out" in predictor.report.html()
+    )
+
+    X, y = rows(2000, seed=2)
+    before, covered = len(simulate.solved), predictor.predict_set(X).contains(y).mean()
+    assert (len(simulate.solved) - before) / 2000 == pytest.approx(cost["solves_per_row"], rel=0.1)
+    assert abs(covered - 0.9) < 3 * np.sqrt(0.09 * (1 / 2000 + 1 / predictor.report.calibration_rows))
+
+
+def test_an_interrupted_tune_resumes_on_its_solves_and_ends_as_an_unbroken_one(tmp_path):
+    X, y = rows(150)
+
+    def tune(simulate, draws=DRAWS, **options):
+        return bqcp.tune(Posterior(simulate, normal, draws), X, y, risk="posterior", budget=2, **options)
+
+    whole, first, second, third = Decay(), Decay(limit=400), Decay(), Decay()
+    expected, path = tune(whole), tmp_path / "run.sqlite"
+    with pytest.raises(KeyboardInterrupt):
+        tune(first, storage=path)
+    with ThreadPoolExecutor(2) as executor:
+        assert tune(second, storage=path, executor=executor).threshold_ == expected.threshold_
+    assert sum((Counter(first.solved + second.solved) - Counter(whole.solved)).values()) <= CHECKS
+    assert tune(third, storage=path).report.cost == expected.report.cost and len(third.solved) == CHECKS
+
+    with pytest.raises(ValueError, match="solves of another simulator"):
+        tune(Decay(offset=0.01), storage=path)
+    with pytest.raises(ValueError, match="hash of the draws"):
+        tune(Decay(), DRAWS + 0.01, storage=path)
+
+
+def test_solves_are_not_added_to_the_file_of_another_job(tmp_path):
+    X, y = rows(40)
+    bqcp.tune("precomputed", X, y, storage=tmp_path / "run.sqlite")
+    before = (tmp_path / "run.sqlite").read_bytes()
+    with pytest.raises(ValueError, match="another job"):
+        bqcp.tune(Posterior(Decay(), normal, DRAWS), X, y, storage=tmp_path / "run.sqlite")
+    assert (tmp_path / "run.sqlite").read_bytes() == before
+
+
+def test_a_failure_on_the_executor_names_the_users_row_and_keeps_the_other_solves(tmp_path):
+    X, y = rows(250)
+    posterior = Posterior(lambda theta, t: np.where(t == X[212], np.nan, t * theta[0]), normal, DRAWS)
+    with ThreadPoolExecutor(2) as executor, pytest.raises(ValueError, match="row 212 of X at theta"):
+        bqcp.tune(posterior, X, y, storage=tmp_path / "run.sqlite", executor=executor)
+    with closing(sqlite3.connect(tmp_path / "run.sqlite")) as connection:
+        assert connection.execute("SELECT sum(length(rows)) / 8 FROM solves").fetchone()[0] >= 49
+
+
+def test_a_saved_predictor_takes_the_same_posterior_and_refuses_any_other(tmp_path):
+    X, y = rows(60)
+    predictor = ConformalRegressor(Posterior(Decay(), normal, DRAWS)).conformalize(X, y)
+    predictor.save(tmp_path)
+    simulate = Decay()
+    loaded = bqcp.load(tmp_path, model=Posterior(simulate, normal, DRAWS))
+    assert len(simulate.solved) == 2
+    np.testing.assert_array_equal(loaded.predict_interval(X), predictor.predict_interval(X))
+    for other in (
+        Posterior(Decay(offset=0.01), normal, DRAWS),
+        Posterior(Decay(), lambda mean, _: stats.norm(mean, 0.06), DRAWS),
+        Posterior(Decay(), normal, DRAWS * 1.01),
+        Posterior(Decay(), normal, DRAWS, nodes=1),
+    ):
+        with pytest.raises(ValueError, match="not the model that was calibrated"):
+            bqcp.load(tmp_path, model=other)
+    simulate.offset = 0.01
+    with pytest.raises(ValueError, match="model has changed"):
+        loaded.predict_set(X)
+
+
+def test_the_labelling_loop_solves_only_the_rows_that_it_meets():
+    simulate, (X, y) = Decay(), rows(20_000)
+    loop = bqcp.ActiveCalibrator(ConformalRegressor(Posterior(simulate, normal, DRAWS)), X)
+    for _ in range(3):
+        asked = loop.ask(100)
+        loop.tell(asked, y[asked])
+    predictor = loop.predictor
+    assert len({x for _, x in simulate.solved}) < 2000
+    assert len(simulate.solved) - len(set(simulate.solved)) < 20
+    assert predictor.predict_set(X[:1000]).contains(y[:1000]).mean() > 0.88
