@@ -12,11 +12,6 @@ def to_numpy(values: Any) -> np.ndarray:
     return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
 
 
-def count_rows(table: Any) -> int:  # TRANSITIONAL: see bqcp.tables.containers
-    """The length of a table, sparse matrices included."""
-    return int(table.shape[0]) if getattr(table, "shape", ()) else len(table)
-
-
 def name_rows(bad: np.ndarray) -> str:
     """The first few positions at which a mask is true, for an error message."""
     rows = np.flatnonzero(bad)

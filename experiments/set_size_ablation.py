@@ -66,7 +66,6 @@ SWITCHES: dict[str, dict[str, Switch]] = {
         "scale: the forest fitted to errors": partial(without_column, "_scale_features", 2),
         "density: the mixture of normals": partial(patch.object, shape, "_MAX_COMPONENTS", 1),
         "density: the forest over bins": partial(patch.object, shape, "_MIN_BIN_FOREST_ROWS", np.inf),
-        "penalty on the prediction's weights": partial(patch.object, pooling, "_PREDICTION_PENALTY", 0),
         "penalty on the scale's weights": partial(patch.object, pooling, "_SCALE_PENALTY", 0),
     },
     "classes": {
@@ -78,6 +77,13 @@ SWITCHES: dict[str, dict[str, Switch]] = {
         "penalty on the logits' weights": partial(patch.object, pooling, "_LOGIT_PENALTY", 0),
     },
 }
+
+
+def prices() -> tuple[pd.DataFrame, np.ndarray]:
+    """A simulated table whose effects and noise multiply, so that its target spans orders of magnitude."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(2_000, 6))
+    return pd.DataFrame(X), np.exp(X[:, :4] @ [0.8, 0.5, 0.4, 0.2] + 0.3 * rng.normal(size=len(X)))
 
 
 def one_split(X: pd.DataFrame, y: np.ndarray, task: str, seed: int) -> dict[str, float]:
@@ -121,11 +127,14 @@ def one_split(X: pd.DataFrame, y: np.ndarray, task: str, seed: int) -> dict[str,
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = options(__doc__, repeats=3, data=True).parse_args(argv)
+    parser = options(__doc__, repeats=3, data=True)
+    parser.add_argument("--prices", action="store_true", help="use the simulated table of prices alone")
+    args = parser.parse_args(argv)
     lines = []
-    for task, names in TABLES.items():
+    for task, names in ({"regression": ["prices"]} if args.prices else TABLES).items():
+        tables = {name: prices() if args.prices else load(args.data, name) for name in names}
         seeds = range(FIRST_SEED, FIRST_SEED + args.repeats * (2 if task == "classes" else 1))
-        runs = {name: [one_split(*load(args.data, name), task, seed) for seed in seeds] for name in names}
+        runs = {name: [one_split(*tables[name], task, seed) for seed in seeds] for name in names}
         for part in SWITCHES[task]:
             ratios = np.array([[run[part] for run in runs[name]] for name in names])
             most = ratios.mean(axis=1).argmax()
@@ -137,7 +146,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                     "table that misses it most": f"{names[most]}: {mean_and_error(ratios[most])}",
                 }
             )
-    publish("set-size-ablation", lines, args.write)
+    publish("set-size-ablation", lines, args.write and not args.prices)
 
 
 if __name__ == "__main__":

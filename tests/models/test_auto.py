@@ -12,7 +12,7 @@ from bqcp.models.auto import AutoModel
 from bqcp.models.builtin import model_from_state, model_to_state
 from bqcp.storage.state import pack, unpack
 
-FIXTURE = Path(__file__).parent.parent / "fixtures" / "auto-1.npz"
+FIXTURES = Path(__file__).parent.parent / "fixtures"
 
 
 def shops(n, seed):
@@ -77,11 +77,14 @@ def test_outputs_survive_saving_and_do_not_depend_on_the_batch(which, request):
     assert len(model.predict_outputs(X.iloc[:0])) == 0
 
 
-def test_a_stored_model_of_the_first_format_gives_its_stored_outputs():
-    stored = unpack(FIXTURE.read_bytes())
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_model_gives_its_stored_outputs_and_can_be_saved_again(version):
+    stored = unpack((FIXTURES / f"auto-{version}.npz").read_bytes())
     for case in stored["cases"]:
-        outputs = model_from_state(case["state"]).predict_outputs(pd.DataFrame(stored["X"]))
-        np.testing.assert_allclose(numbers(outputs), case["outputs"], rtol=1e-5)
+        loaded = model_from_state(case["state"])
+        for model in (loaded, model_from_state(unpack(pack(model_to_state(loaded))))):
+            outputs = model.predict_outputs(pd.DataFrame(stored["X"]))
+            np.testing.assert_allclose(numbers(outputs), case["outputs"], rtol=1e-5)
     with pytest.raises(ValueError, match="newer"):
         AutoModel.from_state(case["state"]["model"] | {"version": 99})
 

@@ -1,13 +1,12 @@
 """The weights that combine the members' held-out outputs.
 
-There are few weights, so the combination can be judged on the rows that fitted it. Each loss has a ridge
-penalty, whose constant is the number of rows that it is worth.
+There are few weights, so the combination can be judged on the rows that fitted it. Weights that are
+unbounded have a ridge penalty, whose constant is the number of rows that it is worth.
 """
 
 import numpy as np
 from scipy import optimize, special
 
-_PREDICTION_PENALTY = 2
 _SCALE_PENALTY = 4
 _LOGIT_PENALTY = 1
 # A member with less than this share of the weight is dropped, and so is neither saved nor run.
@@ -22,13 +21,12 @@ def pool_predictions(errors: np.ndarray) -> np.ndarray:
     The loss is a smoothed absolute error, which follows an interval's width better than squared error does.
     """
     errors = errors / (np.abs(errors).mean(axis=0).min() or 1.0)
-    count, penalty = errors.shape[1], _PREDICTION_PENALTY / len(errors)
+    count = errors.shape[1]
 
     def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
         pooled = errors @ weights
         size = np.sqrt(pooled**2 + 1)
-        gradient = errors.T @ (pooled / size) / len(errors)
-        return size.mean() + penalty * weights @ weights, gradient + 2 * penalty * weights
+        return size.mean(), errors.T @ (pooled / size) / len(errors)
 
     start = np.eye(count)[np.abs(errors).mean(axis=0).argmin()]
     total = optimize.LinearConstraint(np.ones(count), 1, 1)
