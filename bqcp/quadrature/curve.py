@@ -20,7 +20,7 @@ from bqcp.quadrature.base import Measure, Theta, sobol
 from bqcp.quadrature.evaluations import attach_on_error, standardize
 from bqcp.quadrature.integrated import IntegratedGP, JointKernel
 from bqcp.quadrature.kernels import default_theta_kernel, informative_columns
-from bqcp.quadrature.measures import MeasureLike, as_measure
+from bqcp.quadrature.measures import AnyMeasure, as_measure
 from bqcp.quadrature.plots import plot_curve
 
 if TYPE_CHECKING:
@@ -96,7 +96,7 @@ class RiskCurve:
 
 def risk_curve(
     risk: Callable[..., Array],
-    measure: MeasureLike | HasMeasure,
+    measure: AnyMeasure | HasMeasure,
     thresholds: Array,
     *,
     budget: int = 64,
@@ -107,7 +107,7 @@ def risk_curve(
     Args:
         risk: maps one θ, which is a NumPy vector or an index, and one λ to a number. The λ may lie anywhere
             in the range of `thresholds`.
-        measure: a measure, or a fitted model that has `theta_measure()`.
+        measure: a measure or a distribution, as for `integrate`, or a fitted model that has `theta_measure()`.
         thresholds: (T,), the values of λ at which the curve is reported.
         budget: the number of calls of `risk`.
         seed: fixes the evaluations, so that a run can be repeated.

@@ -18,7 +18,7 @@ from bqcp.quadrature.candidates import SMOOTHNESS
 from bqcp.quadrature.continuous import GaussianMeasure
 from bqcp.quadrature.evaluations import Evaluations, attach_on_error
 from bqcp.quadrature.kernels import equal
-from bqcp.quadrature.measures import MeasureLike, as_measure
+from bqcp.quadrature.measures import AnyMeasure, as_measure
 from bqcp.quadrature.result import Integral
 from bqcp.quadrature.selection import select_nodes
 
@@ -35,7 +35,7 @@ _MOST_OUTPUTS = 8  # This many of the worst predicted outputs choose the nodes f
 
 def integrate(
     f: Callable[..., Array] | None,
-    measure: MeasureLike,
+    measure: AnyMeasure,
     *,
     budget: int = 64,
     seed: int = 0,

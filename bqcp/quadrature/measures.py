@@ -1,10 +1,13 @@
 """The measures that users build, and the one function that turns a user's object into a `Measure`."""
 
 import hashlib
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import ArrayLike
+from scipy import stats
+from torch import Tensor, distributions
 
 from bqcp.checks import check_count, name_rows, to_numpy
 from bqcp.limits import check_limit
@@ -20,7 +23,12 @@ from bqcp.quadrature.arguments import (
 from bqcp.quadrature.base import Measure
 from bqcp.quadrature.continuous import GaussianMeasure, MixtureMeasure, UniformMeasure
 from bqcp.quadrature.discrete import CategoricalMeasure, EmpiricalMeasure
+from bqcp.quadrature.distributions import MULTIVARIATE_NORMAL, as_scipy, as_transport, device_of_distribution, family, without_events
+from bqcp.quadrature.transport import Transport, TransportedMeasure
 from bqcp.quadrature.whitening import Whitening
+
+# A discrete distribution becomes a list of its values, less this much of each tail, unless there are more.
+_NEGLIGIBLE_TAIL, _MOST_VALUES = 1e-14, 100_000
 
 
 class MeasureLike:
@@ -34,25 +42,68 @@ class MeasureLike:
         points = "" if self._measure.count is None else f", {self._measure.count:,} points"
         return f"<{type(self).__name__} measure: dimension {len(self._measure.whitening.centre)}{points}>"
 
-    _count = property(lambda self: self._measure.count)  # TRANSITIONAL
-    _nodes = property(lambda self: self._measure.nodes)  # TRANSITIONAL
-    _theta = property(lambda self: self._measure.theta)  # TRANSITIONAL
+
+# A `MeasureLike`, a SciPy or torch distribution, or a list of distributions. SciPy's share no public class.
+AnyMeasure: TypeAlias = object
 
 
-def check_measure(measure: object) -> MeasureLike:
-    if not isinstance(measure, MeasureLike):
-        kinds = "Gaussian, GaussianMixture, Uniform, Empirical or Indices"
-        raise TypeError(f"measure must be a {kinds}, got {type(measure).__name__}")
-    return measure
+def check_measure(measure: AnyMeasure) -> MeasureLike:
+    """A user's measure as one of ours. A distribution that is one of ours keeps its closed forms."""
+    if isinstance(measure, MeasureLike):
+        return measure
+    parts = measure if isinstance(measure, list | tuple) else [measure]
+    device = next(filter(None, map(device_of_distribution, parts)), None)
+    if len(parts) == 1 and (own := _own_kind(as_scipy(parts[0]), device)):
+        return own
+    transport = as_transport(measure)
+    check_limit("dimensions", transport.size)
+    return _independent_kind([as_scipy(part) for part in parts], device) or Transported(transport, device)
 
 
-def as_measure(measure: object) -> Measure:
+def _on(device: torch.device | None, values: ArrayLike) -> Array:
+    return values if device is None else as_tensor("a distribution's parameter", values, device)
+
+
+def _own_kind(distribution: Any, device: torch.device | None) -> MeasureLike | None:
+    """The measure that equals one joint or discrete distribution, if there is one."""
+    if isinstance(distribution, MULTIVARIATE_NORMAL):
+        return Gaussian(_on(device, distribution.mean), distribution.cov)
+    if isinstance(distribution, distributions.Categorical) and not distribution.batch_shape:
+        return Indices(len(distribution.probs), weights=distribution.probs)
+    if isinstance(distribution, distributions.MixtureSameFamily) and not distribution.batch_shape:
+        weights, parts = distribution.mixture_distribution.probs, without_events(distribution.component_distribution)
+        if isinstance(parts, distributions.Normal):
+            return GaussianMixture(weights, parts.mean, parts.variance)
+        if isinstance(parts, distributions.MultivariateNormal):
+            return GaussianMixture(weights, parts.mean, parts.covariance_matrix)
+    if isinstance(family(distribution), stats.rv_discrete):
+        low, high = distribution.ppf(_NEGLIGIBLE_TAIL), distribution.isf(_NEGLIGIBLE_TAIL)
+        if np.ndim(low) == 0 and high - low < _MOST_VALUES:
+            points = np.arange(low, high + 1)
+            return Empirical(_on(device, points), distribution.pmf(points))
+    return None
+
+
+def _independent_kind(parts: list[Any], device: torch.device | None) -> MeasureLike | None:
+    """A Gaussian or a box, if every coordinate is normal or every one is uniform."""
+    families = {type(family(part)) for part in parts}
+    if families == {type(stats.norm)}:
+        means, variances = (np.hstack(each) for each in zip(*(part.stats() for part in parts), strict=True))
+        return Gaussian(_on(device, means), variances)
+    if families == {type(stats.uniform)}:
+        lows, highs = (np.hstack(each) for each in zip(*(part.support() for part in parts), strict=True))
+        return Uniform(_on(device, lows), highs)
+    return None
+
+
+def as_measure(measure: AnyMeasure) -> Measure:
     """The `Measure` that a user's object stands for."""
     return measure if isinstance(measure, Measure) else check_measure(measure)._measure
 
 
-def measure_identity(measure: MeasureLike) -> dict[str, object]:
+def measure_identity(measure: AnyMeasure) -> dict[str, object]:
     """The JSON values by which a stored study tells this measure from another, ignoring rounding."""
+    measure = check_measure(measure)
     identity: dict[str, object] = {}
     if isinstance(measure, Indices):
         identity["n"] = len(measure._parameters["weights"])
@@ -66,6 +117,15 @@ def measure_identity(measure: MeasureLike) -> dict[str, object]:
             digest = hashlib.sha256(digits.astype("<f4").tobytes() + exponents.astype("<i2").tobytes())
             identity[name] = f"{len(values)} values, sha256 {digest.hexdigest()[:16]}"
     return identity
+
+
+class Transported(MeasureLike):
+    """Any other distribution. It is told from others by the θ at a few fixed nodes."""
+
+    def __init__(self, transport: Transport, device: torch.device | None) -> None:
+        measure = TransportedMeasure(transport, device)
+        nodes = 3 * np.sin(np.arange(1, 8 * transport.dimension + 1)).reshape(8, -1)
+        super().__init__(measure, device, quantiles=measure.thetas(torch.from_numpy(nodes)))
 
 
 class Gaussian(MeasureLike):

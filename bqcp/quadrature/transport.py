@@ -1,0 +1,159 @@
+"""Measures that are a standard Gaussian carried through a map, which is called a transport.
+
+The mean of f(θ) with θ = T(u) is the mean of f(T(u)) under the Gaussian. So the nodes, the kernel means and
+the trends are the Gaussian's, and only the θ that a node stands for differs.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import stats
+from scipy.special import ndtr, ndtri
+from torch import Tensor
+from torch.distributions import Transform
+
+from bqcp.checks import name_rows, to_numpy
+from bqcp.quadrature.continuous import GaussianMeasure
+from bqcp.quadrature.whitening import Whitening
+
+_EDGE = 1e-16  # A θ on the edge of its support is given the node that has this much mass beyond it.
+
+
+class Transport(ABC):
+    """An invertible map from `dimension` standard normal coordinates to the `size` coordinates of θ."""
+
+    dimension: int
+    size: int
+
+    @abstractmethod
+    def thetas(self, nodes: np.ndarray) -> np.ndarray:
+        """(n, dimension) -> (n, size)."""
+
+    @abstractmethod
+    def nodes(self, thetas: np.ndarray) -> np.ndarray:
+        """(n, size) -> (n, dimension), with NaN for a θ outside the support."""
+
+
+class Quantiles(Transport):
+    """Independent coordinates, from a SciPy distribution whose parameters are numbers or vectors.
+
+    Each tail is computed from its own side, since a probability near 1 has few digits left.
+    """
+
+    def __init__(self, distribution: Any) -> None:
+        self.distribution = distribution
+        if hasattr(distribution, "ppf"):
+            self._above, self._lower, self._upper = distribution.sf, distribution.ppf, distribution.isf
+        else:  # SciPy's newer classes, such as `stats.Normal`, use other names.
+            self._above, self._lower, self._upper = distribution.ccdf, distribution.icdf, distribution.iccdf
+        median = np.asarray(self._lower(0.5))
+        if median.ndim > 1:
+            raise ValueError(f"a distribution's parameters must be numbers or (d,), got {median.shape}")
+        if not np.isfinite(median).all():
+            raise ValueError("a distribution has parameters that are not valid for it: its median is NaN")
+        self.dimension = self.size = median.size
+
+    def thetas(self, nodes: np.ndarray) -> np.ndarray:
+        tail = ndtr(-np.abs(nodes))
+        return np.where(nodes < 0, self._lower(tail), self._upper(tail)).astype(float)
+
+    def nodes(self, thetas: np.ndarray) -> np.ndarray:
+        below, above = self.distribution.cdf(thetas), self._above(thetas)
+        if isinstance(getattr(self.distribution, "dist", None), stats.rv_discrete):
+            half = self.distribution.pmf(thetas) / 2  # The node is the middle of those that give this θ.
+            below, above = below - half, above + half
+        nodes = np.where(below < above, ndtri(below.clip(_EDGE)), -ndtri(above.clip(_EDGE)))
+        low, high = self.distribution.support()
+        return np.where((low <= thetas) & (thetas <= high), nodes, np.nan)
+
+
+class Elliptical(Transport):
+    """A multivariate Student t, or a Gaussian if `freedom` is infinite. Only a node's length is changed."""
+
+    def __init__(self, location: np.ndarray, shape: np.ndarray, freedom: float = np.inf) -> None:
+        self.location, self.root, self.freedom = location, np.linalg.cholesky(shape), freedom
+        self.dimension = self.size = len(location)
+
+    def _restretch(self, points: np.ndarray, inverse: bool) -> np.ndarray:
+        if np.isinf(self.freedom):
+            return points
+        d = self.dimension
+        laws = [Quantiles(stats.chi2(d)), Quantiles(stats.f(d, self.freedom, scale=d))]
+        source, target = laws[::-1] if inverse else laws
+        squares = np.square(points).sum(1, keepdims=True)
+        return points * np.sqrt(target.thetas(source.nodes(squares)) / squares.clip(1e-300))
+
+    def thetas(self, nodes: np.ndarray) -> np.ndarray:
+        return self.location + self._restretch(nodes, inverse=False) @ self.root.T
+
+    def nodes(self, thetas: np.ndarray) -> np.ndarray:
+        return self._restretch(np.linalg.solve(self.root, (thetas - self.location).T).T, inverse=True)
+
+
+class StickBreaking(Transport):
+    """A Dirichlet distribution: each coordinate takes a beta-distributed share of what is left."""
+
+    def __init__(self, concentration: np.ndarray) -> None:
+        later = concentration[::-1].cumsum()[::-1][1:]
+        self.shares = Quantiles(stats.beta(concentration[:-1], later))
+        self.dimension, self.size = len(later), len(concentration)
+
+    def thetas(self, nodes: np.ndarray) -> np.ndarray:
+        shares, ones = self.shares.thetas(nodes), np.ones((len(nodes), 1))
+        return np.hstack([shares, ones]) * np.hstack([ones, (1 - shares).cumprod(1)])
+
+    def nodes(self, thetas: np.ndarray) -> np.ndarray:
+        left = thetas[:, ::-1].cumsum(1)[:, ::-1]
+        nodes = self.shares.nodes(thetas[:, :-1] / left[:, :-1].clip(1e-300))
+        return np.where(np.abs(left[:, :1] - 1) < 1e-6, nodes, np.nan)
+
+
+class Transformed(Transport):
+    """Another transport, followed by one of torch's transforms."""
+
+    def __init__(self, base: Transport, transform: Transform, device: torch.device) -> None:
+        self.base, self.transform, self.device = base, transform, device
+        self.dimension, self.size = base.dimension, transform.forward_shape((base.size,))[-1]
+
+    def thetas(self, nodes: np.ndarray) -> np.ndarray:
+        return to_numpy(self.transform(torch.tensor(self.base.thetas(nodes), device=self.device)))
+
+    def nodes(self, thetas: np.ndarray) -> np.ndarray:
+        return self.base.nodes(to_numpy(self.transform.inv(torch.tensor(thetas, device=self.device))))
+
+
+class Product(Transport):
+    """Independent blocks of coordinates, side by side."""
+
+    def __init__(self, parts: Sequence[Transport]) -> None:
+        self.parts = parts
+        self.dimension, self.size = sum(part.dimension for part in parts), sum(part.size for part in parts)
+
+    def thetas(self, nodes: np.ndarray) -> np.ndarray:
+        blocks = np.hsplit(nodes, np.cumsum([part.dimension for part in self.parts])[:-1])
+        return np.hstack([part.thetas(block) for part, block in zip(self.parts, blocks, strict=True)])
+
+    def nodes(self, thetas: np.ndarray) -> np.ndarray:
+        blocks = np.hsplit(thetas, np.cumsum([part.size for part in self.parts])[:-1])
+        return np.hstack([part.nodes(block) for part, block in zip(self.parts, blocks, strict=True)])
+
+
+class TransportedMeasure(GaussianMeasure):
+    """Its `whitening` only tells the length of θ and the device. The transport does the mapping."""
+
+    def __init__(self, transport: Transport, device: torch.device | None) -> None:
+        centre = torch.tensor(transport.thetas(np.zeros((1, transport.dimension)))[0], device=device or "cpu")
+        super().__init__(transport.dimension, Whitening(centre, torch.ones_like(centre)))
+        self.transport = transport
+
+    def thetas(self, nodes: Tensor) -> Tensor:
+        return self.whitening.centre.new_tensor(self.transport.thetas(to_numpy(nodes)))
+
+    def nodes_at(self, thetas: Tensor) -> Tensor:
+        nodes = self.transport.nodes(to_numpy(thetas))
+        if (outside := ~np.isfinite(nodes).all(1)).any():
+            raise ValueError(f"nodes in {name_rows(outside)} lie outside the support of this distribution")
+        return thetas.new_tensor(nodes)
