@@ -36,7 +36,7 @@ _NEIGHBOURHOOD = 0.12  # Leave-one-out errors are pooled over this share of the 
 class HasMeasure(Protocol):
     """A fitted Bayesian model."""
 
-    def theta_measure(self) -> MeasureLike: ...
+    def theta_measure(self) -> AnyMeasure: ...
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -107,7 +107,7 @@ def risk_curve(
     Args:
         risk: maps one θ, which is a NumPy vector or an index, and one λ to a number. The λ may lie anywhere
             in the range of `thresholds`.
-        measure: a measure or a distribution, as for `integrate`, or a fitted model that has `theta_measure()`.
+        measure: a measure, a distribution, or a fitted model that has `theta_measure()`.
         thresholds: (T,), the values of λ at which the curve is reported.
         budget: the number of calls of `risk`.
         seed: fixes the evaluations, so that a run can be repeated.

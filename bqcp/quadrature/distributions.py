@@ -62,6 +62,8 @@ def device_of_distribution(distribution: object) -> torch.device | None:
 def as_scipy(distribution: Any) -> Any:
     """SciPy's form of a torch distribution, if it has one. Any other object is returned as it is."""
     distribution = without_events(distribution)
+    if isinstance(distribution, stats.Normal):  # Pickling one of these turns it into the standard normal.
+        return stats.norm(distribution.mu, distribution.sigma)
     if not isinstance(distribution, distributions.Distribution):
         return distribution
     shape = tuple(distribution.batch_shape + distribution.event_shape)

@@ -23,7 +23,14 @@ from bqcp.quadrature.arguments import (
 from bqcp.quadrature.base import Measure
 from bqcp.quadrature.continuous import GaussianMeasure, MixtureMeasure, UniformMeasure
 from bqcp.quadrature.discrete import CategoricalMeasure, EmpiricalMeasure
-from bqcp.quadrature.distributions import MULTIVARIATE_NORMAL, as_scipy, as_transport, device_of_distribution, family, without_events
+from bqcp.quadrature.distributions import (
+    MULTIVARIATE_NORMAL,
+    as_scipy,
+    as_transport,
+    device_of_distribution,
+    family,
+    without_events,
+)
 from bqcp.quadrature.transport import Transport, TransportedMeasure
 from bqcp.quadrature.whitening import Whitening
 
@@ -71,7 +78,10 @@ def _own_kind(distribution: Any, device: torch.device | None) -> MeasureLike | N
     if isinstance(distribution, distributions.Categorical) and not distribution.batch_shape:
         return Indices(len(distribution.probs), weights=distribution.probs)
     if isinstance(distribution, distributions.MixtureSameFamily) and not distribution.batch_shape:
-        weights, parts = distribution.mixture_distribution.probs, without_events(distribution.component_distribution)
+        weights, parts = (
+            distribution.mixture_distribution.probs,
+            without_events(distribution.component_distribution),
+        )
         if isinstance(parts, distributions.Normal):
             return GaussianMixture(weights, parts.mean, parts.variance)
         if isinstance(parts, distributions.MultivariateNormal):

@@ -14,6 +14,7 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 
 from bqcp.models.builtin import make_model, model_from_state, model_to_state
+from bqcp.quadrature.measures import as_measure
 from bqcp.storage.state import pack, unpack
 
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "bayesian_models_v1.bin"
@@ -68,9 +69,9 @@ def test_fits_in_threads_repeat_and_leave_global_state_alone():
 @pytest.mark.parametrize(("name", "task"), REGRESSORS)
 def test_the_predictive_is_the_mean_over_theta(name, task):
     model, rows = fitted(name, task), pd.DataFrame({"size": [0.0, 4.0], "kind": "a"})
-    measure, expected = model.theta_measure(), model.predict_outputs(rows)
-    nodes = measure._nodes(measure._count or 128, 0)
-    means, scales = np.transpose([table(model.outputs_at(measure._theta(node), rows)) for node in nodes])
+    measure, expected = as_measure(model.theta_measure()), model.predict_outputs(rows)
+    nodes = measure.nodes(measure.count or 128, 0)
+    means, scales = np.transpose([table(model.outputs_at(measure.theta(node), rows)) for node in nodes])
     np.testing.assert_allclose(means.mean(axis=1), table(expected)[:, 0], atol=0.03)
     np.testing.assert_allclose(
         np.sqrt((scales**2).mean(axis=1) + means.var(axis=1)), expected.scale, rtol=0.02

@@ -21,6 +21,7 @@ SCIPY = [
     stats.dirichlet([2, 3, 4]),
     [stats.lognorm(0.3), stats.uniform(2, 3), stats.poisson(4)],
     stats.Normal(mu=2, sigma=3),
+    stats.Uniform(a=2, b=3),
 ]
 TORCH = [
     D.Normal(T([1.0, 2.0]), 3.0),
@@ -63,8 +64,8 @@ def moments(distribution):
 @pytest.mark.parametrize("distribution", TORCH, ids=lambda each: type(each).__name__)
 def test_a_torch_distribution_has_torchs_moments(distribution):
     mean, variance = moments(distribution)
-    assert mean == pytest.approx(distribution.mean.numpy(), rel=0.005)
-    assert variance == pytest.approx(distribution.variance.numpy(), rel=0.03)
+    assert mean == pytest.approx(distribution.mean.numpy().ravel(), rel=0.005)
+    assert variance == pytest.approx(distribution.variance.numpy().ravel(), rel=0.03)
 
 
 @pytest.mark.parametrize("distribution", SCIPY, ids=lambda each: type(each).__name__)
