@@ -1,5 +1,7 @@
 """The two models of the cost benchmark. Each can be trained further, as a pruner such as Hyperband needs."""
 
+import time
+
 import lightgbm
 import numpy as np
 from sklearn.base import BaseEstimator, RegressorMixin
@@ -10,8 +12,13 @@ from bqcp import Integer, Real
 class Stepwise(RegressorMixin, BaseEstimator):
     """A regressor that is trained in `steps` equal steps: trees or epochs."""
 
+    seconds = 0.0  # The CPU time of all calls of `fit`.
+
     def fit(self, X, y):
-        return self.begin(X, y).advance(self.steps)
+        started = time.process_time()
+        self.begin(X, y).advance(self.steps)
+        Stepwise.seconds += time.process_time() - started
+        return self
 
     def advance(self, steps):
         """Train until that many steps are done."""
