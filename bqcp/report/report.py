@@ -1,7 +1,7 @@
 """What `tune` found, as plain values that can be printed, drawn and stored."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from bqcp.models.simulators.usage import describe_emulator
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 TableRow = dict[str, Any]  # one line of a table, by column name
 PlotData = dict[str, Any]  # the arrays and labels of one plot, by name
 _MOST_THRESHOLDS_PRINTED = 6
+_LEAST_SHARE = 0.05  # A knob of less importance is not printed.
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -45,7 +46,10 @@ class Report:
         notes: what deserves a look, with every warning that was shown.
         cost: the calls of the model: its "fits", its "predictions" of rows, or its "solves" of one row at one
             θ, with the "solves_per_row" of a new row. An emulated model adds its "draws", "emulator_error"
-            and "plain_share". It is empty for precomputed outputs, and None in reports of earlier versions.
+            and "plain_share". A fidelity adds "full_fits", which counts each fit by its share of a full one.
+            It is empty for precomputed outputs, and None in reports of earlier versions.
+        importance: each knob's share in how the size varies over the space, largest first, as the surrogate
+            estimates it. It is empty with one knob, or with too few trials to tell.
 
     Example:
         >>> import bqcp
@@ -76,6 +80,7 @@ class Report:
     notes: list[str]
     _pictures: dict[str, PlotData]
     cost: dict[str, float] | None = None
+    importance: dict[str, float] = field(default_factory=dict)
 
     def summary(self) -> dict[str, Any]:
         """Every field, in a form that `json.dumps` accepts.
@@ -123,7 +128,8 @@ class Report:
         """
         from bqcp.report.page import page
 
-        tables = {"By group": self.by_group, "By set size": self.by_size}
+        knobs = [{"knob": name, "share": f"{share:.0%}"} for name, share in self.importance.items()]
+        tables = {"Which knobs mattered": knobs, "By group": self.by_group, "By set size": self.by_size}
         return page(self._lines(), tables, self.notes, self._pictures)
 
     def __repr__(self) -> str:
@@ -142,6 +148,9 @@ class Report:
             "searched threshold": f"{_text(self.searched_threshold)} (risk from the {self.risk})",
             "corrected threshold": _text(self.threshold),
         }
+        mattered = [f"{name} {share:.0%}" for name, share in self.importance.items() if share >= _LEAST_SHARE]
+        if mattered:
+            lines["knobs that mattered"] = ", ".join(mattered)
         change = ""
         if not (self.untuned_is_estimate or math.isnan(self.untuned_size)):
             lines["mean size, untuned"] = _text(self.untuned_size)
@@ -180,6 +189,8 @@ def _cost_lines(cost: dict[str, float]) -> dict[str, str]:
     spent, new_row = "none: X holds its outputs", "its outputs, computed elsewhere"
     if "fits" in cost:
         spent, new_row = f"{cost['fits']:,} fit{'s' * (cost['fits'] != 1)}", "1 prediction"
+        if "full_fits" in cost:
+            spent += f", which cost as much as {cost['full_fits']:.1f} at full fidelity"
     elif "predictions" in cost:
         spent, new_row = f"{cost['predictions']:,} rows predicted, and no fit", "1 prediction"
     elif "solves" in cost:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from bqcp.models.adapt import adapt
+from bqcp.search.study import state_of
 from bqcp.tuning.data import TuningData
 from bqcp.tuning.problem import Selection
 from bqcp.tuning.rows import LabelledRows
@@ -12,6 +13,10 @@ def count_calls(rows: LabelledRows, data: TuningData, selection: Selection) -> d
     """The report's `cost`. A resumed run counts the work of the runs before it as well."""
     trials = sum(trial.state != "pending" for trial in selection.study.trials)
     model = adapt(selection.model)
+    if data.settings.candidates.fidelity:
+        state = state_of(selection.study)
+        spent = state.cost(record for record in state.store.records() if record.state != "pending")
+        return {"fits": len(data.fits) + trials, "full_fits": len(data.fits) + spent}
     if rows.outputs is None:
         return {"fits": len(data.fits) + trials * bool(data.settings.candidates.model_space)}
     if model.is_precomputed:

@@ -10,6 +10,8 @@ from bqcp.conformal.sets import Sets
 from bqcp.conformal.threshold import conformal_rank, coverage_range
 from bqcp.models.adapt import adapt
 from bqcp.report.report import Report, TableRow
+from bqcp.search.importance import knob_importances
+from bqcp.search.study import state_of
 from bqcp.tuning import plot_data
 from bqcp.tuning.calls import count_calls
 from bqcp.tuning.correction import Correction
@@ -20,6 +22,7 @@ from bqcp.tuning.problem import Selection
 from bqcp.tuning.rows import LabelledRows
 
 _SIZE_BINS = 5
+_TRIALS_PER_KNOB = 2  # With fewer, the importance of the knobs would be mostly the prior's.
 _TIE_TOLERANCE = 1e-9  # scores whose relative difference is smaller differ only by rounding
 
 
@@ -60,12 +63,23 @@ def build_report(
         by_size=_by_size(measured, sets, losses),
         notes=find_notes(selection, calibration, measured, sets, untuned_size),
         cost=count_calls(rows, data, selection),
+        importance=_importance(data, selection),
         _pictures={
             "curve": plot_data.threshold_curves(selection, measured, calibration),
             "progress": plot_data.trial_sizes(selection),
             "sets": plot_data.example_sets(sets, sample, correction.rows[kept].X),
         },
     )
+
+
+def _importance(data: TuningData, selection: Selection) -> dict[str, float]:
+    """Under posterior risk the size mostly follows the threshold, which is no knob of the user's."""
+    state, fidelity = state_of(selection.study), data.settings.candidates.fidelity
+    knobs = [name for name in state.problem.space.names if name not in fidelity]
+    successes = sum(trial.state == "done" for trial in selection.study.trials)
+    if data.settings.risk == "posterior" or not 1 < len(knobs) <= successes / _TRIALS_PER_KNOB:
+        return {}
+    return {name: share for name, share in knob_importances(state.surrogate()).items() if name in knobs}
 
 
 def _sets(measured: Objective, score: Score, calibration: Calibration) -> Sets:

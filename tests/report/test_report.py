@@ -94,3 +94,12 @@ def test_labels_stay_text_in_the_page():
     page = report.html()
     assert ">日本語</text>" in page and ">$5 or $\\x</text>" in page and "<script>" not in page
     assert page == report.html()
+
+
+def test_the_report_shows_which_knobs_mattered(tmp_path):
+    space = {"tol": Real(1e-5, 1e-3), "alpha": Real(1, 1000, log=True)}
+    predictor = tune(Ridge(), X, y, space=space, budget=10)
+    report = predictor.report
+    assert list(report.importance) == ["alpha", "tol"] and report.importance["alpha"] > 0.8
+    assert "knobs that mattered  alpha" in repr(report) and "Which knobs mattered" in report.html()
+    assert tune(Ridge(), X, y, space=space, budget=3).report.importance == {}
