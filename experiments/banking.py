@@ -13,13 +13,14 @@ import pandas as pd
 from bqcp.storage.files import write_safely
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bqcp"
 
 
 def embed(texts: Sequence[str]) -> np.ndarray:
     """(n, 384) unit vectors, computed once for these texts and then read from the user's cache folder."""
     texts = list(texts)
     key = hashlib.sha256(json.dumps([MODEL, texts]).encode()).hexdigest()[:32]
-    path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bqcp" / f"{key}.npy"
+    path = CACHE / f"{key}.npy"
     if not path.exists():
         from sentence_transformers import SentenceTransformer
 

@@ -165,8 +165,9 @@ def _likeness(text: str) -> Decimal | str:
 
 
 def _spells(cell: str, row: int) -> bool:
-    """Whether a cell is this whole number, perhaps with grouped thousands or with decimals."""
-    return str(row) in (re.sub(r"\D", "", text) for text in (cell, re.sub(r"[.,]0+$", "", cell)))
+    """Whether a cell is this whole number, perhaps with grouped thousands, decimals or an exponent."""
+    digits = [re.sub(r"\D", "", text) for text in (cell, re.sub(r"[.,]0+$", "", cell))]
+    return str(row) in digits or _likeness(cell) == row
 
 
 def _numbers(table: Table, lines: np.ndarray, skipped: np.ndarray) -> list[float | None]:
