@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from bqcp.certifying.certify import certify
     from bqcp.conformal.diagnostics import diagnose
     from bqcp.conformal.risk import loss_posterior, risk_threshold
     from bqcp.conformal.scores import make_score
@@ -42,6 +43,7 @@ __all__ = [
     "Real",
     "Study",
     "Uniform",
+    "certify",
     "conformal_threshold",
     "diagnose",
     "integrate",
@@ -54,6 +56,7 @@ __all__ = [
 ]
 
 _MODULES = {
+    "certifying.certify": ["certify"],
     "conformal.diagnostics": ["diagnose"],
     "conformal.risk": ["loss_posterior", "risk_threshold"],
     "conformal.scores": ["make_score"],

@@ -1,4 +1,4 @@
-"""The pipelines that the certify experiments tune. Every stage's outputs are computed once, so calls are lookups.
+"""The pipelines of the certify experiments. Each stage's outputs are computed once, so calls are lookups.
 
 A pipeline takes positions in its population of rows. Its true size and risk are means over that population.
 """
@@ -50,7 +50,7 @@ class Reranker:
     is_wrong: np.ndarray  # (n, 30) whether the answer is wrong when so many candidates are reranked
 
     max_risk, full_size = 0.2, 31
-    space = {"depth": Integer(2, 30), "least ratio": Real(1e-4, 1, log=True), "sure": Real(0.1, 1)}  # noqa: RUF012
+    space = {"depth": Integer(2, 30), "least ratio": Real(1e-4, 1, log=True), "sure": Real(0.1, 1)}
 
     def __len__(self):
         return len(self.is_wrong)

@@ -5,12 +5,11 @@ the observation is seen, multiplies the *wealth* by 1 + λ·margin. If the risk 
 is a supermartingale, and by Ville's inequality it ever grows by a factor of 1/δ with probability at most δ.
 The test passes when it does.
 
-`BettingTest.decide` takes plain losses. `BettingTest.first_pass` takes margins, which may come from
+`BettingTest.rows_to_pass` takes plain losses. `BettingTest.first_pass` takes margins, which may come from
 importance weights and control variates.
 """
 
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 from scipy.special import ndtri
@@ -19,6 +18,7 @@ NEVER = np.iinfo(np.int64).max  # the time of passing of a test that has not pas
 
 _LARGEST_LOSS_OF_WEALTH = 0.95  # the share of the wealth that the worst possible observation may take
 _PRIOR_OBSERVATIONS = 10  # the weight of the worst case in an estimate of a loss's variance
+_PRIOR_SQUARES = 20  # added to the sum of squared margins, so that early luck does not raise Kelly's stake
 
 # With a budget, stakes are sized to pass by the last observation, and revised as the wealth moves.
 _STAKE_FACTOR = 1.5  # 2 would be Kelly's stake for the growth that is needed; less passes more often
@@ -29,14 +29,6 @@ _EARLY_SHARE = 0.05  # the share of δ that goes to the open-ended test, to pass
 # log(1/δ) / limit, the fewest observations that can pass.
 _HORIZONS = np.array([4, 24, 144, 864, 5184])
 _MIXTURE_WEIGHTS = np.array([0.2, 0.55, 0.2, 0.04, 0.01])
-
-
-@dataclass(frozen=True)
-class Decision:
-    """Where a test stands. `observations` is how many it took to pass, or else how many it has seen."""
-
-    outcome: Literal["passed", "failed", "undecided"]
-    observations: int
 
 
 @dataclass(frozen=True)
@@ -54,21 +46,24 @@ class BettingTest:
     error: float
     budget: int | None = None
 
-    def decide(self, losses: np.ndarray) -> Decision:
-        """Judge all losses so far: (n,), or (n, k) for k risks that must all pass.
+    def rows_to_pass(self, losses: np.ndarray) -> int:
+        """The number of these (n,) losses after which the test had passed, or NEVER. It needs a budget.
 
         The rows must be independent draws, in an order that does not depend on their losses. Call this again
-        after each batch. It fails once not even losses of 0 for the rest of the budget would pass.
+        after each batch: later losses never change an earlier answer. So that a clear case passes early, no
+        stake is below Kelly's, as estimated from the earlier losses.
         """
-        seen = len(losses)
-        unseen = 0 if self.budget is None else self.budget - seen
-        if unseen < 0 or not ((losses >= 0) & (losses <= 1)).all():
+        if self.budget is None or len(losses) > self.budget or not ((losses >= 0) & (losses <= 1)).all():
             raise ValueError("a betting test takes losses between 0 and 1, and no more than its budget")
-        columns = losses.T if losses.ndim == 2 else [losses]
-        passed_at = max(self._first_pass_of_losses(np.append(column, np.zeros(unseen))) for column in columns)
-        if passed_at <= seen:
-            return Decision("passed", passed_at)
-        return Decision("failed" if self.budget is not None and passed_at == NEVER else "undecided", seen)
+        if len(losses) == 0:
+            return NEVER
+        margins = self.limit - losses
+        sums, squares = (np.append(0, np.cumsum(values)[:-1]) for values in (margins, margins**2))
+        variance = np.asarray(self.shrunk_variance(squares, np.arange(len(losses))))
+        largest = np.full(len(losses), _LARGEST_LOSS_OF_WEALTH / (1 - self.limit))
+        kelly = np.clip(sums / (squares + _PRIOR_SQUARES), 0, largest)
+        passed = _passes_by_budget(margins[:, None], kelly, largest, variance, self.budget, self.error)
+        return int(first_true(passed)[0])
 
     def first_pass(self, margins: np.ndarray, worst: np.ndarray, variance: np.ndarray) -> np.ndarray:
         """(T,) the number of observations after which each column of margins had passed, or NEVER.
@@ -86,7 +81,9 @@ class BettingTest:
         passed = self._passes_open_ended(margins, largest_stakes, variance)
         if self.budget is not None:
             error = self.error * (1 - _EARLY_SHARE)
-            passed |= _passes_by_budget(margins, largest_stakes, variance, self.budget, error)
+            passed |= _passes_by_budget(
+                margins, np.zeros(len(margins)), largest_stakes, variance, self.budget, error
+            )
         return first_true(passed)
 
     def usual_stake(self, count: int, variance: float) -> float:
@@ -114,12 +111,6 @@ class BettingTest:
     def _open_ended_error(self) -> float:
         return self.error if self.budget is None else self.error * _EARLY_SHARE
 
-    def _first_pass_of_losses(self, losses: np.ndarray) -> int:
-        margins = self.limit - losses
-        earlier_squares = np.append(0, np.cumsum(margins**2))[:-1]
-        variance = np.asarray(self.shrunk_variance(earlier_squares, np.arange(len(losses))))
-        return int(self.first_pass(margins[:, None], np.full(len(losses), 1 - self.limit), variance)[0])
-
     def _passes_open_ended(
         self, margins: np.ndarray, largest_stakes: np.ndarray, variance: np.ndarray
     ) -> np.ndarray:
@@ -139,7 +130,12 @@ def first_true(table: np.ndarray) -> np.ndarray:
 
 
 def _passes_by_budget(
-    margins: np.ndarray, largest_stakes: np.ndarray, variance: np.ndarray, budget: int, error: float
+    margins: np.ndarray,
+    least_stakes: np.ndarray,
+    largest_stakes: np.ndarray,
+    variance: np.ndarray,
+    budget: int,
+    error: float,
 ) -> np.ndarray:
     """(n, T) whether stakes sized to close the gap in log wealth by the last observation have closed it.
 
@@ -155,7 +151,7 @@ def _passes_by_budget(
             left = budget - start
             stop = min(start + max(1, left // _REVISIONS), end)
             stakes = np.sqrt(gap * (_STAKE_FACTOR / (left * variance[start])))
-            stakes = np.minimum(stakes, largest_stakes[start])
+            stakes = np.clip(stakes, least_stakes[start:stop, None], largest_stakes[start])
             gaps = gap - np.log1p(stakes * margins[start:stop]).cumsum(axis=0)
             passed[start:stop] = gaps <= 0
             gap, start = np.maximum(gaps[-1], 0), stop

@@ -32,8 +32,9 @@ def check_rows(rows: ArrayLike, asked: Container[int]) -> list[int]:
     return values.tolist()
 
 
-def check_labels(labels: Any, count: int, layout: Outputs) -> list[Label]:
+def check_labels(labels: Any, count: int, pool: Pool) -> list[Label]:
     """A plain value for each of `count` rows: a float, a class, or a list of 0 and 1."""
+    layout = pool.layout
     if isinstance(labels, str) or not hasattr(labels, "__len__") or getattr(labels, "ndim", 1) == 0:
         labels = [labels.item() if hasattr(labels, "item") else labels]
     elif layout.multilabel and count == 1 and np.ndim(labels) == 1:
@@ -44,6 +45,7 @@ def check_labels(labels: Any, count: int, layout: Outputs) -> list[Label]:
         return []
     try:
         encoded = encode_targets(labels, layout[np.zeros(count, dtype=int)])
+        pool.guarantee.support_of(layout).check(encoded)
     except ValueError as error:
         raise ValueError(
             f"{error} (counting within this call). Nothing was stored; use skip for a row that has no label"

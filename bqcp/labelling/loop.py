@@ -153,7 +153,7 @@ class ActiveCalibrator:
         """
         with self._store.current():
             positions = check_rows(rows, self._store.numbers)
-            checked = check_labels(labels, len(positions), self._pool.layout)
+            checked = check_labels(labels, len(positions), self._pool)
             self._store.add_answers(new_answers(positions, checked, self._store.answers))
 
     def skip(self, rows: ArrayLike) -> None:
@@ -347,6 +347,7 @@ class ActiveCalibrator:
         else:
             loss = guarantee.loss if isinstance(guarantee.loss, str) else fingerprint(guarantee.loss)
             limits = {"loss": loss, "max_risk": guarantee.max_risk, "max_loss": guarantee.max_loss}
+        limits |= {} if guarantee.support is None else {"support": guarantee.support}
         identity = self._pool.identity() | limits | {"assurance": self._assurance} | options
         store = LabelStore(path, identity, self._settings)
         if not self._pool.has_model_of(store.model_summary(self._pool.model_summary)):

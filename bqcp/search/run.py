@@ -36,7 +36,7 @@ def count_workers(executor: Executor) -> int:
     return os.cpu_count() or 1
 
 
-class _SerialExecutor(Executor):
+class SerialExecutor(Executor):
     """Evaluates in the calling thread, so that Ctrl-C reaches `evaluate`."""
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future:
@@ -88,7 +88,7 @@ class TrialLoop:
             record, should_wait = self._next_trial(owner)
             if record is not None:
                 trial = self.state.trial(record)
-                executor = self.executor or _SerialExecutor()
+                executor = self.executor or SerialExecutor()
                 self._in_flight[executor.submit(self.evaluate, trial.theta, trial.params)] = record
                 return True
         if self._in_flight:

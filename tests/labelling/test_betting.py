@@ -51,37 +51,26 @@ def test_a_column_with_larger_margins_wins_no_later(seed, budget, limit):
     assert (first[1:] <= first[:-1]).all()
 
 
-@pytest.mark.parametrize("budget", [None, 10])
-def test_the_exact_chance_of_a_false_decision_is_within_the_error(budget):
-    test, paths = BettingTest(0.5, 0.3, budget), itertools.product([0.0, 1.0], repeat=10)
-    assert 0.02 < np.mean([test.decide(np.array(path)).outcome == "passed" for path in paths]) <= 0.3
+def test_the_exact_chance_that_plain_losses_pass_falsely_is_within_the_error():
+    test, paths = BettingTest(0.5, 0.3, 10), itertools.product([0.0, 1.0], repeat=10)
+    assert 0.1 < np.mean([test.rows_to_pass(np.array(path)) != NEVER for path in paths]) <= 0.3
 
 
-def test_false_decisions_on_real_valued_losses_stay_within_the_error():
+def test_false_passes_on_real_valued_losses_stay_within_the_error():
     runs, test = 400, BettingTest(0.2, 0.2, 200)
     losses = np.random.default_rng(0).beta(1, 4, (runs, 200))
-    false = np.mean([test.decide(run).outcome == "passed" for run in losses])
+    false = np.mean([test.rows_to_pass(run) != NEVER for run in losses])
     assert 0.1 < false < 0.2 + 3 * np.sqrt(0.2 * 0.8 / runs)
 
 
-@pytest.mark.parametrize(("risk", "outcome"), [(0.03, "passed"), (0.3, "failed")])
-def test_a_decision_comes_before_the_budget_and_later_batches_do_not_change_it(risk, outcome):
-    test, losses = BettingTest(0.1, 0.05, 600), np.random.default_rng(0).random(600) < risk
-    decisions = [test.decide(losses[:seen]) for seen in range(0, 601, 20)]
-    outcomes = [decision.outcome for decision in decisions]
-    first = outcomes.index(outcome)
-    assert 0 < first < 25 and outcomes == ["undecided"] * first + [outcome] * (31 - first)
-    if outcome == "passed":
-        assert 20 * (first - 1) < decisions[-1].observations == decisions[first].observations <= 20 * first
-
-
-def test_several_risks_must_all_pass():
-    test, losses = BettingTest(0.1, 0.05, 600), np.random.default_rng(0).random((600, 3)) < [0.01, 0.05, 0.2]
-    assert test.decide(losses[:, :2]) == test.decide(losses[:, 1]) != test.decide(losses[:, 0])
-    assert test.decide(losses).outcome == "failed"
+def test_a_clear_case_passes_long_before_the_budget_and_later_losses_do_not_change_that():
+    test, losses = BettingTest(0.1, 0.05, 20_000), 1.0 * (np.random.default_rng(0).random(20_000) < 0.05)
+    rows = test.rows_to_pass(losses)
+    assert rows < 700 and test.rows_to_pass(losses[:rows]) == rows
+    assert test.rows_to_pass(losses[: rows - 1]) == NEVER
 
 
 @pytest.mark.parametrize("losses", [[np.nan], [1.5], [-0.1], [0.0] * 11])
 def test_losses_that_would_void_the_test_are_refused(losses):
     with pytest.raises(ValueError, match="between 0 and 1"):
-        BettingTest(0.1, 0.05, 10).decide(np.array(losses))
+        BettingTest(0.1, 0.05, 10).rows_to_pass(np.array(losses))

@@ -12,6 +12,8 @@ from bqcp.cli import main
 
 PINNED = Path(__file__).with_name("interface.txt")
 RETURNED = [
+    "certifying.record.PathRecord",
+    "certifying.result.Certificate",
     "conformal.diagnostics.Coverage",
     "conformal.diagnostics.Diagnostics",
     "conformal.diagnostics.Slab",

@@ -19,7 +19,7 @@ LAYERS = [
     {"models"},
     {"report"},
     {"predictors"},
-    {"tuning", "labelling"},
+    {"tuning", "certifying", "labelling"},
     {"cli"},
 ]
 # These belong to named tuples and to executors, which have no public way to count their workers.

@@ -1,0 +1,301 @@
+import re
+import shutil
+import sqlite3
+import subprocess
+import sys
+import warnings
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from bqcp import Choice, Integer, Real, certify
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "certify_v1.sqlite"
+ROWS, DEPTHS = np.arange(3000), {"depth": Integer(1, 3)}
+
+
+def difficulty(ids):
+    """Evenly spread over [0, 1), by exact arithmetic, so that the fixture fits on any machine."""
+    return np.asarray(ids) * 389 % 1009 / 1009
+
+
+class Staged:
+    """Depths 1, 2 and 3 have risks of 0.3, 0.04 and 0. It keeps every (row, setting) that it is given."""
+
+    def __init__(self, read=np.asarray, fault=None, at=None):
+        self.read, self.fault, self.at, self.seen = read, fault, at, []
+
+    def __call__(self, rows, params):
+        ids = self.read(rows)
+        before = len(self.seen)
+        self.seen += [(int(row), params["depth"]) for row in ids]
+        size, loss = np.full(len(ids), params["depth"]), difficulty(ids) < [0.3, 0.04, 0][params["depth"] - 1]
+        return self.fault(size, loss) if self.fault and before <= self.at < len(self.seen) else (size, loss)
+
+
+def run(pipeline, rows=ROWS, space=DEPTHS, **options):
+    return certify(pipeline, rows, space, **({"max_risk": 0.1, "budget": 2000} | options))
+
+
+def outline(result):
+    return [(step.params, step.outcome, step.rows, step.risk) for step in result.path]
+
+
+def fail(size, loss):
+    raise ConnectionError("the service is down")
+
+
+@pytest.fixture(scope="module")
+def unbroken():
+    pipeline = Staged()
+    return run(pipeline), pipeline.seen
+
+
+def test_the_cheapest_safe_setting_is_certified_on_rows_that_the_search_never_saw(unbroken):
+    result, seen = unbroken
+    assert (result.certified, result.params, result.size, result.risk_bound) == (True, {"depth": 2}, 2, 0.1)
+    assert result.calls == len(seen) == len(set(seen)) <= 2000
+    tested = sum(step.rows for step in result.path)
+    assert {row for row, _ in seen[:-tested]}.isdisjoint(row for row, _ in seen[-tested:])
+
+
+def test_the_report_and_the_plot_show_the_calls_the_path_and_the_certified_point(unbroken):
+    result = unbroken[0]
+    assert "Certified: depth=2" in str(result) and f"Calls: {result.calls:,} rows" in str(result)
+    lines = {line.get_label(): line.get_xydata().tolist() for line in result.plot().axes[0].lines}
+    assert lines["certified"] == [[result.risk, 2]]
+    assert len(lines["the path, as tested"]) == sum(step.rows > 0 for step in result.path)
+
+
+@pytest.mark.parametrize(
+    ("rows", "read"),
+    [
+        (pd.DataFrame({"id": ROWS}, index=ROWS[::-1]), lambda rows: rows["id"].to_numpy()),
+        ([{"id": row} for row in ROWS.tolist()], lambda rows: [row["id"] for row in rows]),
+        ({"id": ROWS, "y": ROWS}, lambda rows: rows["id"]),
+        (torch.utils.data.TensorDataset(torch.arange(3000)), lambda rows: [int(row) for (row,) in rows]),
+    ],
+    ids=["frame", "list", "columns", "dataset"],
+)
+def test_every_container_gives_the_same_calls(unbroken, rows, read):
+    run(pipeline := Staged(read), rows)
+    assert pipeline.seen == unbroken[1]
+
+
+def test_two_risks_bound_a_knob_from_both_sides_and_inactive_knobs_are_left_out():
+    def pipeline(ids, params):
+        assert ("cut" in params) == (params["kind"] == "filter")
+        cut, hardness = params.get("cut", 0), difficulty(ids)
+        return np.full(len(ids), 2 - cut), np.column_stack([hardness < cut - 0.4, hardness < 0.4 - cut])
+
+    space = {"kind": Choice(["none", "filter"]), "cut": Real(0, 1, when={"kind": ["filter"]})}
+    result = run(pipeline, space=space, max_risk=[0.2, 0.1], budget=3000)
+    assert 0.48 < result.params["cut"] <= 0.6 and result.risk_bound.tolist() == [0.2, 0.1]
+    assert "share of its limit" in result.plot().axes[0].get_xlabel()
+
+
+def test_a_trusted_start_opens_the_path_and_progress_is_shown(capsys):
+    result = run(Staged(), start={"depth": 3}, progress=True)
+    assert [step.params["depth"] for step in result.path[:2]] == [3, 2] and result.params == {"depth": 2}
+    assert "Setting 2 of" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["threads", "dask"])
+def test_an_executor_changes_nothing_but_where_the_calls_run(unbroken, kind):
+    def pipeline(ids, params):
+        loss = ids * 389 % 1009 / 1009 < [0.3, 0.04, 0][params["depth"] - 1]
+        return np.full(len(ids), params["depth"]), loss
+
+    if kind == "threads":
+        with ThreadPoolExecutor(3) as executor:
+            result = run(pipeline, executor=executor)
+    else:
+        distributed = pytest.importorskip("distributed")
+        options = {"n_workers": 1, "threads_per_worker": 2, "dashboard_address": None, "protocol": "inproc"}
+        with distributed.Client(processes=False, **options) as client:
+            result = run(pipeline, executor=client.get_executor(pure=False))
+    assert (outline(result), result.calls) == (outline(unbroken[0]), unbroken[0].calls)
+
+
+@pytest.mark.parametrize(
+    ("fault", "at", "error", "message"),
+    [
+        (fail, 300, RuntimeError, "ConnectionError: the service is down"),
+        (fail, 1050, RuntimeError, "never skipped"),
+        (
+            lambda size, loss: (size, loss + 1.5),
+            1050,
+            ValueError,
+            r"between 0 and 1, but is \d.5 for row \d+",
+        ),
+        (lambda size, loss: (size, loss * np.nan), 300, ValueError, "between 0 and 1, but is nan"),
+    ],
+)
+def test_after_an_error_only_the_failed_call_is_repeated(
+    unbroken, tmp_path, monkeypatch, fault, at, error, message
+):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with pytest.raises(error, match=message) as caught:
+        run(broken := Staged(fault=fault, at=at))
+    storage = re.search(r"storage='(.*)'", caught.value.__notes__[-1])[1]
+    result = run(mended := Staged(), storage=storage)
+    assert outline(result) == outline(unbroken[0])
+    repeated = len(broken.seen) + len(mended.seen) - len(unbroken[1])
+    assert broken.seen[:-repeated] + mended.seen == unbroken[1] and len(broken.seen) - repeated <= at
+    assert result.calls == len(broken.seen) + len(mended.seen) <= 2000
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda size, loss: loss, "expected a pair"),
+        (lambda size, loss: (size.mean(), loss), r"size must have shape \(\d+,\)"),
+        (lambda size, loss: (size, loss[1:]), "loss must have shape"),
+        (lambda size, loss: (size, np.column_stack([loss] * 3)), r"loss must have shape \(\d+, 2\)"),
+        (lambda size, loss: (size * np.inf, np.column_stack([loss] * 2)), "size must be finite"),
+        (lambda size, loss: (size, ["wrong"] * len(size)), "could not convert"),
+    ],
+)
+def test_a_wrong_result_is_named(fault, message):
+    with pytest.raises(ValueError, match=message):
+        run(Staged(fault=fault, at=0), max_risk=[0.1, 0.1])
+
+
+def test_rows_that_keep_failing_use_up_the_budget_and_are_never_skipped(tmp_path):
+    given = []
+
+    def pipeline(ids, params):
+        given.extend(ids.tolist())
+        if given[0] in ids:
+            raise ValueError("a hard row")
+        return np.ones(len(ids)), np.zeros(len(ids))
+
+    options = {"space": {}, "budget": 20, "max_risk": 0.5, "storage": tmp_path / "calls"}
+    for _ in range(20):
+        with pytest.raises(RuntimeError, match="a hard row"):
+            run(pipeline, **options)
+    with pytest.warns(UserWarning, match="nothing was certified"):
+        assert run(pipeline, **options).calls == len(given) == 20
+
+
+def test_the_workers_that_succeed_keep_their_results_when_one_fails(tmp_path):
+    pipeline, options = (
+        Staged(fault=fail, at=10),
+        {"space": {"depth": Integer(3, 3)}, "storage": tmp_path / "calls"},
+    )
+    with ThreadPoolExecutor(1) as executor, pytest.raises(RuntimeError):
+        executor._max_workers = 4
+        run(pipeline, executor=executor, **options)
+    assert run(pipeline, **options).certified
+    assert Counter(Counter(pipeline.seen).values())[2] == 5
+
+
+def test_a_killed_run_resumes_as_an_unbroken_one(unbroken, tmp_path):
+    script = f"""
+import os, sys
+sys.path.insert(0, {str(Path(__file__).parent)!r})
+from test_certify import Staged, run
+run(Staged(fault=lambda *_: os.kill(os.getpid(), 9), at=700), storage=sys.argv[1])
+"""
+    assert subprocess.run([sys.executable, "-c", script, tmp_path / "calls"]).returncode == -9
+    result = run(pipeline := Staged(), storage=tmp_path / "calls")
+    assert outline(result) == outline(unbroken[0]) and result.calls <= 2000
+    assert pipeline.seen == unbroken[1][-len(pipeline.seen) :] and len(pipeline.seen) < len(unbroken[1]) - 600
+    assert outline(run(again := Staged(), storage=tmp_path / "calls")) == outline(result) and again.seen == []
+
+
+def test_the_first_format_still_opens_and_goes_on(tmp_path):
+    """The fixture broke off in its first test, with a pipeline whose code was another."""
+    with pytest.warns(UserWarning, match="code has changed"):
+        result = run(pipeline := Staged(), storage=shutil.copy(FIXTURE, tmp_path))
+    assert result.params == {"depth": 2} and len(result.study.trials) == 12
+    assert result.calls - len(pipeline.seen) == 1036
+
+
+@pytest.mark.filterwarnings("ignore:the pipeline's code has changed")
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        ("UPDATE formats SET version = 99 WHERE kind = 'certify'", "newer"),
+        ("DELETE FROM pipeline_calls WHERE number = 3", "damaged"),
+        ("UPDATE pipeline_calls SET outputs = x'00' WHERE number = 3", "damaged"),
+    ],
+)
+def test_a_damaged_or_newer_file_gets_a_clear_message(tmp_path, damage, message):
+    path = shutil.copy(FIXTURE, tmp_path)
+    with closing(sqlite3.connect(path)) as connection, connection:
+        connection.execute(damage)
+    with pytest.raises(ValueError, match=message):
+        run(Staged(), storage=path)
+
+
+def test_storage_refuses_another_job_another_pipeline_and_a_second_run(tmp_path):
+    options = {"space": {"depth": Integer(3, 3)}, "storage": tmp_path / "calls"}
+    with pytest.raises(RuntimeError, match="another run is using"):
+        run(Staged(fault=lambda *_: run(Staged(), **options), at=0), **options)
+    run(Staged(), **options)
+    for changed in [
+        {"rows": ROWS[::-1]},
+        {"budget": 3000},
+        {"max_risk": 0.2},
+        {"assurance": 0.9},
+        {"seed": 1},
+    ]:
+        with pytest.raises(ValueError, match=f"another job: {next(iter(changed))}"):
+            run(Staged(), **options, **changed)
+    with pytest.raises(ValueError, match="another pipeline"):
+        run(lambda ids, params: (ids, ids * 0), **options)
+
+
+@pytest.mark.parametrize(("rows", "budget"), [(20, 2000), (3000, 25)])
+def test_a_hopeless_job_spends_nothing_and_its_advice_would_do(rows, budget):
+    with pytest.warns(UserWarning, match="too few"):
+        result = run(Staged(), ROWS[:rows], budget=budget)
+    assert (result.certified, result.params, result.size, result.calls) == (False, None, None, 0)
+    assert "Nothing" in str(result) and "Nothing" in result.plot().axes[0].get_title()
+    assert run(Staged(), ROWS[: result.rows_needed], budget=result.calls_needed).certified
+
+
+def test_the_advice_tells_too_few_calls_from_too_high_a_risk():
+    one = {"space": {"depth": Integer(1, 1)}, "rows": np.arange(100_000)}
+    with pytest.warns(UserWarning, match="would not certify it. Raise max_risk"):
+        result = run(Staged(), **one)
+    assert result.calls < 200 and result.calls_needed is None
+    with pytest.warns(UserWarning, match="would take about"):
+        result = run(Staged(), **one, max_risk=0.32, budget=300, seed=1)
+    assert run(Staged(), **one, max_risk=0.32, budget=result.calls_needed).certified
+
+
+@pytest.mark.parametrize("count", [1, 3, 7, 40])
+def test_tiny_jobs_stay_within_their_rows_and_budget(count):
+    for options in ({"rows": ROWS[:count]}, {"budget": count}):
+        with warnings.catch_warnings(action="ignore"):
+            result = run(pipeline := Staged(), max_risk=0.6, **options)
+        assert result.calls == len(set(pipeline.seen)) <= options.get("budget", 3 * count)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"max_risk": 10}, ValueError, "did you mean 0.1"),
+        ({"max_risk": []}, ValueError, "max_risk"),
+        ({"budget": 0}, ValueError, "budget"),
+        ({"assurance": 95}, ValueError, "did you mean 0.95"),
+        ({"start": {"depth": 9}}, ValueError, "outside"),
+        ({"executor": "dask"}, TypeError, "get_executor"),
+        ({"rows": []}, ValueError, "no rows"),
+        ({"rows": iter(ROWS)}, TypeError, "rows must be"),
+        ({"rows": (ROWS, ROWS)}, TypeError, "one container"),
+        ({"rows": {"X": ROWS, "y": ROWS[1:]}}, ValueError, "equally long"),
+    ],
+)
+def test_a_bad_argument_is_named_before_any_call(options, error, message):
+    with pytest.raises(error, match=message):
+        run(pipeline := Staged(), **options)
+    assert pipeline.seen == []
