@@ -1,4 +1,4 @@
-"""The true cost of the setting that `certify` certifies, against three peers with the same number of calls."""
+"""The true cost of the setting that `certify` certifies, against three peers with the same budget."""
 
 import warnings
 

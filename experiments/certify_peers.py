@@ -77,7 +77,7 @@ def pareto_testing(pipeline, budget: int, seed: int) -> dict[str, float]:
 
 
 def learn_then_test(pipeline, budget: int, seed: int) -> dict[str, float]:
-    """MAPIE's Learn then Test with Holm's correction, on a grid or on Sobol settings that all share the rows."""
+    """MAPIE's Learn then Test with Holm's correction, on a grid or on Sobol settings that share the rows."""
     space, results = Space(pipeline.space), {}
     candidates = {
         f"{count} Sobol settings": sobol_params(pipeline.space, count, seed) for count in (4, 8, 16, 32)

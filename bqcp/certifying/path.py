@@ -28,7 +28,7 @@ _SPREAD_CANDIDATES, _NEARBY_CANDIDATES, _NEARBY_SCALES = 256, 1536, (0.02, 0.05,
 
 
 class PathStep(TypedDict):
-    """A setting to test, the most rows that its test may use, and what the surrogate expected, if anything."""
+    """A setting to test, the most rows that its test may use, and what the surrogate expected of it."""
 
     codes: list[float]
     horizon: int
