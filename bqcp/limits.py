@@ -10,7 +10,7 @@ LIMITS = {
     "classes": 300_000,  # above ImageNet-21k and the vocabularies of language models
     "groups": 300_000,
     "confidences": 10_000,
-    "targets": 1_000,
+    "targets": 100,  # each has a knob, and the volume of more would leave the range of floats
     "trials": 2_000,
     "knobs": 200,
     "options": 1_000,

@@ -25,6 +25,8 @@ SELF_CONTAINED = [
 ON_TABLES = [
     "published",
     "densities",
+    "boxes",
+    "many_levels",
     "set_size",
     "set_size_ablation",
     "tuning_fits",

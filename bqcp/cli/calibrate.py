@@ -34,7 +34,7 @@ _SCORES = [
 
 @click.command(short_help="Calibrate the outputs of a model written in any language.")
 @click.argument("data", type=options.TABLE)
-@options.target_option
+@options.targets_option
 @options.out_option
 @click.option(
     "--model",
@@ -52,6 +52,7 @@ _SCORES = [
 )
 @options.confidence_option
 @options.assurance_option
+@options.support_option
 @options.by_option
 @options.cluster_option
 @options.drop_option
@@ -60,7 +61,7 @@ _SCORES = [
 @options.reading_options
 def calibrate(
     data: Path,
-    target: str,
+    target: tuple[str, ...],
     out: Path,
     model: str,
     task: str | None,
@@ -74,6 +75,7 @@ def calibrate(
     """Calibrate a model's outputs in the table DATA, on rows that the model was not fitted or tuned on.
 
     For regression, name the columns prediction (with scale, if the model gives one), or lower and upper.
+    With several targets, put each one's name in front: price_prediction, price_scale and so on.
     For classification, give one column of probabilities for each class, named after it: cat, or p_cat.
     Then run `bqcp predict DIR` on a table of outputs for new rows.
     """
@@ -82,7 +84,7 @@ def calibrate(
     from bqcp.tables.suspects import find_suspects
     from bqcp.tables.table import read_table
 
-    names = [name for name in (target, by, cluster, *drop) if name]
+    names = [name for name in (*target, by, cluster, *drop) if name]
     table = read_table(data, reading, [*names, *REGRESSION_OUTPUTS])
     rows = with_outputs(table, Roles.find(table, target, by, cluster, drop), task, model == "logits")
     del table
@@ -93,6 +95,8 @@ def calibrate(
     from bqcp.cli.saved import output_folder, save_with_layout
     from bqcp.predictors.saving import STUDY
 
+    if rows.task != "regression" and settings.pop("support") is not None:
+        raise ValueError("--support is for regression, but the target holds classes")
     kind = bqcp.ConformalRegressor if rows.task == "regression" else bqcp.ConformalClassifier
     with output_folder(out):
         if (out / STUDY).exists() or (out / LABELS).exists():

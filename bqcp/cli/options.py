@@ -38,6 +38,20 @@ def probability(_: click.Context, parameter: click.Parameter, value: float | Non
     return None if value is None else check_probability(parameter.opts[0], value)
 
 
+def probabilities(context: click.Context, parameter: click.Parameter, values: tuple[float, ...]) -> list:
+    return list(dict.fromkeys(probability(context, parameter, value) for value in values))
+
+
+def _support(_: click.Context, __: click.Parameter, value: str | None) -> str | tuple | None:
+    if value is None or value == "counts":
+        return value
+    try:
+        low, high = (float(end) if end.strip() else None for end in value.split(":"))
+    except ValueError:
+        raise click.BadParameter("give counts, or LOW:HIGH with either end left out, such as 0:") from None
+    return low, high
+
+
 _READING = [
     click.option("--separator", metavar="CHAR", callback=_separator, help="Between cells; or tab, space."),
     click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark."),
@@ -66,6 +80,19 @@ def reading_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 target_option = click.option("--target", required=True, metavar="COL", help="The column of true values.")
+targets_option = click.option(
+    "--target",
+    required=True,
+    multiple=True,
+    metavar="COL",
+    help="The column of true values. Repeat it for boxes around several numbers.",
+)
+support_option = click.option(
+    "--support",
+    callback=_support,
+    metavar="RANGE",
+    help="What the target can be: counts, or LOW:HIGH, such as 0: or 0:100.",
+)
 out_option = click.option("--out", required=True, type=FOLDER, metavar="DIR", help="Where to save.")
 task_option = click.option(
     "--task", type=click.Choice(["regression", "classification"]), help="Default: from the columns."

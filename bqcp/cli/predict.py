@@ -1,19 +1,13 @@
 """`bqcp predict`: the set of each new row, as CSV."""
 
-import json
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 import bqcp
 from bqcp.cli import options
-from bqcp.cli.output import finite, write_csv
+from bqcp.cli.output import write_csv
 from bqcp.tables.reading import Reading
-
-if TYPE_CHECKING:
-    from bqcp.conformal.sets import Sets
 
 
 @click.command(short_help="Write the prediction set of each new row.")
@@ -21,13 +15,56 @@ if TYPE_CHECKING:
 @click.argument("new", type=options.TABLE)
 @click.option("--by", metavar="COL", help="The column of groups, if the predictor has groups.")
 @click.option("--weights", metavar="COL", help="The column of weights, if the predictor has weights.")
+@click.option("--keep", multiple=True, metavar="COL", help="Copy a column, such as an id. Repeatable.")
+@click.option("--point", is_flag=True, help="Add the model's own prediction.")
+@click.option(
+    "--confidence",
+    multiple=True,
+    type=float,
+    callback=options.probabilities,
+    metavar="P",
+    help="Another confidence than the predictor's. Repeatable.",
+)
+@click.option(
+    "--p-value", multiple=True, metavar="COL", help="Test the values in this column; one for each target."
+)
+@click.option(
+    "--quantile",
+    multiple=True,
+    type=float,
+    callback=options.probabilities,
+    metavar="P",
+    help="Add the value that the target stays below with this probability. Repeatable.",
+)
+@click.option(
+    "--cdf",
+    multiple=True,
+    type=float,
+    metavar="VALUE",
+    help="Add the probability that the target is at most this. Repeatable.",
+)
+@click.option("--probabilities", is_flag=True, help="Add the calibrated probability of each class.")
 @options.reading_options
-def predict(folder: Path, new: Path, by: str | None, weights: str | None, reading: Reading) -> None:
+def predict(
+    folder: Path,
+    new: Path,
+    by: str | None,
+    weights: str | None,
+    keep: tuple[str, ...],
+    point: bool,
+    confidence: list[float],
+    p_value: tuple[str, ...],
+    quantile: list[float],
+    cdf: tuple[float, ...],
+    probabilities: bool,
+    reading: Reading,
+) -> None:
     """Write the set of each row of the table NEW, by the predictor saved in DIR.
 
     The output is CSV with the columns row (from 0), size and set, and for regression lower and upper.
     A set is JSON: a list of labels, or of [low, high] pairs with null for an unbounded end.
     """
+    from bqcp.cli.answers import NewRows, read_targets
     from bqcp.cli.saved import read_rows
     from bqcp.predictors.base import parts_of
     from bqcp.tables.layout import read_groups
@@ -44,10 +81,17 @@ def predict(folder: Path, new: Path, by: str | None, weights: str | None, readin
     X = layout.features(table)
     groups = None if by is None else read_groups(table, by, known_groups)
     row_weights = None if weights is None else table.numbers(weights, required=True)
+    kept = {table.find(name): table.text(name) for name in keep}
+    y = read_targets(table, p_value, predictor) if p_value else None
     del table
-    regression = parts.task == "regression"
-    lines = _lines(predictor.predict_set(X, by=groups, weights=row_weights)) if len(X) else ()
-    write_csv(["row", "size", "set", *["lower", "upper"] * regression], lines)
+
+    rows = NewRows(predictor, X, groups, row_weights)
+    answers = (rows.points() if point else {}) | rows.sets(confidence)
+    answers |= {} if y is None else rows.p_values(y)
+    answers |= rows.distribution(quantile, list(dict.fromkeys(cdf))) if quantile or cdf else {}
+    answers |= rows.probabilities() if probabilities else {}
+    header = ["row", *(f"input_{name}" if name in ("row", *answers) else name for name in kept), *answers]
+    write_csv(header, zip(range(len(X)), *kept.values(), *answers.values(), strict=True))
 
 
 def _check_flag(flag: str, column: str | None, what: str, *, needed: bool) -> None:
@@ -55,13 +99,3 @@ def _check_flag(flag: str, column: str | None, what: str, *, needed: bool) -> No
         raise ValueError(f"this predictor was calibrated with {what}; name their column with {flag}")
     if column is not None and not needed:
         raise ValueError(f"this predictor was calibrated without {what}; leave out {flag}")
-
-
-def _lines(sets: "Sets") -> Iterator[list]:
-    from bqcp.conformal.sets import IntervalSets
-
-    sizes = sets.size.tolist()
-    hull = sets.hull() if isinstance(sets, IntervalSets) else None
-    for row, members in enumerate(sets):
-        ends = [] if hull is None else hull[row].tolist()
-        yield [row, sizes[row], json.dumps(finite(members), ensure_ascii=False), *ends]

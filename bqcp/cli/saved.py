@@ -8,7 +8,7 @@ from pathlib import Path
 from bqcp.predictors.base import ConformalPredictor, parts_of, with_notes
 from bqcp.storage.files import LOCK_FILE, lock_folder
 from bqcp.tables.cells import unnamed_columns
-from bqcp.tables.layout import Layout
+from bqcp.tables.layout import Layout, target_outputs
 from bqcp.tables.reading import Reading
 from bqcp.tables.table import Table
 
@@ -33,6 +33,11 @@ def save_with_layout(predictor: ConformalPredictor, layout: Layout, folder: Path
 
 def read_rows(predictor: ConformalPredictor, path: Path, reading: Reading) -> tuple[Table, Layout]:
     """New rows for a saved predictor, and the layout by which to take its columns from them."""
+    parts = parts_of(predictor)
+    if "table" not in parts.notes and parts.is_precomputed and (targets := parts.model.targets):
+        table = Layout([], []).read(path, reading)  # which outputs there are, only the file can say
+        columns = target_outputs(table, targets)
+        return table, Layout(columns, ["number"] * len(columns))
     layout = _layout_of(predictor)
     return layout.read(path, reading), layout
 
@@ -45,7 +50,8 @@ def _layout_of(predictor: ConformalPredictor) -> Layout:
     if parts.is_precomputed:
         classes = [] if parts.classes is None else parts.classes.tolist()
         return Layout(list(map(str, classes)), ["number"] * len(classes), classes or None)
-    encoder = parts.model.members[0].estimator.encoder_
+    model = parts.model.members[0].estimator
+    encoder = (model.models[0] if parts.model.targets else model).encoder_
     kinds = list(encoder.kinds.values())
     if encoder.columns is not None:
         return Layout(encoder.columns, kinds, habits=encoder.habits)

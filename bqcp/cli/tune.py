@@ -15,7 +15,7 @@ from bqcp.cli.output import write_json
 from bqcp.cli.workers import workers
 from bqcp.limits import LIMITS
 from bqcp.tables.reading import Reading
-from bqcp.tables.spelling import quote
+from bqcp.tables.spelling import quote_all
 
 if TYPE_CHECKING:
     from bqcp.predictors.base import ConformalPredictor
@@ -28,7 +28,7 @@ _POOLS = 4
 
 @click.command(short_help="Fit a model to a table, tune its sets and calibrate them.")
 @click.argument("data", type=options.TABLE)
-@options.target_option
+@options.targets_option
 @options.out_option
 @click.option(
     "--model", type=click.Choice(["auto", "bayes", "gp", "mixture"]), default="auto", help="Default: auto."
@@ -36,6 +36,7 @@ _POOLS = 4
 @options.task_option
 @options.confidence_option
 @options.assurance_option
+@options.support_option
 @options.by_option
 @options.cluster_option
 @options.drop_option
@@ -58,7 +59,7 @@ _POOLS = 4
 @options.reading_options
 def tune(
     data: Path,
-    target: str,
+    target: tuple[str, ...],
     out: Path,
     task: str | None,
     by: str | None,
@@ -80,7 +81,7 @@ def tune(
     if settings["scheduler"] and settings["jobs"] > 1:
         raise click.UsageError("give --jobs or --scheduler, not both")
     with recorded_warnings() as warned:
-        names = [name for name in (target, by, cluster, *drop, *categorical) if name]
+        names = [name for name in (*target, by, cluster, *drop, *categorical) if name]
         table = read_table(data, reading, names)
         rows = with_features(table, Roles.find(table, target, by, cluster, drop), task, categorical)
     del table
@@ -128,7 +129,7 @@ def _tune(
 ) -> "ConformalPredictor":
     """Call `bqcp.tune`, and resume it with new workers if one dies."""
     settings |= {"task": rows.task, "by": rows.by, "clusters": rows.clusters}
-    settings |= {"risk": "posterior" if model == "bayes" else "data", "progress": True}
+    settings |= {"risk": "posterior" if model == "bayes" and rows.y.ndim == 1 else "data", "progress": True}
     pools = 0
     while True:
         pools += 1
@@ -145,5 +146,5 @@ def _describe(rows: "LabelledTable") -> str:
     kinds = Counter(rows.layout.kinds)
     plural = {"number": "numeric", "category": "categorical", "date": "date"}
     columns = ", ".join(f"{kinds[kind]:,} {word}" for kind, word in plural.items() if kinds[kind])
-    target = quote(str(rows.layout.target))
+    target = quote_all(rows.layout.targets)
     return f"Read {len(rows.y):,} rows for {rows.task} of {target}; columns: {columns}"

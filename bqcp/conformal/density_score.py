@@ -1,5 +1,6 @@
 """The negative log predictive density, whose sets follow the density into every mode."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,21 +40,22 @@ class NegativeLogDensity(Score):
         return lowest + slope * np.maximum(peak - height, 0)
 
     def sets(self, outputs: Outputs, thresholds: Thresholds, seed: int = 0) -> IntervalSets:
+        return self.nested_sets(outputs, [thresholds], seed)[0]
+
+    def nested_sets(
+        self, outputs: Outputs, levels: Sequence[Thresholds], seed: int = 0
+    ) -> list[IntervalSets]:
         density = self._density(outputs)
-        thresholds = np.broadcast_to(np.asarray(thresholds, dtype=np.float64), len(density))
+        each = [
+            np.broadcast_to(np.asarray(thresholds, dtype=np.float64), len(density)) for thresholds in levels
+        ]
         if normal := _as_normal(density):
-            mean, scale, peak = normal
-            drop = self._drop(peak, thresholds)
-            radius = scale * np.sqrt(2 * np.maximum(drop, 0))
-            bounds = np.column_stack([mean - radius, mean + radius])
-            bounds[drop < 0] = np.nan
-            return IntervalSets(bounds)
-        parts = []
+            return [self._normal_sets(*normal, thresholds) for thresholds in each]
+        blocks = []
         for rows, profile in profiles(density):
-            parts.append(
-                profile.intervals(density[rows], profile.peak - self._drop(profile.peak, thresholds[rows]))
-            )
-        return join_intervals(parts)
+            heights = [profile.peak - self._drop(profile.peak, thresholds[rows]) for thresholds in each]
+            blocks.append([profile.intervals(density[rows], height) for height in heights])
+        return [join_intervals([block[level] for block in blocks]) for level in range(len(levels))]
 
     def best(self, outputs: Outputs, seed: int = 0) -> np.ndarray:
         density = self._density(outputs)
@@ -88,6 +90,15 @@ class NegativeLogDensity(Score):
         if outputs.density is None and outputs.prediction is not None and outputs.scale is not None:
             return NormalMixture(np.ones((1, 1)), outputs.prediction[:, None], outputs.scale[:, None])
         return self._output(outputs, "density")
+
+    def _normal_sets(
+        self, mean: np.ndarray, scale: np.ndarray, peak: np.ndarray, thresholds: np.ndarray
+    ) -> IntervalSets:
+        drop = self._drop(peak, thresholds)
+        radius = scale * np.sqrt(2 * np.maximum(drop, 0))
+        bounds = np.column_stack([mean - radius, mean + radius])
+        bounds[drop < 0] = np.nan
+        return IntervalSets(bounds)
 
     def _reference(self, outputs: Outputs, y: np.ndarray | None) -> dict[str, Any]:
         return {"peak": float(np.median(_peaks(self._density(outputs))))} if len(outputs) else {}

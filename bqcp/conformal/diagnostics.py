@@ -145,7 +145,7 @@ def diagnose(
         >>> diagnose(predictor.predict_set([0, 0, 0, 0]), [1, -5, 8, 12]).coverage
         0.75
     """
-    if not isinstance(sets, IntervalSets | LabelSets):
+    if not isinstance(sets, Sets):
         raise TypeError(f"sets must be a result of predict_set, got {type(sets).__name__}")
     confidence, seed = check_probability("confidence", confidence), check_count("seed", seed, 0)
     covered, size = sets.contains(y), sets.size.astype(np.float64)

@@ -1,7 +1,7 @@
 """Scores for classification and for multilabel tasks."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -43,13 +43,18 @@ class LabelScore(Score):
         return scores
 
     def sets(self, outputs: Outputs, thresholds: Thresholds, seed: int = 0) -> LabelSets:
-        mask = np.empty(self._output(outputs, "probabilities").shape, dtype=bool)
-        limits = np.asarray(thresholds, dtype=np.float64)
-        limits = limits if limits.ndim == 2 else limits.reshape(-1, 1)
-        limits = np.broadcast_to(limits, (len(mask), limits.shape[1]))
+        return self.nested_sets(outputs, [thresholds], seed)[0]
+
+    def nested_sets(self, outputs: Outputs, levels: Sequence[Thresholds], seed: int = 0) -> list[LabelSets]:
+        shape = self._output(outputs, "probabilities").shape
+        masks = [np.empty(shape, dtype=bool) for _ in levels]
+        limits = [_as_limits(thresholds, shape[0]) for thresholds in levels]
         for score, rows, p in self._blocks(outputs):
-            mask[rows] = score._mask(p, limits[rows], seed)
-        return LabelSets(mask, outputs.labels, outputs.multilabel)
+            for mask, block in zip(
+                masks, score._masks(p, [each[rows] for each in limits], seed), strict=True
+            ):
+                mask[rows] = block
+        return [LabelSets(mask, outputs.labels, outputs.multilabel) for mask in masks]
 
     def best(self, outputs: Outputs, seed: int = 0) -> np.ndarray:
         return np.concatenate([score._best(p, seed) for score, _, p in self._blocks(outputs)])
@@ -89,8 +94,10 @@ class LabelScore(Score):
         table = self._table(p, seed)
         return table[np.arange(len(y)), y] if y.ndim == 1 else worst_true(table, y)
 
-    def _mask(self, p: np.ndarray, limits: np.ndarray, seed: int) -> np.ndarray:
-        return self._table(p, seed) <= limits
+    def _masks(self, p: np.ndarray, levels: list[np.ndarray], seed: int) -> Iterator[np.ndarray]:
+        """(b, K) whether each label is within the (b, 1) or (b, K) limits of each level."""
+        table = self._table(p, seed)
+        return (table <= limits for limits in levels)
 
     def _unordered(self, p: np.ndarray, seed: int) -> np.ndarray:
         """Each row's scores in any order."""
@@ -114,13 +121,15 @@ class LAC(LabelScore):
             self._output(outputs, "probabilities")[np.arange(len(y)), y].astype(np.float64)
         )
 
-    def sets(self, outputs: Outputs, thresholds: Thresholds, seed: int = 0) -> LabelSets:
-        if self.temperature != 1 or np.ndim(thresholds) or thresholds >= 1:
-            return super().sets(outputs, thresholds, seed)
+    def nested_sets(self, outputs: Outputs, levels: Sequence[Thresholds], seed: int = 0) -> list[LabelSets]:
+        if self.temperature != 1 or any(np.ndim(threshold) or threshold >= 1 for threshold in levels):
+            return super().nested_sets(outputs, levels, seed)
         # The scores need not be formed: one pass compares the probabilities with the least that is let in.
-        least = least_float(lambda p: self._complement(p) <= thresholds)
-        mask = self._output(outputs, "probabilities") >= least
-        return LabelSets(mask, outputs.labels)
+        p = self._output(outputs, "probabilities")
+        return [LabelSets(p >= self._least_within(threshold), outputs.labels) for threshold in levels]
+
+    def _least_within(self, threshold: Thresholds) -> np.float64:
+        return least_float(lambda p: self._complement(p) <= threshold)
 
     def _table(self, p: np.ndarray, seed: int) -> np.ndarray:
         return self._complement(_temper(p, self.temperature))
@@ -176,20 +185,21 @@ class RankScore(LabelScore):
         rows = np.arange(len(y))
         return self._ranked(p, seed)[1][rows, np.count_nonzero(p > p[rows, y, None], axis=1)]
 
-    def _mask(self, p: np.ndarray, limits: np.ndarray, seed: int) -> np.ndarray:
-        if limits.shape[1] > 1:
-            return super()._mask(p, limits, seed)
+    def _masks(self, p: np.ndarray, levels: list[np.ndarray], seed: int) -> Iterator[np.ndarray]:
+        if any(limits.shape[1] > 1 for limits in levels):
+            return super()._masks(p, levels, seed)
         # Tempering needs the sum over all classes, so only an untempered score can be computed on the head.
         is_wide = p.shape[1] > 2 * _HEAD and self.get_params().get("temperature", 1) == 1
         ordered, scores = self._ranked(p, seed, _HEAD if is_wide else None)
+        limits = np.reshape(levels, (len(levels), len(p), 1))
         least = _least_included(ordered, scores, limits)
         if is_wide:
             # A set may run on past the head, or into the tail, whose scores depend on the classes left out.
             last = ordered[:, -1]
-            unsettled = (least <= last) | ((last > 0) & (last < TAIL))
+            unsettled = (least <= last).any(axis=0) | ((last > 0) & (last < TAIL))
             if unsettled.any():
-                least[unsettled] = _least_included(*self._ranked(p[unsettled], seed), limits[unsettled])
-        return p >= least[:, None]
+                least[:, unsettled] = _least_included(*self._ranked(p[unsettled], seed), limits[:, unsettled])
+        return (p >= each[:, None] for each in least)
 
 
 @dataclass(kw_only=True)
@@ -289,9 +299,16 @@ def row_uniforms(p: np.ndarray, seed: int) -> np.ndarray:
     return np.abs((phase + (np.sqrt(np.abs(p)) * direction).sum(axis=1)) % 2 - 1)
 
 
+def _as_limits(thresholds: Thresholds, rows: int) -> np.ndarray:
+    """(rows, 1) thresholds, or (rows, K) if each class has its own."""
+    limits = np.asarray(thresholds, dtype=np.float64)
+    limits = limits if limits.ndim == 2 else limits.reshape(-1, 1)
+    return np.broadcast_to(limits, (rows, limits.shape[1]))
+
+
 def _least_included(ordered: np.ndarray, scores: np.ndarray, limits: np.ndarray) -> np.ndarray:
-    """(b,) the least of each row's falling probabilities whose score is within its limit; inf for none."""
-    counts = np.count_nonzero(scores <= limits, axis=1)
+    """(T, b) the least of each row's probabilities that score within (T, b, 1) limits; inf for none."""
+    counts = np.count_nonzero(scores <= limits, axis=2)
     return np.where(counts > 0, ordered[np.arange(len(ordered)), counts - 1], np.inf)
 
 

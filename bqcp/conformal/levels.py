@@ -13,6 +13,7 @@ from bqcp.conformal.interval_scores import TwoTailed
 from bqcp.conformal.label_scores import LabelScore
 from bqcp.conformal.nested import Score
 from bqcp.conformal.outputs import Outputs
+from bqcp.conformal.targets import has_several_targets
 
 
 def at_confidence(
@@ -77,6 +78,8 @@ def distributions(
     weights: np.ndarray | None,
 ) -> Distributions:
     """The predictive distribution of each row."""
+    if has_several_targets(outputs):
+        raise ValueError("a distribution is for one target; calibrate a predictor for that target alone")
     residual_map = score.residual_map(outputs)
     if calibration.residuals is None:
         raise lacking("signed residuals", "distributions")

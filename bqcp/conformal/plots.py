@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _BLUE, _RED, _GREY = "#2b6cb0", "#c53030", "#718096"
-_MOST_INTERVAL_ROWS, _MOST_LABEL_ROWS, _MOST_NAMES = 500, 80, 40
+_MOST_INTERVAL_ROWS, _MOST_LABEL_ROWS, _MOST_NAMES, _MOST_PANELS = 500, 80, 40, 8
 
 
 def interval_sets(sets: Any, ax: "Axes | None", x: ArrayLike | None, y: ArrayLike | None) -> "Figure":
@@ -54,6 +54,16 @@ def interval_sets(sets: Any, ax: "Axes | None", x: ArrayLike | None, y: ArrayLik
     name = "rows, in order of their sets" if x is None else _text(getattr(x, "name", None) or "x")
     ax.set(xlabel=name, ylabel=_text(getattr(y, "name", None) or "y"), ylim=(low - margin, high + margin))
     return _finish(ax, _sets_title(sets, len(rows), covered))
+
+
+def box_sets(sets: Any, x: ArrayLike | None, y: np.ndarray | None) -> "Figure":
+    """Of very many targets, the first few."""
+    count = min(len(sets.sides), _MOST_PANELS)
+    axes = _axes(None, (8, 2.6 * count), nrows=count)
+    for column, ax in enumerate(axes):
+        interval_sets(sets.sides[column], ax, x, None if y is None else y[:, column])
+        ax.set_ylabel(_text(sets.targets[column]))
+    return axes[0].figure
 
 
 def label_sets(

@@ -1,15 +1,17 @@
 """Scores by name, from a user's object, or from a stored state."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from bqcp.checks import check_option
+from bqcp.conformal.box_score import BoxScore, check_box_score, of_target
 from bqcp.conformal.custom_score import CustomLabelScore, CustomRegressionScore
 from bqcp.conformal.density_score import NegativeLogDensity
-from bqcp.conformal.interval_scores import Absolute, Normalized, Quantile, TwoTailed
+from bqcp.conformal.interval_scores import Absolute, IntervalScore, Normalized, Quantile, TwoTailed
 from bqcp.conformal.label_scores import APS, LAC, RAPS, SAPS, LabelScore, Multilabel, TopK
 from bqcp.conformal.nested import Score
 from bqcp.conformal.outputs import Outputs
+from bqcp.conformal.targets import has_several_targets
 
 # A new score is a subclass of `Score` with a `name`, and an entry here under its task.
 _BY_TASK: dict[str, tuple[type[Score], ...]] = {
@@ -41,6 +43,10 @@ def make_score(name: str, **knobs: float | bool) -> Score:
 
 def resolve_score(score: str | Score | Callable, outputs: Outputs) -> Score:
     """The score that a name, a built-in score or a user's callable stands for, given a model's outputs."""
+    if has_several_targets(outputs):
+        return _box_score(score, outputs)
+    if isinstance(score, BoxScore):
+        raise ValueError(f"this score is for {score.target_count} targets, but there is one")
     if isinstance(score, str):
         check_option("conformity_score", score, ("auto", *SCORES))
         score = make_score(_automatic(outputs) if score == "auto" else score)
@@ -70,7 +76,22 @@ def resolve_score(score: str | Score | Callable, outputs: Outputs) -> Score:
     return score
 
 
+def _box_score(score: str | Score | Callable, outputs: Outputs) -> BoxScore:
+    """The box in which each target has this score."""
+    count = len(outputs.labels)
+    if isinstance(score, BoxScore):
+        if score.target_count != count:
+            raise ValueError(f"this score is for {score.target_count} targets, but there are {count}")
+        return score
+    side = resolve_score(score, of_target(outputs, 0))
+    check_box_score(side.name)
+    return BoxScore([cast(IntervalScore, side)] * count)
+
+
 def score_from_state(state: dict[str, Any]) -> Score:
+    if "sides" in state:
+        sides: list = list(map(score_from_state, state["sides"]))
+        return BoxScore(sides).set_params(**state["params"]).restore(state)
     return make_score(state["name"], **state["params"]).restore(state)
 
 

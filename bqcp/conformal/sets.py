@@ -1,4 +1,4 @@
-"""Prediction sets for many rows: unions of intervals, or subsets of the classes."""
+"""Prediction sets for many rows: unions of intervals, subsets of the classes, or boxes."""
 
 import operator
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from bqcp.conformal import plots
 from bqcp.conformal.labels import factorize, matching_positions
-from bqcp.conformal.targets import check_targets, label_table
+from bqcp.conformal.targets import check_targets, label_table, target_table
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -231,7 +231,103 @@ class LabelSets:
         return _describe(self)
 
 
-Sets = IntervalSets | LabelSets
+class BoxSets:
+    """A box for each row: one interval for each of k real targets. `sets[i]` lists their (low, high) pairs.
+
+    Attributes:
+        sides: the k `IntervalSets` of the single targets.
+        targets: (k,) their names.
+
+    Example:
+        >>> sides = [IntervalSets(np.array([[0.0, 2.0]])), IntervalSets(np.array([[5.0, 8.0]]))]
+        >>> boxes = BoxSets(sides, ["width", "height"])
+        >>> boxes[0], boxes.size.tolist()
+        ([(0.0, 2.0), (5.0, 8.0)], [6.0])
+    """
+
+    def __init__(self, sides: Sequence[IntervalSets], targets: ArrayLike) -> None:
+        self.sides, self.targets = list(sides), np.asarray(targets)
+
+    @cached_property
+    def size(self) -> np.ndarray:
+        """(n,) volumes; for counts, how many combinations each box holds."""
+        return volumes([side.size for side in self.sides])
+
+    @cached_property
+    def empty(self) -> np.ndarray:
+        """(n,) whether each box holds nothing, as it does if any of its sides is empty."""
+        return np.any([side.empty for side in self.sides], axis=0)
+
+    def contains(self, y: ArrayLike) -> np.ndarray:
+        """Whether each row's box holds all of its targets at once.
+
+        Args:
+            y: (n, k) targets. Columns that have names are matched by name.
+
+        Returns:
+            (n,) booleans.
+
+        Example:
+            >>> side = IntervalSets(np.array([[0.0, 2.0], [0.0, 2.0]]))
+            >>> BoxSets([side, side], [0, 1]).contains([[1, 1], [1, 3]]).tolist()
+            [True, False]
+        """
+        columns = zip(self.sides, target_table(y, self.targets).T, strict=True)
+        return np.all([side.contains(column) for side, column in columns], axis=0)
+
+    def hull(self) -> np.ndarray:
+        """The ends of each box.
+
+        Returns:
+            (n, k, 2) lowest and highest values of each target; NaN for an empty box.
+
+        Example:
+            >>> side = IntervalSets(np.array([[0.0, 2.0]]))
+            >>> BoxSets([side, side], [0, 1]).hull().tolist()
+            [[[0.0, 2.0], [0.0, 2.0]]]
+        """
+        hull = np.stack([side.hull() for side in self.sides], axis=1)
+        hull[self.empty] = np.nan
+        return hull
+
+    def plot(self, *, x: ArrayLike | None = None, y: ArrayLike | None = None) -> "Figure":
+        """Draw the sides of the boxes, in a panel for each target.
+
+        Args:
+            x: (n,) a feature to draw them against.
+            y: (n, k) targets, each of which is marked as inside or outside its own side.
+
+        Returns:
+            The figure.
+
+        Example:
+            >>> side = IntervalSets(np.array([[0.0, 2.0]]))
+            >>> figure = BoxSets([side, side], ["width", "height"]).plot(y=[[1, 3]])
+        """
+        return plots.box_sets(self, x, None if y is None else target_table(y, self.targets))
+
+    def __len__(self) -> int:
+        return len(self.sides[0])
+
+    def __iter__(self) -> Iterator[list[tuple[float, float]]]:
+        return (self[row] for row in range(len(self)))
+
+    def __getitem__(self, rows: Any) -> Any:
+        """One row's intervals, of which an empty box has none, or the boxes of several rows."""
+        if _is_one(rows):
+            return [] if self.empty[rows] else [side[rows][0] for side in self.sides]
+        return BoxSets([side[rows] for side in self.sides], self.targets)
+
+    def __repr__(self) -> str:
+        return _describe(self)
+
+
+Sets = IntervalSets | LabelSets | BoxSets
+
+
+def volumes(sizes: Sequence[np.ndarray]) -> np.ndarray:
+    """The products of the sides' sizes. A side of size 0 gives 0, even beside an infinite one."""
+    return np.prod(np.where(np.all(sizes, axis=0), sizes, 0), axis=0)
 
 
 def join_intervals(parts: Sequence[IntervalSets]) -> IntervalSets:
@@ -265,6 +361,10 @@ def fill_empty(sets: Sets, rows: np.ndarray, targets: np.ndarray) -> Sets:
         mask = sets.mask.copy()
         mask[rows, targets] = True
         return LabelSets(mask, sets.classes, sets._multilabel)
+    if isinstance(sets, BoxSets):
+        pairs = ((side, side.empty[rows]) for side in sets.sides)
+        sides: list = [fill_empty(side, rows[own], targets[own, j]) for j, (side, own) in enumerate(pairs)]
+        return BoxSets(sides, sets.targets)
     places = sets._starts[rows]
     bounds = np.insert(sets._bounds, places, targets[:, None], axis=0)
     return type(sets)(bounds, np.insert(sets._rows, places, rows), len(sets))

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from bqcp.checks import name_rows
-from bqcp.conformal.sets import LabelSets, Sets, cut_intervals
+from bqcp.conformal.sets import BoxSets, LabelSets, Sets, cut_intervals
 
 SupportChoice = str | tuple[float | None, float | None] | None
 
@@ -64,6 +64,10 @@ class Support:
         """What is possible in each set."""
         if self == REALS or isinstance(sets, LabelSets):
             return sets
+        if isinstance(sets, BoxSets):
+            return BoxSets(
+                [cut_intervals(side, self.low, self.high, self.whole) for side in sets.sides], sets.targets
+            )
         return cut_intervals(sets, self.low, self.high, self.whole)
 
     def edges(self, ends: np.ndarray, is_upper: np.ndarray | bool) -> np.ndarray:

@@ -5,10 +5,18 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from bqcp.checks import name_rows, to_numpy
-from bqcp.conformal.labels import as_labels, factorize, matching_positions, name_labels, plain, plain_list
+from bqcp.conformal.labels import (
+    as_labels,
+    factorize,
+    matching_positions,
+    name_labels,
+    plain,
+    plain_list,
+    positions,
+)
 from bqcp.conformal.outputs import Outputs
 from bqcp.limits import check_limit
-from bqcp.tables.containers import column_names
+from bqcp.tables.containers import as_frame, column_names, count_rows
 
 
 def check_targets(y: ArrayLike, task: str) -> np.ndarray:
@@ -36,9 +44,50 @@ def check_targets(y: ArrayLike, task: str) -> np.ndarray:
     return values
 
 
+def has_several_targets(outputs: Outputs) -> bool:
+    """Whether these are outputs for several real targets, whose names are then in `classes`."""
+    return outputs.prediction is not None and outputs.prediction.ndim == 2
+
+
+def target_names(y: ArrayLike, task: str) -> np.ndarray | None:
+    """(k,) the names of several real targets, which are 0 to k - 1 unless y has some. Otherwise None."""
+    if task != "regression" or y is None or (shape := _shape(y))[1:] in ((), (1,)):
+        return None
+    if len(shape) > 2:
+        raise ValueError(f"y must have shape (rows,) or (rows, targets), got {shape}")
+    check_limit("targets", shape[1])
+    names = plain_list(column_names(y) or range(shape[1]))
+    if len(set(names)) < len(names):
+        raise ValueError(f"the columns of y need different names, got {name_labels(names)}")
+    return np.fromiter(names, dtype=object)
+
+
+def target_table(y: ArrayLike, names: np.ndarray) -> np.ndarray:
+    """(n, k) finite float64 targets. Their columns are matched by name if both sides have names."""
+    if _shape(y)[1:] != (len(names),):
+        raise ValueError(f"y must have a column for each of {len(names)} targets, got shape {_shape(y)}")
+    frame, given, wanted = as_frame(y), column_names(y), plain_list(names)
+    if given is not None and wanted != list(range(len(names))):
+        columns = positions(wanted, given)
+        if (columns < 0).any():
+            raise ValueError(
+                f"y has the columns {name_labels(given)}, but the targets are {name_labels(wanted)}"
+            )
+        frame = frame.iloc[:, columns]
+    return np.column_stack([check_targets(column, "regression") for _, column in frame.items()])
+
+
+def check_all_targets(y: ArrayLike, task: str) -> np.ndarray:
+    """As `check_targets`, but a regression may also have several targets."""
+    names = target_names(y, task)
+    return check_targets(y, task) if names is None else target_table(y, names)
+
+
 def encode_targets(y: ArrayLike, outputs: Outputs) -> np.ndarray:
     """Checked targets for these outputs, with labels replaced by the columns of their classes."""
-    if outputs.probabilities is None:
+    if has_several_targets(outputs):
+        encoded = target_table(y, outputs.labels)
+    elif outputs.probabilities is None:
         encoded = check_targets(y, "regression")
     elif outputs.multilabel:
         encoded = label_table(y, outputs.labels)
@@ -66,6 +115,15 @@ def label_table(y: ArrayLike, classes: np.ndarray) -> np.ndarray:
         plain_list(classes), y.columns if isinstance(y, pd.DataFrame) else column_names(y) or ()
     )
     return table[:, columns] if (columns >= 0).all() and len(set(columns)) == len(columns) else table
+
+
+def _shape(y: ArrayLike) -> tuple[int, ...]:
+    """The shape of targets in any container, without reading them all."""
+    if names := column_names(y):
+        return count_rows(y), len(names)
+    if isinstance(y, list | tuple):
+        return (len(y), *np.shape(y[0])) if y else (0,)
+    return tuple(y.shape) if hasattr(y, "shape") else to_numpy(y).shape
 
 
 def _numbers(values: np.ndarray) -> np.ndarray:

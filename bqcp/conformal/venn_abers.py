@@ -13,8 +13,8 @@ import numpy as np
 
 from bqcp.conformal.outputs import Outputs
 
-# Every calibration keeps its probabilities, so a large table is thinned to 8 MB. Its rows stay exchangeable.
-KEPT_PROBABILITIES = 1 << 20
+# Every calibration keeps its probabilities, so a large table is thinned to 4 MB. Its rows stay exchangeable.
+KEPT_PROBABILITIES = 1 << 19
 _FEWEST_ROWS_A_CLASS = 50  # below which a thinned table would give worse probabilities than the model's
 
 Point = tuple[int, int]

@@ -177,6 +177,8 @@ def _usable_parts(predictor: ConformalPredictor) -> Parts:
         )
     is_new_multilabel = predictor.loss == "false_negative_rate" and not hasattr(predictor, "model_")
     parts = parts_of(predictor, "multilabel" if is_new_multilabel else None)
+    if parts.model.targets:
+        raise ValueError("the labelling loop takes one target a row, but this predictor has several")
     if parts.calibrator is not None and parts.calibration is None:
         raise ValueError(
             f"a predictor calibrated with method={parts.calibrator.name!r} has no threshold to certify; "

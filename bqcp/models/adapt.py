@@ -2,8 +2,10 @@
 
 import inspect
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
+import numpy as np
 from sklearn.exceptions import NotFittedError
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import has_fit_parameter
@@ -15,9 +17,24 @@ from bqcp.models.builtin import NAMES, make_model, model_name, model_to_state
 from bqcp.models.estimators import classifier_outputs, estimator_task, predicts_std, regressor_outputs
 from bqcp.models.label_encoding import LabelEncodedClassifier, needs_label_encoding
 from bqcp.models.parameters import default_arguments
+from bqcp.models.per_target import (
+    PerTargetModel,
+    finite_table,
+    read_target_predictions,
+    stack_targets,
+    takes_several_targets,
+)
 from bqcp.models.precomputed import precomputed_task, read_logits, read_predictions, read_probabilities
 from bqcp.models.predictive_draws import read_draws
-from bqcp.models.protocols import Expensive, Params, Predictive, Solver, UserModel, implements
+from bqcp.models.protocols import (
+    Expensive,
+    HasHeldOutOutputs,
+    Params,
+    Predictive,
+    Solver,
+    UserModel,
+    implements,
+)
 from bqcp.tables.containers import TableLike, take_rows
 
 PRECOMPUTED = ("precomputed", "logits", "draws")
@@ -35,6 +52,8 @@ def adapt(model: UserModel) -> Adapter:
         return GPyTorchAdapter(model)
     if isinstance(model, tuple | list):
         return QuantilePairAdapter(model)
+    if isinstance(model, PerTargetModel):
+        return PerTargetAdapter(model)
     if isinstance(model, type):
         return FactoryAdapter(model)
     if implements(model, Predictive):
@@ -85,6 +104,13 @@ class PrecomputedAdapter(Adapter):
         if self.model == "logits":
             raise ValueError("model='logits' is for classification; for regression use model='precomputed'")
         return read_predictions(X)
+
+    def _target_outputs(
+        self, X: TableLike, targets: np.ndarray, score: str | None, confidence: float
+    ) -> Outputs:
+        if self.model != "precomputed":
+            return super()._target_outputs(X, targets, score, confidence)
+        return read_target_predictions(X, targets)
 
 
 class BuiltinNameAdapter(Adapter):
@@ -186,6 +212,10 @@ class EstimatorAdapter(Adapter):
         predicts = any(hasattr(self.model, name) for name in ("predict", "predict_proba"))
         return isinstance(self.model, FrozenEstimator) or (predicts and super().is_frozen)
 
+    @property
+    def fits_targets_together(self) -> bool:
+        return takes_several_targets(self.model)
+
     def expected_score(self, task: str) -> str:
         if self.default_score is None and task == "regression" and predicts_std(self.model):
             return "normalized"
@@ -197,6 +227,11 @@ class EstimatorAdapter(Adapter):
         if self.task == "classification":
             raise TypeError(f"{self.name} is a classifier, but the task is regression")
         return regressor_outputs(self.model, X, score)
+
+    def _target_outputs(
+        self, X: TableLike, targets: np.ndarray, score: str | None, confidence: float
+    ) -> Outputs:
+        return regressor_outputs(self.model, X, score, partial(finite_table, width=len(targets)))
 
     def _fit(self, X: TableLike, y: TableLike, settings: FitSettings) -> UserModel:
         if not hasattr(self.model, "fit"):
@@ -232,10 +267,53 @@ class QuantilePairAdapter(Adapter):
         lower, upper = (regressor_outputs(member, X, "absolute").prediction for member in self.model)
         return Outputs(lower=lower, upper=upper)
 
+    def _target_outputs(
+        self, X: TableLike, targets: np.ndarray, score: str | None, confidence: float
+    ) -> Outputs:
+        lower, upper = (
+            each.outputs(X, self.task, score="absolute", targets=targets) for each in self._members
+        )
+        return Outputs(lower=lower.prediction, upper=upper.prediction)
+
     def _fit(self, X: TableLike, y: TableLike, settings: FitSettings) -> UserModel:
         return tuple(
             member.fit(X, y, settings.task, seed=settings.seed, fit_params=settings.fit_params)
             for member in self._members
+        )
+
+
+class PerTargetAdapter(Adapter):
+    """The fitted clones, one for each of several real targets, of a model that takes one."""
+
+    task = "regression"
+
+    def __init__(self, model: PerTargetModel) -> None:
+        super().__init__(model)
+        self._members = [adapt(member) for member in model.models]
+        self.is_builtin, self.uses_clusters = self._members[0].is_builtin, self._members[0].uses_clusters
+
+    @property
+    def name(self) -> str:
+        return self._members[0].name
+
+    @property
+    def with_held_out(self) -> HasHeldOutOutputs | None:
+        return None if self._members[0].with_held_out is None else self.model
+
+    def to_state(self) -> dict[str, Any] | None:
+        states = [member.to_state() for member in self._members]
+        return {"name": self.name, "per_target": states} if self.is_builtin else None
+
+    def _outputs(self, X: TableLike, task: str | None, score: str | None, confidence: float) -> Outputs:
+        raise ValueError(f"the model predicts {len(self._members)} targets, but y has one")
+
+    def _target_outputs(
+        self, X: TableLike, targets: np.ndarray, score: str | None, confidence: float
+    ) -> Outputs:
+        if len(targets) != len(self._members):
+            raise ValueError(f"the model predicts {len(self._members)} targets, but y has {len(targets)}")
+        return stack_targets(
+            [each.outputs(X, self.task, confidence=confidence, score=score) for each in self._members]
         )
 
 

@@ -4,14 +4,17 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from bqcp.conformal.box_score import check_box_score
 from bqcp.conformal.outputs import Outputs
+from bqcp.conformal.targets import target_names, target_table
 from bqcp.models.conversions import complete_outputs
 from bqcp.models.parameters import check_param_names, clone_model, get_params, seed_model
+from bqcp.models.per_target import PerTargetModel
 from bqcp.models.protocols import (
     Bayesian,
     HasHeldOutOutputs,
@@ -72,6 +75,11 @@ class Adapter(ABC):
     def is_frozen(self) -> bool:
         """Whether fitting leaves the model as it is."""
         return not implements(self.model, Trainable)
+
+    @property
+    def fits_targets_together(self) -> bool:
+        """Whether one fit takes several real targets. If not, a clone is fitted for each."""
+        return False
 
     @property
     def classes(self) -> np.ndarray | None:
@@ -147,13 +155,33 @@ class Adapter(ABC):
         """A fitted clone, in which every unset seed was set. A frozen model is returned as it is."""
         if self.is_frozen:
             return self.model
-        return self._fit(X, y, FitSettings(task, seed, confidence, clusters, executor, fit_params or {}))
+        settings = FitSettings(task, seed, confidence, clusters, executor, fit_params or {})
+        if (names := target_names(y, task)) is None:
+            return self._fit(X, y, settings)
+        table = target_table(y, names)
+        if self.fits_targets_together:
+            return self._fit(X, table, settings)
+        return PerTargetModel([self._fit(X, column, settings) for column in table.T])
 
     def outputs(
-        self, X: TableLike, task: str | None, *, confidence: float = 0.9, score: str | None = None
+        self,
+        X: TableLike,
+        task: str | None,
+        *,
+        confidence: float = 0.9,
+        score: str | None = None,
+        targets: np.ndarray | None = None,
     ) -> Outputs:
-        """What the fitted model says about the rows, in one pass, with all that the named score reads."""
-        return self.check_outputs(self._outputs(X, task, score, confidence), X, task, confidence, score)
+        """What the fitted model says about the rows, in one pass, with all that the named score reads.
+
+        Given the (k,) names of several real `targets`, each of the outputs is (n, k).
+        """
+        if targets is None:
+            outputs = self._outputs(X, task, score, confidence)
+        else:
+            check_box_score(None if score == self.default_score else score)
+            outputs = replace(self._target_outputs(X, targets, score, confidence), classes=targets)
+        return self.check_outputs(outputs, X, task, confidence, score)
 
     def check_outputs(
         self, outputs: Outputs, X: TableLike, task: str | None, confidence: float, score: str | None
@@ -168,6 +196,14 @@ class Adapter(ABC):
     @abstractmethod
     def _outputs(self, X: TableLike, task: str | None, score: str | None, confidence: float) -> Outputs:
         """The model's own outputs, which `outputs` then checks and completes."""
+
+    def _target_outputs(
+        self, X: TableLike, targets: np.ndarray, score: str | None, confidence: float
+    ) -> Outputs:
+        """As `_outputs`, for several real targets."""
+        if self.is_builtin:
+            self._outputs(X, "regression", score, confidence)  # which says so if the model is not fitted
+        raise ValueError(f"the model {self.name!r} predicts one target, but y has {len(targets)} columns")
 
     def _fit(self, X: TableLike, y: TableLike, settings: FitSettings) -> UserModel:
         model = self._seeded_clone(settings.seed)

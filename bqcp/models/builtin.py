@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from bqcp.checks import check_option
+from bqcp.models.per_target import PerTargetModel
 
 if TYPE_CHECKING:
     from bqcp.models.base import BuiltinModel
@@ -38,8 +39,10 @@ def model_to_state(model: "BuiltinModel | str") -> dict[str, Any] | None:
     return None if name is None else {"name": name, "model": model.to_state()}
 
 
-def model_from_state(state: dict[str, Any]) -> "BuiltinModel | str":
+def model_from_state(state: dict[str, Any]) -> "BuiltinModel | PerTargetModel | str":
     """The model that `model_to_state` described."""
     if state["name"] in ("precomputed", "logits", "draws"):
         return state["name"]
+    if "per_target" in state:
+        return PerTargetModel(list(map(model_from_state, state["per_target"])))
     return _model_class(state["name"]).from_state(state["model"])

@@ -34,6 +34,8 @@ def with_classes(outputs: Outputs, classes: ArrayLike) -> Outputs:
     """Probabilities in the order of `classes`, matched by name, with 0 for a class the model never saw."""
     classes = np.asarray(classes)
     known, wanted = outputs.labels.tolist(), classes.tolist()
+    if outputs.probabilities is None:  # these are the names of several real targets
+        return replace(outputs, classes=classes)
     if known == wanted or (outputs.multilabel and known == list(range(len(wanted)))):
         return replace(outputs, classes=classes)
     position = {label: index for index, label in enumerate(wanted)}

@@ -1,6 +1,7 @@
 """Read the outputs of a fitted estimator with scikit-learn's interface, in one pass over the rows."""
 
 import inspect
+from collections.abc import Callable
 
 import numpy as np
 from sklearn.frozen import FrozenEstimator
@@ -12,6 +13,9 @@ from bqcp.conformal.outputs import Outputs
 from bqcp.models.precomputed import finite_vector, read_logits, read_probabilities
 from bqcp.models.protocols import UserModel
 from bqcp.tables.containers import TableLike
+
+# Checks the values that a regressor returned, which it names in errors: one a row, or one for each target.
+Reader = Callable[[TableLike, str], np.ndarray]
 
 _USE_PRECOMPUTED = "or pass its outputs as X, with model='precomputed'"
 _SCORES_WITH_A_SCALE = ("normalized", "density", "quantile")
@@ -31,7 +35,9 @@ def predicts_std(model: UserModel) -> bool:
     return _takes_return_std(model)
 
 
-def regressor_outputs(model: UserModel, X: TableLike, score: str | None) -> Outputs:
+def regressor_outputs(
+    model: UserModel, X: TableLike, score: str | None, read: Reader = finite_vector
+) -> Outputs:
     """A prediction, and a scale where the estimator has one and the named score may use it."""
     if not hasattr(model, "predict"):
         name = type(model).__name__
@@ -42,12 +48,12 @@ def regressor_outputs(model: UserModel, X: TableLike, score: str | None) -> Outp
     if score != "absolute" and _takes_return_std(model):
         prediction, scale = model.predict(X, return_std=True)
     elif score in _SCORES_WITH_A_SCALE and _is_bagged(model):
-        prediction, scale = _mean_and_std_of_members(model, X)
+        prediction, scale = _mean_and_std_of_members(model, X, read)
     else:
         prediction = model.predict(X)
     return Outputs(
-        prediction=finite_vector(prediction, "the model's prediction"),
-        scale=None if scale is None else finite_vector(scale, "the model's scale"),
+        prediction=read(prediction, "the model's prediction"),
+        scale=None if scale is None else read(scale, "the model's scale"),
     )
 
 
@@ -139,16 +145,16 @@ def _is_bagged(model: UserModel) -> bool:
     return isinstance(model, BaggingRegressor | ExtraTreesRegressor | RandomForestRegressor)
 
 
-def _mean_and_std_of_members(model: UserModel, X: TableLike) -> tuple[np.ndarray, np.ndarray]:
+def _mean_and_std_of_members(model: UserModel, X: TableLike, read: Reader) -> tuple[np.ndarray, np.ndarray]:
     """Welford's algorithm over an ensemble's members, so that memory does not grow with their number."""
     check_is_fitted(model)
     columns = getattr(model, "estimators_features_", None)
     dtype = np.float32 if columns is None else None
     X = validate_data(model, X, reset=False, dtype=dtype, accept_sparse="csr", ensure_all_finite=False)
-    mean, squares = np.zeros(X.shape[0]), np.zeros(X.shape[0])
+    mean = squares = np.zeros(())
     for index, member in enumerate(model.estimators_):
-        values = finite_vector(member.predict(X if columns is None else X[:, columns[index]]), "a prediction")
+        values = read(member.predict(X if columns is None else X[:, columns[index]]), "a prediction")
         step = values - mean
-        mean += step / (index + 1)
-        squares += step * (values - mean)
+        mean = mean + step / (index + 1)
+        squares = squares + step * (values - mean)
     return mean, np.sqrt(squares / len(model.estimators_))

@@ -8,7 +8,7 @@ from bqcp.checks import check_probability
 from bqcp.conformal.guarantee import Guarantee
 from bqcp.conformal.labels import as_labels
 from bqcp.conformal.support import Support
-from bqcp.conformal.targets import check_targets
+from bqcp.conformal.targets import check_all_targets
 from bqcp.limits import check_limit
 from bqcp.models.adapt import adapt
 from bqcp.storage.fingerprint import fingerprint
@@ -31,7 +31,7 @@ def check_labelled(model: Any, X: TableLike, y: Any, task: str, support: Support
         kind = "Regressor" if found == "regression" else "Classifier"
         name = repr(model) if isinstance(model, str) else type(model).__name__
         raise TypeError(f"the model {name} is a {kind.lower()}: use Conformal{kind}")
-    rows, targets = table_length(X), check_targets(y, task)
+    rows, targets = table_length(X), check_all_targets(y, task)
     if rows != len(targets):
         raise ValueError(f"X has {rows:,} rows but y has {len(targets):,}")
     if rows == 0:
@@ -65,4 +65,4 @@ def check_confidences(confidence: Any, guarantee: Guarantee) -> tuple[float, ...
 
 def rows_hash(X: TableLike, y: Any, task: str) -> str:
     """A hash by which the rows that a model was fitted on are recognised."""
-    return fingerprint([X, check_targets(y, task)])
+    return fingerprint([X, check_all_targets(y, task)])

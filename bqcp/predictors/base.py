@@ -19,6 +19,7 @@ from bqcp.conformal.nested import Score
 from bqcp.conformal.scores import shown_thresholds
 from bqcp.conformal.threshold import check_weights
 from bqcp.models.adapt import adapt
+from bqcp.models.per_target import name_targets
 from bqcp.models.protocols import UserModel
 from bqcp.predictors.arguments import check_by, check_confidences, check_labelled, rows_hash, table_length
 from bqcp.predictors.calibrators import choose_calibrator
@@ -70,7 +71,9 @@ class ConformalPredictor(BaseEstimator):
         fitted_on = None if model.is_frozen else rows_hash(X, y, task)
         estimator = model.fit(X, y, task, seed=guarantee.seed, confidence=guarantee.confidence)
         classes = None
-        if task == "multilabel" and fitted_on is not None:
+        if task == "regression":
+            classes = name_targets(y, X if model.is_precomputed else None)
+        elif task == "multilabel" and fitted_on is not None:
             classes = getattr(y, "columns", None)
         elif task == "classification":
             classes = adapt(estimator).classes

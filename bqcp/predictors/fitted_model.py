@@ -10,6 +10,7 @@ from sklearn.exceptions import NotFittedError
 from bqcp.conformal.outputs import Outputs
 from bqcp.models.adapt import adapt
 from bqcp.models.conversions import with_classes
+from bqcp.models.per_target import name_targets
 from bqcp.models.protocols import UserModel
 from bqcp.predictors.features import Features
 from bqcp.tables.containers import TableLike
@@ -21,13 +22,18 @@ class FittedModel:
 
     estimator: UserModel  # the user's object, a built-in model, "precomputed" or "logits"
     task: str
-    classes: np.ndarray | None = None
+    classes: np.ndarray | None = None  # or the names of several real targets
     fitted_on: str | None = None  # the hash of the rows that `fit` or `tune` had
     features: Features | None = None  # the named columns that a user's model is given
 
     @property
     def members(self) -> list["FittedModel"]:
         return [self]
+
+    @property
+    def targets(self) -> list:
+        """The names of several real targets; empty for any other task."""
+        return self.classes.tolist() if self.task == "regression" and self.classes is not None else []
 
     @property
     def is_users(self) -> bool:
@@ -38,7 +44,7 @@ class FittedModel:
     def outputs(self, X: TableLike, confidence: float, want: str | None) -> Outputs:
         """What the model says about the rows. `want` names the score that will read it."""
         outputs = self._ask(X, confidence, want)
-        if self.classes is None:
+        if self.classes is None or self.task == "regression":
             return outputs
         is_positional = isinstance(self.estimator, str) or outputs.multilabel
         if is_positional and len(outputs.labels) != len(self.classes):
@@ -51,6 +57,8 @@ class FittedModel:
         """This model with its classes settled by calibration rows, and its outputs for those rows."""
         # A model that was fitted elsewhere may have been fitted anew, on other columns.
         model = self if self.fitted_on is not None else replace(self, features=None)
+        if self.task == "regression":
+            model = replace(model, classes=self._targets_of(X, y))
         outputs = model._ask(X, confidence, want)
         if outputs.probabilities is not None:
             outputs = self._name_classes(outputs, y)
@@ -68,12 +76,20 @@ class FittedModel:
     def _ask(self, X: TableLike, confidence: float, want: str | None) -> Outputs:
         try:
             with nullcontext(X) if self.features is None else self.features.matched(X) as rows:
-                return adapt(self.estimator).outputs(rows, self.task, confidence=confidence, score=want)
+                targets = self.classes if self.task == "regression" else None
+                model = adapt(self.estimator)
+                return model.outputs(rows, self.task, confidence=confidence, score=want, targets=targets)
         except NotFittedError as error:
             raise NotFittedError(
                 "the model is not fitted: call fit on other rows first, pass a fitted model (in a "
                 "FrozenEstimator if the predictor is cloned), or conformalize with method='cv+'"
             ) from error
+
+    def _targets_of(self, X: TableLike, y: Any) -> np.ndarray | None:
+        """The names of several real targets. Those that are known keep their order, which is the model's."""
+        names = name_targets(y, X if isinstance(self.estimator, str) else None)
+        is_known = self.fitted_on is not None or (names is not None and set(names) == set(self.targets))
+        return self.classes if is_known else names
 
     def _name_classes(self, outputs: Outputs, y: Any) -> Outputs:
         """Keep the classes of an earlier fit, and name unnamed labels after the columns of a multilabel y."""

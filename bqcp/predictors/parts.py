@@ -54,7 +54,9 @@ class Calibrator(Protocol):
     """A way to turn a model and a score into sets, together with what it learned from labelled rows."""
 
     name: ClassVar[str]  # as `conformalize` takes it, and as it is saved
-    supports: ClassVar[frozenset[str]]  # which of by, weights, clusters, assurance, loss and multilabel
+    supports: ClassVar[
+        frozenset[str]
+    ]  # which of by, weights, clusters, assurance, loss, multilabel and boxes
 
     @property
     def calibration(self) -> Calibration | None:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin
+from sklearn.utils import Tags
 
 from bqcp.conformal.distributions import Distributions
 from bqcp.conformal.support import SupportChoice
@@ -17,6 +18,8 @@ from bqcp.tables.containers import TableLike
 
 class ConformalRegressor(RegressorMixin, ConformalPredictor):
     """Unions of intervals that hold a new row's target with probability `confidence`.
+
+    A y of shape (n, k) with k > 1 gives boxes, which hold all k targets at once with that probability.
 
     Args:
         model: a scikit-learn regressor or pipeline, a (lower, upper) pair of quantile regressors, a
@@ -78,6 +81,11 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor):
         self.risk_method = risk_method
         self.support = support
 
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
     def predict(self, X: TableLike) -> np.ndarray:
         """The model's own point predictions, kept within the bounds of `support`. This needs no calibration.
 
@@ -85,7 +93,7 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor):
             X: n rows.
 
         Returns:
-            (n,) predictions; after "cv+", the mean of the folds' models.
+            (n,) predictions, or (n, k) for k targets; after "cv+", the mean of the folds' models.
 
         Example:
             >>> ConformalRegressor("precomputed").predict({"lower": [1.0], "upper": [3.0]}).tolist()

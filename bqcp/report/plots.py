@@ -85,7 +85,8 @@ def _intervals(ax: Axes, sets: dict[str, Any]) -> None:
     ax.vlines(x[sets["row"]], low, high, color=_BLUE, alpha=0.3, linewidth=2, label="set")
     ax.plot(x[covered], y[covered], ".", color="black", ms=3, label="covered")
     ax.plot(x[~covered], y[~covered], "x", color=_RED, ms=4, label="missed")
-    ax.set(title="Sets of some calibration rows", ylabel="target")
+    ax.set(title="Sets of some calibration rows")
+    ax.set_ylabel(sets.get("target", "target"), parse_math=False)  # of a box, the first is drawn
     ax.set_xlabel(sets["axis"], parse_math=False)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from bqcp.limits import check_limit
-from bqcp.tables.layout import Layout, respell
+from bqcp.tables.layout import Layout, respell, target_outputs
 from bqcp.tables.outputs import class_columns, has_class_columns, no_regression_outputs, regression_outputs
 from bqcp.tables.spelling import fold, quote, quote_all
 from bqcp.tables.suspects import find_missing_marks, find_no_usable_feature, find_two_spellings
@@ -25,24 +25,33 @@ _AS_CLASSES = "give --task classification if the column holds classes"
 class Roles:
     """The columns that the user named, in the file's spelling, and the rest."""
 
-    target: str
+    targets: list[str]
     by: str | None
     cluster: str | None
     rest: list[str]  # sorted, so that the order of a file's columns changes nothing
 
+    @property
+    def target(self) -> str:
+        return self.targets[0]
+
     @classmethod
     def find(
-        cls, table: Table, target: str, by: str | None, cluster: str | None, drop: Sequence[str]
+        cls,
+        table: Table,
+        target: str | Sequence[str],
+        by: str | None,
+        cluster: str | None,
+        drop: Sequence[str],
     ) -> Self:
-        target = table.find(target)
+        targets = list(dict.fromkeys(map(table.find, [target] if isinstance(target, str) else target)))
         by, cluster = (None if name is None else table.find(name) for name in (by, cluster))
         dropped = {table.find(name) for name in drop}
-        if target in (*dropped, cluster):
-            raise ValueError(f"{quote(target)} is the target, so it cannot be given to --drop or --cluster")
+        for name in set(targets) & {*dropped, cluster}:
+            raise ValueError(f"{quote(name)} is the target, so it cannot be given to --drop or --cluster")
         if not len(table):
             raise ValueError(f"{table.source} has column names but no rows")
-        rest = [name for name in table.names if name not in {target, cluster, *dropped}]
-        return cls(target, by, cluster, sorted(rest, key=lambda name: (fold(name), name)))
+        rest = [name for name in table.names if name not in {*targets, cluster, *dropped}]
+        return cls(targets, by, cluster, sorted(rest, key=lambda name: (fold(name), name)))
 
 
 @dataclass(frozen=True)
@@ -50,7 +59,7 @@ class LabelledTable:
     """The arguments of `tune` or `conformalize`, and the layout by which new rows are to be read."""
 
     X: pd.DataFrame
-    y: pd.Series
+    y: pd.Series | pd.DataFrame  # a frame for several targets
     task: str
     by: np.ndarray | str | None
     clusters: np.ndarray | None
@@ -59,8 +68,11 @@ class LabelledTable:
 
 def with_features(table: Table, roles: Roles, task: str | None, categorical: Sequence[str]) -> LabelledTable:
     """Rows to fit a model on."""
-    task = task or _task_of(table, roles.target)
-    y = _target(table, roles.target, task)
+    if len(roles.targets) > 1:
+        task, y = "regression", _several_targets(table, roles, task)
+    else:
+        task = task or _task_of(table, roles.target)
+        y = _target(table, roles.target, task)
     forced = {table.find(name) for name in categorical}
     kinds = {name: "category" if name in forced else table.kind(name, _AS_CATEGORIES) for name in roles.rest}
     if empty := [name for name, kind in kinds.items() if kind == "empty"]:
@@ -68,8 +80,8 @@ def with_features(table: Table, roles: Roles, task: str | None, categorical: Seq
     kinds = {name: kind for name, kind in kinds.items() if kind != "empty"}
     if not kinds:
         raise ValueError(f"{table.source} has no column left to predict {quote(roles.target)} from")
-    if (y == y[0]).all():
-        raise ValueError(f"{quote(roles.target)} is the same in every row, so there is nothing to predict")
+    for name in np.array(roles.targets)[np.atleast_1d((y == y[0]).all(axis=0))].tolist():
+        raise ValueError(f"{quote(name)} is the same in every row, so there is nothing to predict")
     X = table.frame(kinds, _AS_CATEGORIES)
     for problem in find_no_usable_feature(X):
         raise ValueError(f"{table.source}: {problem}")
@@ -80,6 +92,11 @@ def with_features(table: Table, roles: Roles, task: str | None, categorical: Seq
 
 def with_outputs(table: Table, roles: Roles, task: str | None, logits: bool) -> LabelledTable:
     """Rows that hold another model's predictions, or its probabilities or logits in a column a class."""
+    if len(roles.targets) > 1:
+        y = _several_targets(table, roles, "classification" if logits else task)
+        columns = target_outputs(table, roles.targets)
+        X = pd.DataFrame({name: table.numbers(name, required=True) for name in columns})
+        return _with_groups(table, roles, X, y, "regression", Layout(columns, ["number"] * len(columns)))
     rest = [name for name in roles.rest if name != roles.by]
     typed, named = table.text(roles.target, required=True), regression_outputs(table, rest)
     if task is None:
@@ -108,7 +125,7 @@ def _with_groups(
     table: Table, roles: Roles, X: pd.DataFrame, y: np.ndarray, task: str, layout: Layout
 ) -> LabelledTable:
     by: np.ndarray | str | None = None
-    if roles.by == roles.target:
+    if roles.by in roles.targets:
         if task == "regression":
             raise ValueError("--by names the target, which asks for each class, but the task is regression")
         by = "class"
@@ -116,8 +133,20 @@ def _with_groups(
         by, layout = _groups(table, roles.by), replace(layout, by=roles.by)
         check_limit("groups", len(set(by)))
     clusters = None if roles.cluster is None else _groups(table, roles.cluster)
+    if y.ndim == 2:
+        layout = replace(layout, target=roles.targets, habits=table.habits)
+        return LabelledTable(X, pd.DataFrame(y, columns=roles.targets), task, by, clusters, layout)
     layout = replace(layout, target=roles.target, habits=table.habits)
     return LabelledTable(X, pd.Series(y, dtype=y.dtype, name=roles.target), task, by, clusters, layout)
+
+
+def _several_targets(table: Table, roles: Roles, task: str | None) -> np.ndarray:
+    """(n, k) numbers."""
+    check_limit("targets", len(roles.targets))
+    if task == "classification":
+        raise ValueError("several targets must all be numbers; for classes, give one --target")
+    advice = "several targets must all be numbers"
+    return np.column_stack([table.numbers(name, required=True, advice=advice) for name in roles.targets])
 
 
 def _groups(table: Table, name: str) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Which columns of a file a saved predictor reads, and as what, so that one row is read as a table is."""
 
 import warnings
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -28,14 +28,18 @@ class Layout:
     kinds: list[str]  # "number", "date" or "category"
     names: list | None = None  # what the model calls each column, where that differs
     levels: dict[str, list[str]] = field(default_factory=dict)  # of the categories that have few
-    target: str | None = None
+    target: str | list[str] | None = None  # a list only if there are several
     by: str | None = None
     habits: Habits = field(default_factory=Habits)
+
+    @property
+    def targets(self) -> list[str]:
+        return [self.target] if isinstance(self.target, str) else self.target or []
 
     def read(self, path: Path, reading: Reading) -> Table:
         """New rows. Without a header, they have the first table's columns, with or without the target."""
         names = unnamed_columns(self.habits.get("unnamed_columns", 0))
-        choices = [names, [name for name in names if name != self.target]] if names else []
+        choices = [names, [name for name in names if name not in self.targets]] if names else []
         return read_table(path, reading, self.columns or REGRESSION_OUTPUTS, self.habits, choices)
 
     def features(self, table: Table) -> pd.DataFrame:
@@ -54,6 +58,18 @@ class Layout:
         for name, levels in self.levels.items():
             X[name] = X[name].astype(object).map(_known_levels(name, X[name], levels)).astype("category")
         return X if self.names is None else X.set_axis(self.names, axis=1)
+
+
+def target_outputs(table: Table, targets: Sequence[Hashable]) -> list[str]:
+    """The columns, such as price_prediction, in which a file has a model's outputs for several targets."""
+    names = [f"{target}_{output}" for target in targets for output in REGRESSION_OUTPUTS]
+    for target in targets:
+        if f"{target}_prediction" not in table and f"{target}_lower" not in table:
+            raise ValueError(
+                f"{table.source} needs a column named {quote(f'{target}_prediction')}, or columns named "
+                f"{quote(f'{target}_lower')} and {quote(f'{target}_upper')}; it has {quote_all(table.names)}"
+            )
+    return [name for name in names if name in table]
 
 
 def read_groups(table: Table, name: str, known: Collection[Hashable]) -> np.ndarray:

@@ -138,8 +138,10 @@ def outputs_for(
     """A fitted model's outputs, with a column for each of the classes. A frozen model is not run again."""
     if rows.outputs is not None:
         return rows.outputs
-    confidence = settings.guarantee.confidence
-    outputs = adapt(model).outputs(rows.X, settings.task, confidence=confidence, score=score_name)
+    confidence, targets = settings.guarantee.confidence, classes if settings.task == "regression" else None
+    outputs = adapt(model).outputs(
+        rows.X, settings.task, confidence=confidence, score=score_name, targets=targets
+    )
     return outputs if classes is None else with_classes(outputs, classes)
 
 

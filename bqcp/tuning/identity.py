@@ -54,6 +54,7 @@ def describe_call(settings: Settings, rows: LabelledRows, calibration_count: int
         "per class": settings.per_class,
         "pooled": settings.pooled,
         "allow_empty": guarantee.allow_empty,
+        "support": guarantee.support and str(guarantee.support),
         "calibration rows": calibration_count,
         "the hash of fit_params": _hash_if(
             rows.fit_params or settings.fit_params != FitParams(), [rows.fit_params, settings.fit_params]
@@ -180,6 +181,9 @@ def _made_up_outputs(rows: LabelledRows, classes: np.ndarray | None, task: str) 
     """Outputs with every field that a score may read. They use no random generator, which could change."""
     width = 2 if classes is None else len(classes)
     noise = 1.01 + np.sin(np.arange(len(rows) * width).reshape(-1, width) ** 1.5)
+    if classes is not None and task == "regression":
+        y = rows.fit_targets
+        return Outputs(prediction=y + y.std(axis=0) * (noise - 1), classes=classes)
     if classes is not None:
         probabilities = noise / (2.02 if task == "multilabel" else noise.sum(axis=1, keepdims=True))
         return Outputs(probabilities=probabilities, classes=classes, multilabel=task == "multilabel")

@@ -1,11 +1,14 @@
 """The arrays behind the report's plots. A saved report holds them under these keys."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
+from bqcp.conformal.box_score import of_target
 from bqcp.conformal.fitted import Calibration
 from bqcp.conformal.scores import Score
-from bqcp.conformal.sets import IntervalSets, LabelSets, Sets
+from bqcp.conformal.sets import BoxSets, IntervalSets, LabelSets, Sets
 from bqcp.report.report import PlotData
 from bqcp.search.study import state_of
 from bqcp.tables.containers import TableLike
@@ -93,6 +96,9 @@ def trial_sizes(selection: Selection) -> PlotData:
 
 def example_sets(sets: Sets, sample: Sample, X: TableLike) -> PlotData:
     """The sets and the targets of some calibration rows."""
+    if isinstance(sets, BoxSets):  # of which the first target stands for all
+        first = replace(sample, outputs=of_target(sample.outputs, 0), targets=sample.targets[..., 0])
+        return example_sets(sets.sides[0], first, X) | {"target": str(sets.targets[0])}
     shown = np.unique(np.linspace(0, len(sets) - 1, _ROWS_SHOWN).astype(int))
     y = sample.targets[0][shown]
     if isinstance(sets, LabelSets):

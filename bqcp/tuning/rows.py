@@ -9,13 +9,15 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from bqcp.checks import name_rows
+from bqcp.conformal.box_score import check_box_score
 from bqcp.conformal.labels import as_labels, factorize
 from bqcp.conformal.outputs import Outputs
-from bqcp.conformal.targets import check_targets, encode_targets
+from bqcp.conformal.targets import check_targets, encode_targets, target_table
 from bqcp.conformal.threshold import check_weights
 from bqcp.limits import check_limit
 from bqcp.models.adapt import adapt
 from bqcp.models.encoding import typed_table
+from bqcp.models.per_target import name_targets
 from bqcp.models.protocols import Params
 from bqcp.tables.containers import TableLike, count_rows, take_rows
 from bqcp.tables.suspects import find_suspects
@@ -28,7 +30,7 @@ class LabelledRows:
     """n checked rows. Indexing takes the same rows of every field, so a new field follows every split."""
 
     X: TableLike  # in the container that it came in
-    y: np.ndarray | pd.DataFrame  # a frame if the task is multilabel
+    y: np.ndarray | pd.DataFrame  # a frame if there are several labels or real targets
     groups: np.ndarray | None = None
     clusters: np.ndarray | None = None  # integer codes
     weights: np.ndarray | None = None
@@ -59,17 +61,20 @@ class LabelledRows:
         return weights if self.clusters is None else weights / np.bincount(self.clusters)[self.clusters]
 
     def classes(self, task: str) -> np.ndarray | None:
-        """The classes that occur, or None for regression."""
-        if task == "regression":
-            return None
+        """The classes that occur, or the names of several real targets; None for a single one."""
         if isinstance(self.y, pd.DataFrame):
             return np.asarray(self.y.columns)
+        if task == "regression":
+            return None
         return pd.Series(factorize("y", self.y)[1]).to_numpy()
 
 
 def check_table(X: TableLike) -> TableLike:
     """X in a form whose rows can be taken by position."""
-    X = pd.DataFrame(X) if isinstance(X, dict) else X.tocsr() if sparse.issparse(X) else X
+    if sparse.issparse(X):
+        X = X.tocsr()
+    elif isinstance(X, dict) and not any(getattr(column, "ndim", 1) > 1 for column in X.values()):
+        X = pd.DataFrame(X)
     check_limit("rows", count_rows(X))
     return X
 
@@ -85,10 +90,15 @@ def check_rows(
     fit_params: Params,
 ) -> LabelledRows:
     """The arguments of `tune` as rows. This precedes the split, so that errors name the user's own rows."""
-    targets, count = _check_targets(y, settings.task), count_rows(X)
+    model = adapt(settings.candidates.model)
+    names = name_targets(y, X if model.is_precomputed else None) if settings.task == "regression" else None
+    targets = (
+        _check_targets(y, settings.task) if names is None else _check_several_targets(y, names, settings)
+    )
+    settings.guarantee.support_of().check(np.asarray(targets))
+    count = count_rows(X)
     if count != len(targets):
         raise ValueError(f"X has {count:,} rows but y has {len(targets):,}")
-    model = adapt(settings.candidates.model)
     rows = LabelledRows(
         typed_table(X) if model.is_builtin else X,
         targets,
@@ -113,6 +123,16 @@ def _check_targets(y: ArrayLike, task: str) -> np.ndarray | pd.DataFrame:
         codes, labels = factorize("y", targets)
         return pd.Series(labels).to_numpy()[codes]
     return targets
+
+
+def _check_several_targets(y: ArrayLike, names: np.ndarray, settings: Settings) -> pd.DataFrame:
+    if settings.risk == "posterior":
+        raise ValueError("risk='posterior' simulates one target a row; for several, use risk='data'")
+    score = settings.candidates.score
+    check_box_score(
+        None if score == "auto" else score if isinstance(score, str) else getattr(score, "name", "custom")
+    )
+    return pd.DataFrame(target_table(y, names), columns=names)
 
 
 def _check_groups(by: ArrayLike | None, count: int) -> np.ndarray:
@@ -142,8 +162,9 @@ def _frozen_outputs(settings: Settings, rows: LabelledRows) -> Outputs:
     candidates, confidence = settings.candidates, settings.guarantee.confidence
     name = candidates.score_name(candidates.model)
     model = adapt(candidates.model)
-    if model.solver is None:
-        outputs = model.outputs(rows.X, settings.task, confidence=confidence, score=name)
+    targets = rows.classes(settings.task) if settings.task == "regression" else None
+    if model.solver is None or targets is not None:
+        outputs = model.outputs(rows.X, settings.task, confidence=confidence, score=name, targets=targets)
     else:
         solved = model.solver.outputs(rows.X, storage=settings.storage, executor=settings.executor)
         outputs = model.check_outputs(solved, rows.X, settings.task, confidence, name)

@@ -19,6 +19,9 @@ def infer_task(model: UserModel, X: TableLike, y: ArrayLike, score: object, task
     of_model = adapt(model).infer_task(X)
     if y is None:
         raise TypeError("y is required, got None")
+    if task in (None, "regression") and _holds_several_numbers(to_numpy(y)):
+        # Precomputed predictions may look like probabilities, but only a classifier's y must be labels.
+        of_model = of_model if adapt(model).task else "regression"
     if task is not None:
         check_option("task", task, TASKS)
         if of_model is not None and (of_model == "regression") != (task == "regression"):
@@ -27,6 +30,12 @@ def infer_task(model: UserModel, X: TableLike, y: ArrayLike, score: object, task
     if targets.ndim == 2 and targets.shape[1] > 1 and task != "regression":
         return "multilabel"
     return task or _task_of_targets(targets)
+
+
+def _holds_several_numbers(targets: np.ndarray) -> bool:
+    """Whether this is a table of targets with other numbers than the 0 and 1 of labels."""
+    is_table = targets.ndim == 2 and targets.shape[1] > 1 and targets.dtype.kind in "iuf"
+    return is_table and not (np.isin(targets, (0, 1)) | np.isnan(targets)).all()
 
 
 def _task_of_score(score: object) -> str | None:

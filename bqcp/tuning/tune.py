@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from bqcp.checks import check_count
 from bqcp.conformal.guarantee import Guarantee
 from bqcp.conformal.scores import Score
+from bqcp.conformal.support import SupportChoice
 from bqcp.models.adapt import adapt
 from bqcp.models.protocols import Params, UserModel
 from bqcp.predictors.arguments import rows_hash
@@ -66,6 +67,7 @@ def tune(
     start: Params | Study | Sequence[Params | Study] | None = None,
     callback: Callable[[Trial], object] | None = None,
     fidelity: FidelityLike = None,
+    support: SupportChoice = None,
 ) -> ConformalRegressor | ConformalClassifier:
     """Search for small prediction sets on some rows, and calibrate them on the others.
 
@@ -74,7 +76,8 @@ def tune(
             `model(**params)`, all of which are fitted here. A FrozenEstimator, a PyroPosterior,
             "precomputed" and "logits" are kept as they are, and must not have seen these rows.
         X: n rows, in any container that the model accepts.
-        y: their (n,) targets, or an (n, K) table of zeros and ones for a multilabel task.
+        y: their (n,) targets, an (n, K) table of zeros and ones for a multilabel task, or an (n, k) table of
+            real targets for boxes.
         space: the knobs to search. Keys that start with "conformity_score__" go to the score, the others to
             the model. Without keys for the score, its own knobs are searched; `{}` searches nothing.
         conformity_score: the name of a score, a result of `make_score`, or your own function.
@@ -113,6 +116,7 @@ def tune(
         fidelity: lets trials be cheaper than a full fit. "rows" fits them on a share of the rows, and
             `{name: (low, high)}` lowers one parameter of the model, such as its epochs. `budget` then counts
             a trial by its share of a full fit. The final model is fitted in full.
+        support: what a real target can be: (low, high), with None for no bound, or "counts".
 
     Returns:
         A calibrated predictor. Its `report` describes the outcome, and its `study` holds the trials.
@@ -133,6 +137,8 @@ def tune(
     table = check_table(X)
     task = infer_task(model, table, y, conformity_score, task)
     given = [] if start is None else start if isinstance(start, list | tuple) else [start]
+    if support is not None and task != "regression":
+        raise ValueError(f"support is for regression, but the task is {task}")
     candidates = check_candidates(
         model,
         conformity_score,
@@ -150,7 +156,9 @@ def tune(
         fit_params=for_every_fit,
         cv=check_cv(cv, count_rows(table), seed),
         earlier=[each for each in given if isinstance(each, Study)],
-        guarantee=Guarantee(confidence, assurance, loss, max_risk, max_loss, risk_method, seed, allow_empty),
+        guarantee=Guarantee(
+            confidence, assurance, loss, max_risk, max_loss, risk_method, seed, allow_empty, support
+        ),
         by=grouping(by, task),
         pooled=pooled,
         calibration_size=calibration_size,

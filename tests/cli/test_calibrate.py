@@ -20,9 +20,8 @@ ERRORS = "prediction,y\n" + "".join(f"100,{100 + (-1) ** i * (i * 7 % 19 + 1)}\n
 def calibrate(run, write, tmp_path):
     def invoke(table, *flags, status=0):
         text = table if isinstance(table, str) else table.to_csv(index=False)
-        return run(
-            "calibrate", write(text), "--target", "y", "--out", tmp_path / "out", *flags, status=status
-        )
+        flags = flags if "--target" in flags else ("--target", "y", *flags)
+        return run("calibrate", write(text), "--out", tmp_path / "out", *flags, status=status)
 
     return invoke
 

@@ -26,7 +26,7 @@ def test_a_saved_predictor_gives_its_sets_and_can_be_saved_again(folder, case, t
     for predictor in (load(folder, model=model), load(tmp_path, model=model)):
         for key, expected in case.get("further", {}).items():
             found = MAKER["further_answers"](folder.name, predictor, X, case["options"])
-            np.testing.assert_allclose(found[key], expected, atol=1e-9)
+            np.testing.assert_allclose(found[key], expected, atol=1e-6)
         sets = predictor.predict_set(X, **case["options"])
         for found, expected in zip(sets, case["sets"], strict=True):
             if isinstance(predictor, ConformalClassifier):

@@ -82,7 +82,6 @@ EXPECTED_FAILURES = {
 }
 EXPECTED_OF_REGRESSORS = {
     "check_complex_data": "a complex y is a TypeError, as a y of dates is",
-    "check_supervised_y_2d": "a y of one column is read as a vector, with no warning",
 }
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from sklearn.linear_model import Ridge
 
-from bqcp import ConformalRegressor, load, make_score
+from bqcp import ConformalRegressor, load, make_score, tune
 from bqcp.conformal.density import NormalMixture
 from bqcp.conformal.guarantee import Guarantee
 from bqcp.conformal.outputs import Outputs
@@ -83,3 +83,17 @@ def test_cv_plus_and_point_predictions_respect_the_support():
 def test_a_wrong_support_is_named(support, y, message):
     with pytest.raises(ValueError, match=message):
         ConformalRegressor("precomputed", support=support).conformalize([0, 0], y)
+
+
+def test_tune_searches_for_the_smallest_possible_part_and_will_not_resume_with_another(tmp_path):
+    options = {"storage": tmp_path / "study.sqlite", "budget": 7}
+    tuned = tune("precomputed", TABLE, COUNTS, support="counts", **options)
+    sets = tuned.predict_set(TABLE)
+    assert np.nanmin(sets.hull()) == 0 and sets.contains(COUNTS).mean() > 0.85
+    assert tuned.study.best.size == pytest.approx(sets.size.mean(), rel=0.15)
+    with pytest.raises(ValueError, match="support"):
+        tune("precomputed", TABLE, COUNTS, **options)
+    with pytest.raises(ValueError, match="y is -1 in row 600"):
+        tune("precomputed", TABLE.iloc[[*range(600), 0]], [*COUNTS, -1], support=(0, None))
+    with pytest.raises(ValueError, match="support is for regression"):
+        tune("auto", TABLE, COUNTS > 2, support="counts")

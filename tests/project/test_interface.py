@@ -21,6 +21,7 @@ RETURNED = [
     "conformal.nested.Score",
     "conformal.outputs.Outputs",
     "conformal.risk.LossPosterior",
+    "conformal.sets.BoxSets",
     "conformal.sets.IntervalSets",
     "conformal.sets.LabelSets",
     "labelling.forecast.Forecast",

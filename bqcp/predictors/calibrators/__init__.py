@@ -1,6 +1,7 @@
 """The ways to calibrate. Each implements `Calibrator`, and is listed once, in `CALIBRATORS`."""
 
 from bqcp.checks import check_option
+from bqcp.conformal.targets import target_names
 from bqcp.predictors.calibrators.bayes import CredibleCalibrator, FullBayesCalibrator
 from bqcp.predictors.calibrators.cross import CrossCalibrator
 from bqcp.predictors.calibrators.split import RiskCalibrator, SplitCalibrator
@@ -36,6 +37,8 @@ def choose_calibrator(method: str, parts: Parts, batch: Batch) -> type[Calibrato
             raise ValueError(f"method={method!r} has no guarantee with {name}; use method='split'")
     if parts.task == "multilabel" and "multilabel" not in calibrator.supports:
         raise ValueError(f"method={method!r} takes one label a row; use method='split'")
+    if target_names(batch.y, parts.task) is not None and "boxes" not in calibrator.supports:
+        raise ValueError(f"method={method!r} takes one target a row; use method='split'")
     return calibrator
 
 

@@ -7,9 +7,12 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from bqcp.conformal import levels
+from bqcp.conformal.box_score import BoxScore
 from bqcp.conformal.calibration import Calibration, calibrate
 from bqcp.conformal.distributions import Distributions
+from bqcp.conformal.guarantee import Guarantee
 from bqcp.conformal.interval_scores import TwoTailed
+from bqcp.conformal.nested import Score
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.sets import Sets
 from bqcp.conformal.splits import one_per_cluster
@@ -17,13 +20,18 @@ from bqcp.conformal.targets import encode_targets
 from bqcp.predictors.arguments import rows_hash
 from bqcp.predictors.parts import Batch, Parts
 
+# The share of the rows that find the proportions of a box, and the number past which more would gain little.
+_SHAPING_SHARE, _MOST_SHAPING_ROWS = 0.25, 500
+
 
 @dataclass(frozen=True, eq=False)
 class SplitCalibrator:
     """Each threshold is an order statistic of the calibration scores."""
 
     name: ClassVar[str] = "split"
-    supports: ClassVar[frozenset[str]] = frozenset({"by", "weights", "clusters", "assurance", "multilabel"})
+    supports: ClassVar[frozenset[str]] = frozenset(
+        {"by", "weights", "clusters", "assurance", "multilabel", "boxes"}
+    )
 
     calibration: Calibration
     had_quantiles: bool | None  # whether the model gave `lower` and `upper`; None if that was not recorded
@@ -43,10 +51,14 @@ class SplitCalibrator:
                 "too small and have no guarantee; conformalize on other rows, or use method='cv+'",
                 stacklevel=3,
             )
-        kept = slice(None) if batch.clusters is None else one_per_cluster(batch.clusters, guarantee.seed)
+        kept: slice | np.ndarray = (
+            slice(None) if batch.clusters is None else one_per_cluster(batch.clusters, guarantee.seed)
+        )
+        if isinstance(score, BoxScore) and not score.is_anchored:
+            score, kept = _shape_box(score, outputs, targets, np.arange(len(targets))[kept], guarantee)
         calibration = calibrate(
             score,
-            outputs if batch.clusters is None else outputs[kept],
+            outputs if isinstance(kept, slice) else outputs[kept],
             targets[kept],
             guarantee,
             groups=None if batch.groups is None else batch.groups[kept],
@@ -96,4 +108,18 @@ class RiskCalibrator(SplitCalibrator):
     """Each threshold is the smallest whose calibration losses show the guarantee's loss to be controlled."""
 
     name = "risk"
-    supports = frozenset({"by", "clusters", "assurance", "loss", "multilabel"})
+    supports = frozenset({"by", "clusters", "assurance", "loss", "multilabel", "boxes"})
+
+
+def _shape_box(
+    score: BoxScore, outputs: Outputs, y: np.ndarray, rows: np.ndarray, guarantee: Guarantee
+) -> tuple[Score, np.ndarray]:
+    """The score with each target's unit from a random few of the rows, and the others, which calibrate.
+
+    Units from the calibration rows themselves would make those rows' scores lower than a new row's.
+    """
+    count = min(int(_SHAPING_SHARE * len(rows)), _MOST_SHAPING_ROWS, len(rows) - guarantee.rows_needed)
+    if count < 1:
+        return score, rows
+    shaping, others = np.split(np.random.default_rng(guarantee.seed).permutation(rows), [count])
+    return score.anchored(outputs[shaping], y[shaping]), np.sort(others)
