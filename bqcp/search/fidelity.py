@@ -4,6 +4,8 @@ The acquisition picks params by their expected improvement at full fidelity. The
 tells most about that improvement for its cost, as in the multi-fidelity method of Huang et al. (2006).
 """
 
+import itertools
+
 import numpy as np
 import torch
 from botorch.acquisition.cost_aware import InverseCostWeightedUtility
@@ -20,6 +22,8 @@ from bqcp.search.trials import TrialRecord
 
 # Every trial also pays for setting up, predicting and the search's own step, as this share of a full fit.
 _FIXED_COST = 0.1
+_DESIGN_PER_KNOB, _MAX_DESIGN = 2, 24
+_PROMOTION_COST = 1.5  # in full trials
 
 
 class FidelityKernel(JointKernel):
@@ -43,17 +47,33 @@ class FidelityKernel(JointKernel):
         return k_x * (1 + reordering * drift) + offset * drift
 
 
-def design_fidelity(problem: Problem, records: list[TrialRecord], codes: Codes) -> Codes:
-    """The design runs one level below the full one. Starts run in full, and so does all after a failure."""
-    levels = problem.space.at_each_fidelity(codes)
-    if len(levels) == 1 or codes in problem.starts or any(record.state == "failed" for record in records):
-        return codes
-    return codes if any(record.codes == levels[-2] for record in records) else levels[-2]
+def cheap_design_params(problem: Problem, records: list[TrialRecord]) -> Codes | None:
+    """The next point of a Sobol design one level below the full fidelity, or None if none is due.
+
+    Being cheap, it is larger than the usual design and covers the whole space. It follows the starts, and
+    ends at a failure, which the low level may have caused.
+    """
+    space, tried = problem.space, {record.codes for record in records}
+    count = min(_DESIGN_PER_KNOB * (len(space) + 1), _MAX_DESIGN)
+    if space.fidelity_column is None or not records or len(records) >= count:
+        return None
+    if not tried.issuperset(problem.starts) or any(record.state == "failed" for record in records):
+        return None
+    points = (space.at_each_fidelity(tuple(row))[-2] for row in space.sobol(count, problem.seed).tolist())
+    return next((codes for codes in points if codes not in tried), None)
 
 
-def choose_fidelity(
-    problem: Problem, gp: IntegratedGP, records: list[TrialRecord], codes: Codes, incumbent: Codes
-) -> Codes:
+def is_promotion_due(space: Space, records: list[TrialRecord]) -> bool:
+    """Whether the cheap trials since the last full one have cost enough for their leader to be run in full.
+
+    Only params that were tried in full are recommended, so a search that ends early must not lag far behind.
+    """
+    costs = (space.cost(record.codes) for record in reversed(records))
+    spent = sum(itertools.takewhile(lambda cost: cost < 1, costs))
+    return spent > _PROMOTION_COST and sum(record.state == "done" for record in records) > 1
+
+
+def choose_fidelity(problem: Problem, gp: IntegratedGP, records: list[TrialRecord], codes: Codes) -> Codes:
     """`codes` at the level that removes the most variance, for its cost, from their size at full fidelity."""
     levels = problem.space.at_each_fidelity(codes)
     if len(levels) == 1:
