@@ -33,8 +33,12 @@ def design_params(problem: Problem, records: list[TrialRecord]) -> Codes | None:
 
 
 def design_node(problem: Problem, records: list[TrialRecord], codes: Codes) -> np.ndarray:
-    """Without constraints the first params share one fold, so that its offset cannot hide their effects."""
-    if _shares_first_node(problem, records) and codes not in group_by_codes(records):
+    """Without constraints the first params share one fold, so that its offset cannot hide their effects.
+
+    A continuous θ varies from the start. Otherwise the GP could not tell that it changes a knob's effect.
+    """
+    is_paired = not problem.measure.is_ordered and problem.max_risk is None and _is_opening(problem, records)
+    if is_paired and codes not in group_by_codes(records):
         return problem.nodes(1)[0].numpy()
     return sobol_node(problem, records, codes)
 
@@ -85,10 +89,6 @@ def _design_size(problem: Problem) -> int:
 def _is_opening(problem: Problem, records: list[TrialRecord]) -> bool:
     """Whether the design is incomplete and no trial has failed. After a failure, trials must vary more."""
     return len(records) < _design_size(problem) and all(record.state != "failed" for record in records)
-
-
-def _shares_first_node(problem: Problem, records: list[TrialRecord]) -> bool:
-    return not problem.measure.is_ordered and problem.max_risk is None and _is_opening(problem, records)
 
 
 def _untried_starts(problem: Problem, records: list[TrialRecord]) -> list[Codes]:

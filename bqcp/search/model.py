@@ -12,13 +12,22 @@ from torch import Tensor
 
 from bqcp.search.outcomes import IntegratedOutcome
 
+SAFETY_MARGIN = 0.5  # A point counts as feasible if it meets its limits by this many standard deviations.
+_GREEDY_VARIANCE = 0.05  # A greedy model keeps this share of its variance.
+
 
 class IntegratedModel(Model):
-    """Independent outputs over x, with θ integrated out, each on its GP's scale and less its offset."""
+    """Independent outputs over x, with θ integrated out, each on its GP's scale and less its offset.
 
-    def __init__(self, outcomes: Sequence[IntegratedOutcome], offsets: Sequence[float]) -> None:
+    A `greedy` model adds the safety margin to its means and drops most of its variance. Expected improvement
+    then peaks at the best params that are already believed to be feasible.
+    """
+
+    def __init__(
+        self, outcomes: Sequence[IntegratedOutcome], offsets: Sequence[float], greedy: bool = False
+    ) -> None:
         super().__init__()
-        self.outcomes, self.offsets = outcomes, offsets
+        self.outcomes, self.offsets, self.greedy = outcomes, offsets, greedy
 
     @property
     def num_outputs(self) -> int:
@@ -40,9 +49,12 @@ class IntegratedModel(Model):
         moments = [self.outcomes[index].moments(X) for index in chosen]
         mean = torch.stack([mean - self.offsets[i] for i, (mean, _) in zip(chosen, moments, strict=True)], -1)
         blocks = torch.stack([covariance for _, covariance in moments], -1)
+        if self.greedy:
+            std = blocks.diagonal(dim1=-3, dim2=-2).mT.clamp_min(0).sqrt()
+            mean, blocks = mean + SAFETY_MARGIN * std, _GREEDY_VARIANCE * blocks
         # The blocks (..., q, q, outputs) become one matrix (..., q·outputs, q·outputs), zero between outputs.
         covariance = torch.diag_embed(blocks).transpose(-3, -2).flatten(-4, -3).flatten(-2)
-        floor = 1e-9 - covariance.diagonal(dim1=-2, dim2=-1).clamp_max(0)
+        floor = 1e-12 - covariance.diagonal(dim1=-2, dim2=-1).clamp_max(0)
         covariance = DenseLinearOperator(covariance + torch.diag_embed(floor))
         if len(moments) == 1:
             posterior = GPyTorchPosterior(MultivariateNormal(mean[..., 0], covariance))

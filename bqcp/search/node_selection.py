@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bqcp.quadrature.kernels import FEW
 from bqcp.search.design import sobol_node, untried_nodes
 from bqcp.search.outcomes import WorstOutcome
 from bqcp.search.problem import SUPPORT_SIZE
@@ -20,7 +21,10 @@ _MIN_SUCCESS = 0.01  # A θ that is expected to fail keeps this share of its val
 def choose_node(
     surrogate: StudySurrogate, records: list[TrialRecord], codes: Codes, incumbent: Codes
 ) -> np.ndarray:
-    """A node (d,) at which `codes` have not been tried."""
+    """A node (d,) at which `codes` have not been tried.
+
+    The variance of the differences from the incumbent counts too, which favours a θ at which it was tried.
+    """
     problem, number = surrogate.problem, len(records)
     x, rival = problem.features([codes, incumbent]).split(1)
 
@@ -31,11 +35,8 @@ def choose_node(
         return sobol_node(problem, records, codes)
 
     nodes = untried_nodes(problem.nodes(number + SUPPORT_SIZE), records, codes)
-    gain = surrogate.size.gp.reduction(
-        x, nodes, rival if _compares_with_incumbent(number, len(problem.space)) else None
-    )
-    for risk in surrogate.risks:
-        gain += risk.gp.reduction(x, nodes)
+    outcomes = [surrogate.size, *surrogate.risks]
+    gain = torch.stack([outcome.gp.reduction(x, nodes, rival) for outcome in outcomes]).sum(0)
     if surrogate.failure is not None:
         gp = surrogate.failure.gp
         failing = surrogate.failure.standardizer.inverse(
@@ -45,14 +46,10 @@ def choose_node(
     return nodes[gain.argmax()].numpy()
 
 
-def _compares_with_incumbent(number: int, knobs: int) -> bool:
-    return not (number % 4 == 2 and number > 2 * knobs)
-
-
 def _is_theta_predictable(surrogate: StudySurrogate) -> bool:
-    """Whether the GPs may choose θ. One that misjudges θ's effect would bias the integrals by its choice."""
+    """Whether the GPs may choose θ. With many coordinates they can misjudge it, and bias the integrals."""
     problem = surrogate.problem
-    if not problem.measure.is_ordered or problem.theta_count <= _FEW_NODES:
+    if problem.measure.dimension <= FEW or problem.theta_count <= _FEW_NODES:
         return True
     outcomes = [surrogate.size, *surrogate.risks]
     return len(surrogate.done) >= _MIN_CHECK_TRIALS and all(each.gp.understands_theta() for each in outcomes)

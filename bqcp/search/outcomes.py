@@ -10,6 +10,7 @@ from bqcp.quadrature.integrated import IntegratedGP, JointKernel
 from bqcp.search.transforms import LogWarp, Standardizer
 
 _NODE_JITTER = 1e-4  # Trials can share a θ, which makes their k_θ singular.
+_NEGLIGIBLE_LOG_VARIANCE = 1e-3  # With less variance over θ, the mean log is within 0.05% of the log mean.
 _MIN_WEIGHT = 1e-6  # Far from every trial, all residuals count alike in the smearing estimate.
 
 
@@ -66,11 +67,20 @@ class WarpedMeanOutcome(IntegratedOutcome):
         super().__init__(gp, standardizer)
         self.warp = warp
         nodes, self._masses = support
-        self._k_theta = gp.kernel.theta.forward(nodes, gp.nodes)
-        self._residuals = self._unresolved_residuals(nodes)
-        self._is_single = len(nodes) == 1
+        assert isinstance(gp.kernel, JointKernel)
+        log_variance = float(sum(gp.kernel.variances()[1:])) * standardizer.scale**2
+        self._is_corrected = len(nodes) > 1 and log_variance > _NEGLIGIBLE_LOG_VARIANCE
+        if self._is_corrected:
+            self._k_theta = gp.kernel.theta.forward(nodes, gp.nodes)
+            self._residuals = self._unresolved_residuals(nodes)
+            # The GP's mean at each node is affine in k_x. Its terms are kept, as every candidate needs them.
+            offset = gp.kernel.combine(0.0, self._k_theta)
+            self._slopes = ((gp.kernel.combine(1.0, self._k_theta) - offset) * gp.weights).T
+            self._offsets = gp.posterior.mean(offset)
 
     def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if not self._is_corrected:
+            return self.gp.integrated(x)
         logs, covariance = self._log_of_mean(x)
         return self.standardizer(self.warp.from_log(logs)), covariance
 
@@ -78,14 +88,10 @@ class WarpedMeanOutcome(IntegratedOutcome):
         return float(self.standardizer(self.warp(self.gp.y.new_tensor(value))))
 
     def estimate(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        logs, variance = (part.flatten() for part in self.log_moments(x[:, None]))
+        logs, variance = (part.flatten() for part in self._log_of_mean(x[:, None]))
+        variance = variance * self.standardizer.scale**2
         mean = torch.exp(logs + variance / 2)  # These are the moments of a log-normal distribution.
         return mean - self.warp.shift, mean * variance.clamp_min(0).expm1().sqrt()
-
-    def log_moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The mean (..., q) and covariance (..., q, q) of the logarithm of the shifted outcome."""
-        logs, covariance = self._log_of_mean(x)
-        return logs, covariance * self.standardizer.scale**2
 
     def _unresolved_residuals(self, support: Tensor) -> Tensor:
         """The part (n,) of each trial's value that is noise, or an effect peculiar to its own θ."""
@@ -98,10 +104,11 @@ class WarpedMeanOutcome(IntegratedOutcome):
 
     def _log_of_mean(self, x: Tensor) -> tuple[Tensor, Tensor]:
         mean, covariance = self.gp.integrated(x)
-        if self._is_single:
+        if not self._is_corrected:
             return self.warp.to_log(self.standardizer.inverse(mean)), covariance
-        resolved = self._log_average(mean, self.gp.sweep(x, self._k_theta), self._masses)
-        nearness = self.gp.k_x_to_rows(x)[..., : len(self._residuals)].square() + _MIN_WEIGHT
+        k_x = self.gp.k_x_to_rows(x)
+        resolved = self._log_average(mean, k_x @ self._slopes + self._offsets, self._masses)
+        nearness = k_x[..., : len(self._residuals)].square() + _MIN_WEIGHT
         smeared = self._log_average(mean, self._residuals, nearness / nearness.sum(-1, keepdim=True))
         return resolved + smeared - self.warp.to_log(self.standardizer.inverse(mean)), covariance
 

@@ -9,7 +9,7 @@ from bqcp.search.threads import single_threaded
 from bqcp.search.trials import Best, group_by_codes
 
 _BEATS_START = 0.9  # The posterior probability with which other params must beat the start.
-_ROUNDING = 1e-7  # Log sizes that are closer than this are equal.
+_ROUNDING = 1e-7  # Sizes whose relative difference is below this are equal.
 
 
 def recommend(surrogate: StudySurrogate) -> Best:
@@ -27,6 +27,7 @@ def best_codes(surrogate: StudySurrogate) -> Codes:
     """The feasible params of the smallest posterior mean size, or else those nearest to feasible."""
     done, failed = group_by_codes(surrogate.done), group_by_codes(surrogate.failed)
     tried = [codes for codes in done if len(done[codes]) > len(failed.get(codes, ()))] or list(done)
+    tried = [codes for codes in tried if surrogate.problem.space.cost(codes) == 1] or tried
     prediction = surrogate.predict(tried)
     feasible = surrogate.is_feasible(prediction.risk_mean)
     if not feasible.any():
@@ -37,26 +38,17 @@ def best_codes(surrogate: StudySurrogate) -> Codes:
     start = next(iter(surrogate.problem.starts), None)
     if start is None or start not in tried or not feasible[tried.index(start)]:
         return winner
-    return winner if is_beaten(*_log_normal_sizes(surrogate, [start, winner])) else start
-
-
-def is_beaten(means: np.ndarray, log_covariance: np.ndarray) -> bool:
-    """Whether the first of two log-normal sizes, with these means (2,), is very likely the larger.
-
-    This is judged on their logarithms. On its own scale, an uncertain size's standard deviation outgrows
-    any difference between the two.
-    """
-    first, second = np.log(means) - log_covariance.diagonal() / 2
-    variance = max(log_covariance[0, 0] + log_covariance[1, 1] - 2 * log_covariance[0, 1], 0)
-    return bool(first - second > ndtri(_BEATS_START) * np.sqrt(variance) + _ROUNDING)
+    return winner if _is_beaten(surrogate, start, winner) else start
 
 
 @single_threaded()
-def _log_normal_sizes(surrogate: StudySurrogate, codes: list[Codes]) -> tuple[np.ndarray, np.ndarray]:
-    """The means (m,) of the shifted sizes, and the covariance (m, m) of their logarithms."""
-    prediction = surrogate.predict(codes)
-    _, covariance = surrogate.size.log_moments(surrogate.problem.features(codes))
-    uncertain = prediction.size_std > 0
-    return prediction.size_mean + surrogate.size.warp.shift, covariance.numpy() * np.outer(
-        uncertain, uncertain
-    )
+def _is_beaten(surrogate: StudySurrogate, start: Codes, winner: Codes) -> bool:
+    """Whether the start's size is very likely the larger, judged on the GP's scale, where it is normal."""
+    mean, covariance = surrogate.size.moments(surrogate.problem.features([start, winner]))
+    prediction = surrogate.predict([start, winner])
+    for row in np.flatnonzero(prediction.size_std == 0):
+        mean[row] = surrogate.size.transform(prediction.size_mean[row])
+        covariance[row] = covariance[:, row] = 0
+    variance = max(float(covariance.trace() - 2 * covariance[0, 1]), 0)
+    is_distinct = not np.isclose(*prediction.size_mean, rtol=_ROUNDING, atol=0)
+    return is_distinct and float(mean[0] - mean[1]) > ndtri(_BEATS_START) * np.sqrt(variance)

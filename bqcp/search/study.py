@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from bqcp.checks import check_count, check_option
 from bqcp.limits import check_limit
-from bqcp.quadrature.measures import MeasureLike, as_measure, measure_identity
+from bqcp.quadrature.measures import AnyMeasure, as_measure, measure_identity
 from bqcp.search.frame import trials_frame
 from bqcp.search.plots import plot_study
 from bqcp.search.problem import Problem
@@ -40,7 +40,8 @@ class Study:
 
     Args:
         space: A dict from the name of each knob to its `Real`, `Integer` or `Choice`.
-        measure: The distribution of θ. Use `Indices(k)` for k folds or seeds, and `Indices(1)` for no θ.
+        measure: The distribution of θ: one of bqcp's measures, or a SciPy or torch distribution. Use
+            `Indices(k)` for k folds or seeds, and `Indices(1)` for no θ.
         max_risk: One limit for every risk, or a list with a limit for each. Without it, risks are only
             recorded.
         constraint: `"mean"` limits each risk's mean over θ. `"worst"` limits its largest value over the
@@ -62,7 +63,7 @@ class Study:
     def __init__(
         self,
         space: Mapping[str, Dimension],
-        measure: MeasureLike,
+        measure: AnyMeasure,
         *,
         max_risk: ArrayLike | None = None,
         constraint: str = "mean",

@@ -8,20 +8,25 @@ import torch
 from torch import Tensor
 
 from bqcp.quadrature.integrated import IntegratedGP
-from bqcp.search.fitting import fitted_kernel
+from bqcp.search.fitting import OutcomePrior, fit_outcome
 from bqcp.search.model import IntegratedModel
 from bqcp.search.outcomes import IntegratedOutcome, MeanOutcome, WarpedMeanOutcome, WorstOutcome
 from bqcp.search.problem import Problem, stack_nodes
 from bqcp.search.space import Codes
 from bqcp.search.threads import single_threaded
-from bqcp.search.transforms import Standardizer, risk_warp, size_warp
+from bqcp.search.transforms import LogWarp, Standardizer, Warp, risk_warps, size_warps
 from bqcp.search.trials import StoredFit, TrialRecord, group_by_codes
 from bqcp.search.worst_case import worst_nodes
 
-# Prior lengthscales, as shares of the space's diagonal. Sizes have plateaus and narrow valleys, whereas
-# risks mostly rise or fall across the whole space.
-_SIZE_LENGTHSCALE, _RISK_LENGTHSCALE = 0.25, 0.5
+# Without constraints the knobs are a model's. Their sizes have plateaus and narrow valleys, and untried
+# params are mostly worse than those that the search has picked.
+_SIZE_PRIOR = OutcomePrior(0.25, mean=0.7)
+# With constraints, a few knobs such as thresholds often set the size, and the others act through the risks.
+_CONSTRAINED_SIZE_PRIOR = OutcomePrior(0.35, log_lengthscale_std=1.2)
+_RISK_PRIOR = OutcomePrior(0.5)  # A risk mostly rises or falls across the whole space.
+_FAILURE_PRIOR = OutcomePrior(0.25)
 _MAX_FAILURE_RATE = 0.5  # The search avoids params that it expects to fail more often than this.
+_NEGLIGIBLE_NOISE = 3e-3  # Noise below this share of an outcome's variance is taken for none.
 _CERTAIN_MARGIN = 1e3  # A limit that is this many standard deviations away is met beyond doubt.
 
 
@@ -63,22 +68,21 @@ class StudySurrogate:
         self._nodes, self._x = stack_nodes(rows), problem.features([record.codes for record in rows])
 
         self._observed_sizes = sizes = self._x.new_tensor([record.size for record in self.done])
-        warp = size_warp(sizes)
-        gp, standardizer = self._condition("size", warp(sizes), _SIZE_LENGTHSCALE)
-        self.size = WarpedMeanOutcome(gp, standardizer, warp, problem.support)
+        prior = _SIZE_PRIOR if problem.max_risk is None else _CONSTRAINED_SIZE_PRIOR
+        self.size = self._fit("size", sizes, size_warps(sizes), prior)
 
         self.observed_risks, self.limits = np.empty((len(self.done), 0)), np.empty(0)
         if problem.max_risk is not None:
             self.observed_risks = _stack_risks(self.done)
             self.limits = np.broadcast_to(problem.max_risk, self.observed_risks.shape[1])
-        self.risks = [self._risk_outcome(column) for column in range(len(self.limits))]
+        self.risks = [self._fit_risk(column) for column in range(len(self.limits))]
 
         self.failure = None
         if self.failed and not final:
             failures = self._x.new_tensor([0.0] * len(self.done) + [1.0] * len(self.failed))
-            self.failure = MeanOutcome(*self._condition("failure", failures, _SIZE_LENGTHSCALE))
+            self.failure = self._fit("failure", failures, [Warp()], _FAILURE_PRIOR)
 
-    def botorch_model(self) -> IntegratedModel:
+    def botorch_model(self, greedy: bool = False) -> IntegratedModel:
         """Output 0 is the size. The others are constraints, which are met at or below zero."""
         outcomes: list[IntegratedOutcome] = [self.size, *self.risks]
         offsets = [0.0]
@@ -88,7 +92,7 @@ class StudySurrogate:
         if self.failure is not None:
             outcomes.append(self.failure)
             offsets.append(self.failure.transform(_MAX_FAILURE_RATE))
-        return IntegratedModel(outcomes, offsets)
+        return IntegratedModel(outcomes, offsets, greedy)
 
     @single_threaded()
     def predict(self, codes: Sequence[Codes]) -> Prediction:
@@ -107,44 +111,47 @@ class StudySurrogate:
         """Whether risks (..., risks) are all within their limits, up to rounding."""
         return np.asarray((risks <= self.limits + 1e-8 * np.abs(self.limits)).all(axis=-1))
 
-    def _condition(self, name: str, values: Tensor, lengthscale: float) -> tuple[IntegratedGP, Standardizer]:
-        """A GP of values (n,) at the first n rows. Its hyperparameters are stored under `name`."""
-        standardizer, count = Standardizer(values), len(values)
-        nodes, x, y = self._nodes[:count], self._x[:count], standardizer(values)
-        kernel, self.fits[name] = fitted_kernel(
-            self.problem, lengthscale, nodes, x, y, self._stored.get(name), self._final
+    def _fit(
+        self, name: str, values: Tensor, warps: Sequence[Warp], prior: OutcomePrior, worst: bool = False
+    ) -> IntegratedOutcome:
+        """The outcome that has values (n,) at the first n rows. Its hyperparameters are kept under `name`."""
+        problem, nodes, x = self.problem, self._nodes[: len(values)], self._x[: len(values)]
+        kernel, warp, self.fits[name] = fit_outcome(
+            problem, prior, nodes, x, values, warps, self._stored.get(name), self._final
         )
-        return IntegratedGP(kernel, self._nodes, self._x, y), standardizer
+        standardizer = Standardizer(warp(values), prior.mean)
+        gp = IntegratedGP(kernel, self._nodes, self._x, standardizer(warp(values)))
+        if worst:
+            return WorstOutcome(gp, standardizer, worst_nodes(problem, gp))
+        if isinstance(warp, LogWarp):
+            return WarpedMeanOutcome(gp, standardizer, warp, problem.support)
+        return MeanOutcome(gp, standardizer)
 
-    def _risk_outcome(self, column: int) -> IntegratedOutcome:
-        name, risks = f"risk {column}", torch.from_numpy(self.observed_risks[:, column])
-        if self.problem.worst:
-            gp, standardizer = self._condition(name, risks, _RISK_LENGTHSCALE)
-            return WorstOutcome(gp, standardizer, worst_nodes(self.problem, gp))
-        warp = risk_warp(risks, float(self.limits[column]))
-        if warp is None:
-            return MeanOutcome(*self._condition(name, risks, _RISK_LENGTHSCALE))
-        gp, standardizer = self._condition(f"log {name}", warp(risks), _RISK_LENGTHSCALE)
-        return WarpedMeanOutcome(gp, standardizer, warp, self.problem.support)
+    def _fit_risk(self, column: int) -> IntegratedOutcome:
+        risks, worst = torch.from_numpy(self.observed_risks[:, column]), self.problem.worst
+        warps = [Warp()] if worst else risk_warps(risks, float(self.limits[column]))
+        return self._fit(f"risk {column}", risks, warps, _RISK_PRIOR, worst)
 
     def _overwrite_known(self, codes: Sequence[Codes], prediction: Prediction) -> None:
-        """Params that were tried at every θ need no model, and a worst draw is no better than one seen.
+        """Params that were tried at every θ need no model, and a worst risk is no lower than one seen.
 
-        The exception is a single θ and a continuous space, where neighbours still average out noise.
+        With a single θ and a continuous space, neighbours still average out any noise that the GPs find.
         """
         problem, groups = self.problem, group_by_codes(self.done)
-        if problem.theta_count == np.inf or (problem.theta_count == 1 and problem.space.count == np.inf):
-            return
+        is_single = problem.theta_count == 1 and problem.space.count == np.inf
+        is_noisy = is_single and any(
+            each.gp.kernel.noise > _NEGLIGIBLE_NOISE for each in (self.size, *self.risks)
+        )
         for row, point in enumerate(codes):
             records = groups.get(point, [])
-            if len(records) == problem.theta_count:
+            if len(records) == problem.theta_count and not is_noisy:
                 masses = problem.measure.mass(stack_nodes(records)).numpy()
                 prediction.size_mean[row] = masses @ np.array([record.size for record in records])
                 prediction.size_std[row] = prediction.risk_std[row] = 0
                 if self.risks:
                     risks = _stack_risks(records)
                     prediction.risk_mean[row] = risks.max(axis=0) if problem.worst else masses @ risks
-            elif records and problem.worst and self.risks:
+            elif records and self.risks and (is_single or (problem.worst and problem.theta_count < np.inf)):
                 prediction.risk_mean[row] = prediction.risk_mean[row].clip(_stack_risks(records).max(axis=0))
 
 

@@ -126,6 +126,7 @@ class StoredFit(TypedDict):
     rows: int
     columns: list[int]
     values: list[float]
+    warp: int  # The position of its warp among those on offer. Files of version 1 lack it.
 
 
 def group_by_codes(records: Iterable[TrialRecord]) -> dict[Codes, list[TrialRecord]]:

@@ -5,13 +5,15 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
+from scipy import stats
 from scipy.special import ndtr
 from threadpoolctl import threadpool_limits
 
 from bqcp import Choice, Empirical, Gaussian, GaussianMixture, Indices, Integer, Real, Study, Uniform
 from bqcp.quadrature.measures import as_measure
-from bqcp.search.recommendation import is_beaten
+from bqcp.search.outcomes import WarpedMeanOutcome
 from bqcp.search.study import state_of
+from bqcp.search.trials import Trial
 from experiments.search_problems import BAND_SPACE, band, band_regret, band_true_risk, hidden_band
 
 LINE = {"x": Real(0, 1)}
@@ -183,10 +185,38 @@ def test_the_start_is_tried_first_and_kept_when_only_noise_differs():
     assert kept >= 3  # the smallest raw value would be the start's once in 12
 
 
-@pytest.mark.parametrize(("ratio", "spread"), [(7, 0.9), (2, 0.9), (1.2, 0.05), (1.05, 0.05), (1, 0)])
-def test_a_start_is_beaten_when_it_is_larger_nine_times_in_ten_however_unsure_its_size(ratio, spread):
-    sizes = np.exp(np.random.default_rng(0).normal([[np.log(ratio)], [0]], [[spread], [0.05]], (2, 100_000)))
-    assert is_beaten(sizes.mean(axis=1), np.cov(np.log(sizes))) == (np.mean(sizes[0] > sizes[1]) > 0.9)
+@pytest.mark.parametrize(("ratio", "is_beaten"), [(7, True), (1.03, False)])
+def test_a_start_that_was_tried_once_is_beaten_only_by_a_gain_beyond_the_noise(ratio, is_beaten):
+    rng = np.random.default_rng(0)
+    trials = [Trial(0, {"n": 0}, 0, ratio, state="done")]
+    trials += [Trial(n, {"n": 1}, n, float(np.exp(rng.normal(0, 0.2))), state="done") for n in range(1, 20)]
+    assert Study({"n": Integer(0, 1)}, Indices(50), start=[{"n": 0}, *trials]).best.params == {"n": is_beaten}
+
+
+def test_the_better_of_two_small_feasible_regions_is_found_with_no_theta():
+    def gardner(_, params):
+        return np.sin(params["a"]) + params["b"], np.sin(params["a"]) * np.sin(params["b"])
+
+    best = Study(dict.fromkeys("ab", Real(0, 6)), Indices(1), max_risk=-0.95).optimize(gardner, 30).best
+    assert (best.size, best.risk) == gardner(0, best.params)
+    assert best.risk <= -0.95 and best.size == pytest.approx(np.arcsin(0.95) - 1, abs=0.01)
+
+
+def test_with_no_theta_noise_is_still_averaged_out():
+    rng = np.random.default_rng(0)
+    study = Study(LINE, Indices(1), start=[{"x": x} for x in np.linspace(0, 1, 40)])
+    study.optimize(lambda _, params: 2 + params["x"] + rng.normal(0, 0.2), 40)
+    estimates = state_of(study).predict([trial.params for trial in study.trials]).size_mean
+    assert np.abs(estimates - np.linspace(2, 3, 40)).mean() < 0.08  # The raw sizes are off by 0.16.
+
+
+@pytest.mark.parametrize(
+    ("curve", "is_logged"), [(lambda x: np.exp(6 * x), True), (lambda x: x + 0.01, False)]
+)
+def test_the_size_is_modelled_on_the_scale_that_suits_it(curve, is_logged):
+    study = Study(LINE, Indices(1), start=[{"x": x} for x in np.linspace(0, 1, 12)])
+    study.optimize(lambda _, params: curve(params["x"]), 12)
+    assert isinstance(state_of(study).surrogate().size, WarpedMeanOutcome) == is_logged
 
 
 @pytest.mark.parametrize(("bad", "good"), [(1e200, 1), (6e200, 1e200), (-0.3, -(0.1 + 0.2))])
@@ -220,18 +250,19 @@ def test_pending_trials_spread_out():
     assert gaps.min() > 0.03
 
 
-def test_theta_follows_the_sobol_sequence_until_it_is_understood():
-    def on_sequence(effect, seed=0):
-        measure = as_measure(NORMAL)
-        sequence = measure.thetas(measure.nodes(20, seed))[:, 0]
-        study = Study(LINE, NORMAL, seed=seed).optimize(lambda theta, p: 3 + p["x"] + effect(theta[0]), 20)
-        return np.isclose([trial.theta[0] for trial in study.trials], sequence)
+@pytest.mark.parametrize("measure", [stats.gamma(4), torch.distributions.Gamma(4.0, 1.0)])
+def test_a_distribution_serves_as_the_measure_and_its_trials_can_be_reused(measure):
+    study = Study(LINE, measure).optimize(lambda theta, p: 1 + (p["x"] - theta[0] / 10) ** 2, 16)
+    assert study.best.params["x"] == pytest.approx(0.4, abs=0.06)
+    assert study.best.size == pytest.approx(1.04, abs=0.02)
+    assert Study(LINE, measure, start=study).best.size == pytest.approx(study.best.size, abs=0.02)
 
-    smooth = on_sequence(np.tanh)
-    assert smooth[:8].all() and smooth[8:].mean() < 0.3
-    # Noise passes the check in about a quarter of the trials, and in runs, so one study says little.
-    rough = [on_sequence(lambda theta: np.sin(1e4 * theta), seed)[8:] for seed in range(5)]
-    assert np.mean(rough) > 0.5
+
+def test_a_theta_of_many_coordinates_follows_the_sobol_sequence_until_it_can_be_checked():
+    measure = Gaussian(np.zeros(20), 1.0)
+    study = Study(LINE, measure).optimize(lambda theta, p: 3 + p["x"] + theta[0] / 5, 8)
+    sequence = as_measure(measure).thetas(as_measure(measure).nodes(8, 0))
+    np.testing.assert_allclose([trial.theta for trial in study.trials], sequence)
 
 
 def test_tell_takes_a_trial_or_its_number_and_refuses_a_contradiction():
