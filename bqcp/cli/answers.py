@@ -32,18 +32,22 @@ class NewRows:
     def targets(self) -> list:
         return parts_of(self.predictor).model.targets
 
+    @property
+    def set_names(self) -> list[str]:
+        """The names of the result of `set_columns`."""
+        has_ends = isinstance(self.predictor, ConformalRegressor)
+        return ["size", "set", *(self._for_each_target("lower", "upper") if has_ends else ())]
+
     def sets(self, confidences: Sequence[float]) -> Columns:
         """With several confidences, each column's name ends in its own."""
         levels, columns = list(confidences) or None, {}
-        names = ["size", "set"]
-        if isinstance(self.predictor, ConformalRegressor):
-            names += self._for_each_target("lower", "upper")
+        names = self.set_names
         found: Sets | list = [None] * max(len(confidences), 1)
         if len(self.X):
             found = self.predictor.predict_set(self.X, by=self.by, weights=self.weights, confidence=levels)
         suffixes = [f"_{level}" for level in confidences] if len(confidences) > 1 else [""]
         for suffix, sets in zip(suffixes, found if isinstance(found, list) else [found], strict=True):
-            values = [()] * len(names) if sets is None else _set_columns(sets)
+            values = [()] * len(names) if sets is None else set_columns(sets)
             columns |= {name + suffix: column for name, column in zip(names, values, strict=True)}
         return columns
 
@@ -102,6 +106,6 @@ def read_targets(table: Table, columns: Sequence[str], predictor: Predictor) -> 
     return np.column_stack([table.numbers(name, required=True) for name in found])
 
 
-def _set_columns(sets: Sets) -> list[Iterable]:
+def set_columns(sets: Sets) -> list[Iterable]:
     ends = [] if isinstance(sets, LabelSets) else sets.hull().reshape(len(sets), -1).T.tolist()
     return [sets.size.tolist(), (json.dumps(finite(members), ensure_ascii=False) for members in sets), *ends]

@@ -12,6 +12,7 @@ from bqcp.cli.messages import plain_messages
 from bqcp.cli.plan import plan
 from bqcp.cli.predict import predict
 from bqcp.cli.tune import tune
+from bqcp.cli.update import update
 
 
 class _Commands(click.Group):
@@ -23,7 +24,7 @@ class _Commands(click.Group):
 @click.group(
     "bqcp",
     cls=_Commands,
-    commands=[calibrate, demo, label, plan, predict, tune],
+    commands=[calibrate, demo, label, plan, predict, tune, update],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, message="bqcp %(version)s")

@@ -118,6 +118,9 @@ by_option = click.option(
 cluster_option = click.option(
     "--cluster", metavar="COL", help="Marks rows that belong together, such as one patient's."
 )
+time_option = click.option(
+    "--time", metavar="COL", help="Puts rows in time order; the sets then follow drift."
+)
 drop_option = click.option("--drop", multiple=True, metavar="COL", help="Leave a column out. Repeatable.")
 seed_option = click.option(
     "--seed",

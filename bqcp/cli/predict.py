@@ -15,6 +15,7 @@ from bqcp.tables.reading import Reading
 @click.argument("new", type=options.TABLE)
 @click.option("--by", metavar="COL", help="The column of groups, if the predictor has groups.")
 @click.option("--weights", metavar="COL", help="The column of weights, if the predictor has weights.")
+@options.time_option
 @click.option("--keep", multiple=True, metavar="COL", help="Copy a column, such as an id. Repeatable.")
 @click.option("--point", is_flag=True, help="Add the model's own prediction.")
 @click.option(
@@ -50,6 +51,7 @@ def predict(
     new: Path,
     by: str | None,
     weights: str | None,
+    time: str | None,
     keep: tuple[str, ...],
     point: bool,
     confidence: list[float],
@@ -63,39 +65,42 @@ def predict(
 
     The output is CSV with the columns row (from 0), size and set, and for regression lower and upper.
     A set is JSON: a list of labels, or of [low, high] pairs with null for an unbounded end.
+
+    For rows in time, the sets come from the stream in DIR, and row counts over all that it has predicted.
     """
     from bqcp.cli.answers import NewRows, read_targets
-    from bqcp.cli.saved import read_rows
+    from bqcp.cli.ledger import Ledger, TimedRows, time_column
+    from bqcp.cli.saved import check_flag, read_group_column, read_rows
     from bqcp.predictors.base import parts_of
-    from bqcp.tables.layout import read_groups
+    from bqcp.tables.times import read_times
 
     predictor = bqcp.load(folder)
     parts = parts_of(predictor)
     table, layout = read_rows(predictor, new, reading)
-    calibration, by = parts.calibration, by or layout.by
-    known_groups = calibration.labels if calibration is not None and calibration.by == "group" else []
-    _check_flag("--by", by, "groups", needed=bool(known_groups))
-    _check_flag(
-        "--weights", weights, "weights", needed=calibration is not None and calibration.weighted is not None
-    )
-    X = layout.features(table)
-    groups = None if by is None else read_groups(table, by, known_groups)
+    groups, time = read_group_column(table, by or layout.by, parts), time_column(predictor, folder, time)
+    if time is None:
+        is_weighted = parts.calibration is not None and parts.calibration.weighted is not None
+        check_flag("--weights", weights, "weights", needed=is_weighted)
+    elif weights or confidence or p_value or quantile or cdf or probabilities:
+        raise ValueError(
+            "for rows in time there is one set a row, so leave out --weights, --confidence, --p-value, "
+            "--quantile, --cdf and --probabilities"
+        )
+    X, times = layout.features(table), None if time is None else read_times(table, time)
     row_weights = None if weights is None else table.numbers(weights, required=True)
     kept = {table.find(name): table.text(name) for name in keep}
     y = read_targets(table, p_value, predictor) if p_value else None
     del table
 
     rows = NewRows(predictor, X, groups, row_weights)
-    answers = (rows.points() if point else {}) | rows.sets(confidence)
+    answers, numbers = rows.points() if point else {}, list(range(len(X)))
+    if times is None:
+        answers |= rows.sets(confidence)
+    else:
+        numbers, lines = Ledger(predictor, folder).predict(TimedRows(times, groups, X))
+        answers |= {name: [line[at] for line in lines] for at, name in enumerate(rows.set_names)}
     answers |= {} if y is None else rows.p_values(y)
     answers |= rows.distribution(quantile, list(dict.fromkeys(cdf))) if quantile or cdf else {}
     answers |= rows.probabilities() if probabilities else {}
     header = ["row", *(f"input_{name}" if name in ("row", *answers) else name for name in kept), *answers]
-    write_csv(header, zip(range(len(X)), *kept.values(), *answers.values(), strict=True))
-
-
-def _check_flag(flag: str, column: str | None, what: str, *, needed: bool) -> None:
-    if needed and column is None:
-        raise ValueError(f"this predictor was calibrated with {what}; name their column with {flag}")
-    if column is not None and not needed:
-        raise ValueError(f"this predictor was calibrated without {what}; leave out {flag}")
+    write_csv(header, zip(numbers, *kept.values(), *answers.values(), strict=True))

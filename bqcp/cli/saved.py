@@ -5,10 +5,13 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
+
 from bqcp.predictors.base import ConformalPredictor, parts_of, with_notes
+from bqcp.predictors.parts import Parts
 from bqcp.storage.files import LOCK_FILE, lock_folder
 from bqcp.tables.cells import unnamed_columns
-from bqcp.tables.layout import Layout, target_outputs
+from bqcp.tables.layout import Layout, read_groups, target_outputs
 from bqcp.tables.reading import Reading
 from bqcp.tables.table import Table
 
@@ -40,6 +43,21 @@ def read_rows(predictor: ConformalPredictor, path: Path, reading: Reading) -> tu
         return table, Layout(columns, ["number"] * len(columns))
     layout = _layout_of(predictor)
     return layout.read(path, reading), layout
+
+
+def read_group_column(table: Table, column: str | None, parts: Parts) -> np.ndarray | None:
+    """(n,) the groups of new rows, if the predictor has groups."""
+    calibration = parts.calibration
+    known = calibration.labels if calibration is not None and calibration.by == "group" else []
+    check_flag("--by", column, "groups", needed=bool(known))
+    return None if column is None else read_groups(table, column, known)
+
+
+def check_flag(flag: str, column: str | None, what: str, *, needed: bool) -> None:
+    if needed and column is None:
+        raise ValueError(f"this predictor was calibrated with {what}; name their column with {flag}")
+    if column is not None and not needed:
+        raise ValueError(f"this predictor was calibrated without {what}; leave out {flag}")
 
 
 def _layout_of(predictor: ConformalPredictor) -> Layout:

@@ -39,6 +39,10 @@ _POOLS = 4
 @options.support_option
 @options.by_option
 @options.cluster_option
+@options.time_option
+@click.option(
+    "--delay", default=0, type=click.IntRange(0), metavar="N", help="With --time: labels come N times later."
+)
 @options.drop_option
 @click.option("--categorical", multiple=True, metavar="COL", help="Read a column as categories. Repeatable.")
 @click.option(
@@ -64,6 +68,7 @@ def tune(
     task: str | None,
     by: str | None,
     cluster: str | None,
+    time: str | None,
     drop: tuple[str, ...],
     categorical: tuple[str, ...],
     as_json: bool,
@@ -77,12 +82,17 @@ def tune(
     from bqcp.report.notes import recorded_warnings
     from bqcp.tables.labelled import Roles, with_features
     from bqcp.tables.table import read_table
+    from bqcp.tables.times import read_times
 
     if settings["scheduler"] and settings["jobs"] > 1:
         raise click.UsageError("give --jobs or --scheduler, not both")
+    if settings["delay"] and time is None:
+        raise click.UsageError("--delay needs --time")
     with recorded_warnings() as warned:
-        names = [name for name in (*target, by, cluster, *drop, *categorical) if name]
+        names = [name for name in (*target, by, cluster, time, *drop, *categorical) if name]
         table = read_table(data, reading, names)
+        if time is not None:
+            settings |= {"time": read_times(table, time), "time_column": table.find(time)}
         rows = with_features(table, Roles.find(table, target, by, cluster, drop), task, categorical)
     del table
     note(_describe(rows))
@@ -104,20 +114,33 @@ def tune(
 
 
 def tune_and_save(
-    rows: "LabelledTable", out: Path, warned: Sequence[str] = (), **settings: Any
+    rows: "LabelledTable",
+    out: Path,
+    warned: Sequence[str] = (),
+    time_column: str | None = None,
+    **settings: Any,
 ) -> "ConformalPredictor":
     """The tuned predictor. The study lives in `out`, so finished evaluations outlast any failure.
 
     `warned` holds the warnings from reading the table, which the report repeats.
     """
+    from bqcp.cli.ledger import STREAM, TIME_NOTE
     from bqcp.cli.saved import output_folder, save_with_layout
+    from bqcp.predictors.base import with_notes
     from bqcp.predictors.saving import PREDICTOR, STUDY
     from bqcp.report.notes import add_notes
 
     with output_folder(out):
         if (out / PREDICTOR).exists() and not (out / STUDY).exists():
             raise ValueError(f"{out} holds a predictor with no study to resume; choose another --out")
+        if (out / STREAM).exists():
+            raise ValueError(
+                f"{out} holds a stream, which needs its predictor as it is; choose another --out"
+            )
         predictor = _tune(rows, storage=out / STUDY, **settings)
+        if time_column is not None:
+            latest = float(settings["time"].max())
+            predictor = with_notes(predictor, **{TIME_NOTE: {"column": time_column, "latest": latest}})
         assert predictor.report is not None
         add_notes(predictor.report, warned)
         save_with_layout(predictor, rows.layout, out)
@@ -129,7 +152,8 @@ def _tune(
 ) -> "ConformalPredictor":
     """Call `bqcp.tune`, and resume it with new workers if one dies."""
     settings |= {"task": rows.task, "by": rows.by, "clusters": rows.clusters}
-    settings |= {"risk": "posterior" if model == "bayes" and rows.y.ndim == 1 else "data", "progress": True}
+    simulates = model == "bayes" and rows.y.ndim == 1 and "time" not in settings
+    settings |= {"risk": "posterior" if simulates else "data", "progress": True}
     pools = 0
     while True:
         pools += 1

@@ -86,17 +86,32 @@ class Normalized(IntervalScore):
     scale_floor: float = knob(0.0, 0.0, 1.0)
 
     def _reference(self, outputs: Outputs, y: np.ndarray | None) -> dict[str, Any]:
-        scale = self._floats(outputs, "scale")
+        scale = self._scale(outputs)
         return {"scale": float(np.median(scale[scale > 0]))} if (scale > 0).any() else {}
 
     def _band(self, outputs: Outputs) -> Band:
-        prediction, unit = self._floats(outputs, "prediction"), np.maximum(self._floats(outputs, "scale"), 0)
+        prediction, unit = self._floats(outputs, "prediction"), np.maximum(self._scale(outputs), 0)
         typical = self._anchor.get("scale", 1.0)
         if (self.scale_power, self.scale_floor) != (1, 0):
             unit = (
                 typical * ((unit / typical + self.scale_floor) / (1 + self.scale_floor)) ** self.scale_power
             )
         return prediction, prediction, np.maximum(unit, 1e-30 * typical)
+
+    def _scale(self, outputs: Outputs) -> np.ndarray:
+        return self._floats(outputs, "scale")
+
+
+@dataclass(kw_only=True)
+class Relative(Normalized):
+    """The normalized score with |prediction| as its scale, for errors that grow with what is predicted."""
+
+    name = "relative"
+    scale_power: float = knob(1.0, 0.0, 1.5, most=8.0)
+    scale_floor: float = knob(0.25, 0.02, 2.0, log=True)
+
+    def _scale(self, outputs: Outputs) -> np.ndarray:
+        return np.abs(self._floats(outputs, "prediction"))
 
 
 @dataclass(kw_only=True)

@@ -7,7 +7,7 @@ from bqcp.checks import check_option
 from bqcp.conformal.box_score import BoxScore, check_box_score, of_target
 from bqcp.conformal.custom_score import CustomLabelScore, CustomRegressionScore
 from bqcp.conformal.density_score import NegativeLogDensity
-from bqcp.conformal.interval_scores import Absolute, IntervalScore, Normalized, Quantile, TwoTailed
+from bqcp.conformal.interval_scores import Absolute, IntervalScore, Normalized, Quantile, Relative, TwoTailed
 from bqcp.conformal.label_scores import APS, LAC, RAPS, SAPS, LabelScore, Multilabel, TopK
 from bqcp.conformal.nested import Score
 from bqcp.conformal.outputs import Outputs
@@ -15,7 +15,7 @@ from bqcp.conformal.targets import has_several_targets
 
 # A new score is a subclass of `Score` with a `name`, and an entry here under its task.
 _BY_TASK: dict[str, tuple[type[Score], ...]] = {
-    "regression": (Absolute, Normalized, Quantile, TwoTailed, NegativeLogDensity),
+    "regression": (Absolute, Normalized, Relative, Quantile, TwoTailed, NegativeLogDensity),
     "classification": (LAC, APS, RAPS, SAPS, TopK),
     "multilabel": (Multilabel,),
 }

@@ -29,6 +29,8 @@ class IntervalSets:
         ([[(0.0, 2.0), (5.0, 6.0)], []], [3.0, 0.0])
     """
 
+    rows: np.ndarray | None = None  # (n,) the rows' numbers, if a stream issued these sets
+
     def __init__(self, bounds: np.ndarray, rows: np.ndarray | None = None, count: int = 0) -> None:
         self._count = len(bounds) if rows is None else count
         proper = bounds[:, 0] <= bounds[:, 1]
@@ -126,7 +128,8 @@ class IntervalSets:
         counts = np.diff(self._starts)[chosen]
         owners = np.repeat(np.arange(len(chosen)), counts)
         shifts = self._starts[chosen] - (np.cumsum(counts) - counts)
-        return type(self)(self._bounds[np.arange(len(owners)) + shifts[owners]], owners, len(chosen))
+        part = type(self)(self._bounds[np.arange(len(owners)) + shifts[owners]], owners, len(chosen))
+        return _numbered(part, self, rows)
 
     def __repr__(self) -> str:
         return _describe(self)
@@ -161,6 +164,8 @@ class LabelSets:
         >>> list(LabelSets(np.array([[True, True], [False, True]]), ["cat", "dog"]))
         [['cat', 'dog'], ['dog']]
     """
+
+    rows: np.ndarray | None = None  # (n,) the rows' numbers, if a stream issued these sets
 
     def __init__(self, mask: np.ndarray, classes: ArrayLike, multilabel: bool = False) -> None:
         self.mask, self.classes, self._multilabel = mask, np.asarray(classes), multilabel
@@ -225,7 +230,7 @@ class LabelSets:
         """One row's labels, or the sets of several rows."""
         if _is_one(rows):
             return self.classes[self.mask[operator.index(rows)]].tolist()
-        return LabelSets(self.mask[rows], self.classes, self._multilabel)
+        return _numbered(LabelSets(self.mask[rows], self.classes, self._multilabel), self, rows)
 
     def __repr__(self) -> str:
         return _describe(self)
@@ -244,6 +249,8 @@ class BoxSets:
         >>> boxes[0], boxes.size.tolist()
         ([(0.0, 2.0), (5.0, 8.0)], [6.0])
     """
+
+    rows: np.ndarray | None = None  # (n,) the rows' numbers, if a stream issued these sets
 
     def __init__(self, sides: Sequence[IntervalSets], targets: ArrayLike) -> None:
         self.sides, self.targets = list(sides), np.asarray(targets)
@@ -316,7 +323,7 @@ class BoxSets:
         """One row's intervals, of which an empty box has none, or the boxes of several rows."""
         if _is_one(rows):
             return [] if self.empty[rows] else [side[rows][0] for side in self.sides]
-        return BoxSets([side[rows] for side in self.sides], self.targets)
+        return _numbered(BoxSets([side[rows] for side in self.sides], self.targets), self, rows)
 
     def __repr__(self) -> str:
         return _describe(self)
@@ -393,6 +400,11 @@ def distances(sets: IntervalSets, y: np.ndarray) -> np.ndarray:
     values = y[sets._rows]
     outside = np.maximum(np.maximum(sets._bounds[:, 0] - values, values - sets._bounds[:, 1]), 0)
     return np.minimum.reduceat(outside, sets._starts[:-1][~sets.empty])
+
+
+def _numbered(part: Sets, whole: Sets, chosen: Any) -> Sets:
+    part.rows = None if whole.rows is None else whole.rows[chosen]
+    return part
 
 
 def _is_one(rows: Any) -> bool:

@@ -25,8 +25,8 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor):
         model: a scikit-learn regressor or pipeline, a (lower, upper) pair of quantile regressors, a
             `PyroPosterior`, a built-in name ("auto", "bayes", "gp", "mixture"), or "precomputed" if X holds
             predictions, or columns named `prediction, scale` or `lower, upper`.
-        conformity_score: "absolute", "normalized", "quantile", "two_tailed", "density", or an object.
-            "auto" takes the one that uses most of the model's outputs.
+        conformity_score: "absolute", "normalized", "relative", "quantile", "two_tailed", "density", or an
+            object. "auto" takes the one that uses most of the model's outputs.
         confidence: the coverage wanted, on average over calibration sets.
         assurance: if given, the probability that this calibration's own coverage reaches `confidence`.
         seed: for fits, folds, the row drawn from each cluster, and randomised scores.

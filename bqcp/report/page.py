@@ -18,10 +18,21 @@ th, td { text-align: left; padding: .2rem 1.2rem .2rem 0; border-bottom: 1px sol
 # With a fixed salt and no date, the same report gives the same page.
 _SVG_SETTINGS: dict[Any, Any] = {"svg.fonttype": "none", "svg.hashsalt": "bqcp", "text.usetex": False}
 _NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+_EXCHANGEABLE = (
+    "Sizes and coverage are those of the calibration rows. The guarantee is for new rows that are "
+    "exchangeable with them, and says nothing about one row or about sets of one size."
+)
+_IN_TIME = (
+    "Sizes and coverage are those of a stream that was replayed on the latest rows, which no search saw."
+)
 
 
 def page(
-    lines: dict[str, str], tables: dict[str, list[dict[str, Any]]], notes: list[str], pictures: dict[str, Any]
+    lines: dict[str, str],
+    tables: dict[str, list[dict[str, Any]]],
+    notes: list[str],
+    pictures: dict[str, Any],
+    in_time: bool,
 ) -> str:
     parts = [
         '<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>bqcp report</title>',
@@ -32,8 +43,7 @@ def page(
         *(f"<p>{escape(note)}</p>" for note in notes),
         f'<p role="img" aria-label="Size, coverage, trials and some sets">{_svg(pictures)}</p>',
         *(f"<h2>{title}</h2>{_table(rows)}" for title, rows in tables.items() if rows),
-        "<p>Sizes and coverage are those of the calibration rows. The guarantee is for new rows that are "
-        "exchangeable with them, and says nothing about one row or about sets of one size.</p></html>\n",
+        f"<p>{_IN_TIME if in_time else _EXCHANGEABLE}</p></html>\n",
     ]
     return "\n".join(parts)
 

@@ -7,6 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from bqcp.streaming.history import draw_history
+
 FIGURE: dict[str, Any] = {"figsize": (10, 7), "layout": "constrained"}
 _BLUE, _ORANGE, _GREEN, _RED, _GREY = "#2b6cb0", "#dd6b20", "#38a169", "#c53030", "#718096"
 _LOG_SCALE_RATIO = 5  # sizes that span more than this factor get a logarithmic axis
@@ -15,7 +17,10 @@ _MOST_CLASS_NAMES, _LONGEST_CLASS_NAME = 30, 20
 
 def draw(figure: Figure, pictures: dict[str, Any]) -> Figure:
     (size, coverage), (progress, sets) = figure.subplots(2, 2)
-    _against_threshold(size, coverage, pictures["curve"])
+    if "rolling" in pictures:
+        draw_history((coverage, size), pictures["rolling"])
+    else:
+        _against_threshold(size, coverage, pictures["curve"])
     _progress(progress, pictures["progress"])
     (_label_sets if "mask" in pictures["sets"] else _intervals)(sets, pictures["sets"])
     for ax in figure.axes:

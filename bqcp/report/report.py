@@ -50,6 +50,8 @@ class Report:
             It is empty for precomputed outputs, and None in reports of earlier versions.
         importance: each knob's share in how the size varies over the space, largest first, as the surrogate
             estimates it. It is empty with one knob, or with too few trials to tell.
+        replay: with `time`, the "rows", "coverage", "interval_score" and "untuned_interval_score" of a stream
+            that was replayed on the calibration rows. The sizes are then that stream's. Otherwise None.
 
     Example:
         >>> import bqcp
@@ -81,6 +83,7 @@ class Report:
     _pictures: dict[str, PlotData]
     cost: dict[str, float] | None = None
     importance: dict[str, float] = field(default_factory=dict)
+    replay: dict[str, float] | None = None
 
     def summary(self) -> dict[str, Any]:
         """Every field, in a form that `json.dumps` accepts.
@@ -130,7 +133,7 @@ class Report:
 
         knobs = [{"knob": name, "share": f"{share:.0%}"} for name, share in self.importance.items()]
         tables = {"Which knobs mattered": knobs, "By group": self.by_group, "By set size": self.by_size}
-        return page(self._lines(), tables, self.notes, self._pictures)
+        return page(self._lines(), tables, self.notes, self._pictures, self.replay is not None)
 
     def __repr__(self) -> str:
         lines = self._lines()
@@ -148,6 +151,8 @@ class Report:
             "searched threshold": f"{_text(self.searched_threshold)} (risk from the {self.risk})",
             "corrected threshold": _text(self.threshold),
         }
+        if self.replay is not None:  # a stream's thresholds move, so there is none to show
+            del lines["searched threshold"], lines["corrected threshold"]
         mattered = [f"{name} {share:.0%}" for name, share in self.importance.items() if share >= _LEAST_SHARE]
         if mattered:
             lines["knobs that mattered"] = ", ".join(mattered)
@@ -158,6 +163,8 @@ class Report:
                 change = f" ({self.size / self.untuned_size - 1:+.1%})"
         lines["mean size, tuned"] = _text(self.size) + change
         lines["empty sets"] = f"{self.empty_share:.1%}"
+        if self.replay is not None:
+            lines |= _replay_lines(self.replay)
         if self.coverage_range is not None:
             low, high = self.coverage_range
             reach, share = (f"at least {low:.3f}", 95) if high == 1 else (f"{low:.3f} to {high:.3f}", 90)
@@ -183,6 +190,15 @@ def report_from_state(state: dict[str, Any]) -> Report:
     if state["coverage_range"] is not None:
         state["coverage_range"] = tuple(state["coverage_range"])
     return Report(**state)
+
+
+def _replay_lines(replay: dict[str, float]) -> dict[str, str]:
+    untuned = replay["untuned_interval_score"]
+    return {
+        "interval score": _text(replay["interval_score"])
+        + ("" if math.isnan(untuned) else f", untuned {_text(untuned)}"),
+        "coverage": f"{replay['coverage']:.3f}, in a stream replayed on the latest {replay['rows']:,} rows",
+    }
 
 
 def _cost_lines(cost: dict[str, float]) -> dict[str, str]:

@@ -16,11 +16,20 @@ _FEWEST_ROWS = 20  # below this, every pattern here arises by chance
 _SAMPLE = 5000  # rows that are ranked; ranking is slow, and these show a pattern as well as all would
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|index|key|row|uuid)$|^unnamed)|[a-z](Id|ID)$")
 _TIME_NAME = re.compile(r"(?i)(^|[\W_])(date|day|week|month|year|yr|time|timestamp|epoch)($|[\W_])")
-_NOT_FOR_LATER_ROWS = "the guarantee is for rows drawn like these, and may not hold for later ones"
+_NOT_FOR_LATER_ROWS = (
+    "the guarantee is for rows drawn like these, and may not hold for later ones; "
+    "for those, tune with their time or use a stream"
+)
 
 
 def find_suspects(
-    X: TableLike, y: ArrayLike, task: str, *, features: bool = True, clustered: bool = False
+    X: TableLike,
+    y: ArrayLike,
+    task: str,
+    *,
+    features: bool = True,
+    clustered: bool = False,
+    timed: bool = False,
 ) -> list[str]:
     """A warning's text for each suspect pattern in labelled rows.
 
@@ -30,6 +39,7 @@ def find_suspects(
         task: "regression", "classification" or "multilabel".
         features: False if X holds a model's outputs, which are meant to resemble the target.
         clustered: whether rows come in clusters, within which neighbours are expected to be alike.
+        timed: whether the user has given the rows' times, so that their order is no surprise.
     """
     columns, target = _named_columns(X), _as_target(y)
     found = [*_total_row([target, *columns]), *find_two_spellings(target)]
@@ -38,7 +48,7 @@ def find_suspects(
     if len(target) >= _FEWEST_ROWS:
         for column in columns if features else ():
             found += [*_row_id(column), *_copy_of_target(column, target, task), *find_two_spellings(column)]
-        found += _time_order(columns if features else [], target, task, clustered)
+        found += [] if timed else _time_order(columns if features else [], target, task, clustered)
     return found
 
 

@@ -13,5 +13,6 @@ objective.py         the size and the risk of sets on some rows
 execution.py         the budget, the clock, the workers and the progress display
 store.py, identity.py    what is stored, and which calls may resume from it
 correction.py        split conformal calibration
+in_time/             the same steps for rows in time order, with blocks of time as θ
 reporting.py, notes.py, plot_data.py    the figures, notes and plots of the report
 """

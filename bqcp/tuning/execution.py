@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from bqcp.search.study import Study, state_of
 from bqcp.search.trials import Trial
-from bqcp.tuning.problem import TuningProblem
+from bqcp.tuning.problem import SearchProblem
 from bqcp.tuning.settings import Settings
 
 
@@ -30,7 +30,7 @@ class Execution:
         self._deadline, self.executor = -math.inf, None
 
     def search(
-        self, problem: TuningProblem, study: Study, callback: Callable[[Trial], object] | None = None
+        self, problem: SearchProblem, study: Study, callback: Callable[[Trial], object] | None = None
     ) -> None:
         """Run trials until the problem's budget or the time is spent, or the callback ends the search."""
         executor = None if problem.is_cheap else self.executor

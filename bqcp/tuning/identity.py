@@ -61,6 +61,7 @@ def describe_call(settings: Settings, rows: LabelledRows, calibration_count: int
         ),
         "the hash of cv": _hash_if(settings.cv != DEFAULT_FOLDS, settings.cv),
         "the hash of start": _hash_if(candidates.starts, candidates.starts),
+        "the hash of time": _hash_if(rows.schedule is not None, rows.schedule),
         "fidelity": Space(candidates.fidelity).identity() or None,
     }
 

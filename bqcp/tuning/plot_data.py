@@ -10,7 +10,7 @@ from bqcp.conformal.fitted import Calibration
 from bqcp.conformal.scores import Score
 from bqcp.conformal.sets import BoxSets, IntervalSets, LabelSets, Sets
 from bqcp.report.report import PlotData
-from bqcp.search.study import state_of
+from bqcp.search.study import Study, state_of
 from bqcp.tables.containers import TableLike
 from bqcp.tuning.objective import Objective, Sample, weighted_mean
 from bqcp.tuning.problem import Selection
@@ -82,15 +82,15 @@ def _risks(objective: Objective, score: Score, origin: np.ndarray, grid: np.ndar
     return np.array([weighted_mean(each.mean(axis=0), sample.weights) for each in losses])
 
 
-def trial_sizes(selection: Selection) -> PlotData:
+def trial_sizes(study: Study, chosen: float) -> PlotData:
     """The size of each finished trial, and whether its risk was within the limit at its own θ."""
-    trials = [trial for trial in selection.study.trials if trial.state != "pending"]
-    limit = state_of(selection.study).problem.max_risk
+    trials = [trial for trial in study.trials if trial.state != "pending"]
+    limit = state_of(study).problem.max_risk
     feasible = [limit is None or trial.risk is None or np.all(trial.risk <= limit) for trial in trials]
     return {
         "size": np.array([np.nan if trial.size is None else trial.size for trial in trials]),
         "feasible": np.array(feasible),
-        "chosen": selection.size,
+        "chosen": chosen,
     }
 
 

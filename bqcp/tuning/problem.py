@@ -31,7 +31,7 @@ class Selection:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TuningProblem:
+class SearchProblem:
     """Minimise over `space` the mean, over θ drawn from `measure`, of the size that `evaluate` returns."""
 
     title: str  # for the progress display
@@ -39,7 +39,6 @@ class TuningProblem:
     measure: Measure
     evaluate: Callable[[Any, Params], Any]  # as in `Study.optimize`; it may be sent to a worker process
     start: list[Params]  # tried first, beginning with the user's default
-    select: Callable[[Study], Selection]  # reads the finished study
     budget: int
     earlier: Sequence[Study] = ()  # whose trials are reused
     origin: str | None = None  # the study is marked with it
@@ -60,3 +59,10 @@ class TuningProblem:
         )
         state_of(study).origin = self.origin
         return study
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuningProblem(SearchProblem):
+    """A search whose result goes to split conformal calibration."""
+
+    select: Callable[[Study], Selection]  # reads the finished study

@@ -11,7 +11,7 @@ from bqcp.conformal.threshold import conformal_rank, coverage_range
 from bqcp.models.adapt import adapt
 from bqcp.report.report import Report, TableRow
 from bqcp.search.importance import knob_importances
-from bqcp.search.study import state_of
+from bqcp.search.study import Study, state_of
 from bqcp.tuning import plot_data
 from bqcp.tuning.calls import count_calls
 from bqcp.tuning.correction import Correction
@@ -45,15 +45,15 @@ def build_report(
         task=data.settings.task,
         model=adapt(selection.model).name,
         score=selection.score.name,
-        params={name: _storable(value) for name, value in selection.params.items()},
+        params={name: storable(value) for name, value in selection.params.items()},
         guarantee=_describe_guarantee(data),
         risk=data.settings.risk,
         tuning_rows=len(data.rows),
         calibration_rows=len(correction.rows),
         evaluations=sum(trial.state != "pending" for trial in trials),
         failures=sum(trial.state == "failed" for trial in trials),
-        searched_threshold=_storable_labels(selection.objective.by_label(selection.thresholds)),
-        threshold=_storable_labels(calibration.thresholds),
+        searched_threshold=storable_labels(selection.objective.by_label(selection.thresholds)),
+        threshold=storable_labels(calibration.thresholds),
         size=size,
         untuned_size=untuned_size,
         untuned_is_estimate=False,
@@ -63,20 +63,20 @@ def build_report(
         by_size=_by_size(measured, sets, losses),
         notes=find_notes(selection, calibration, measured, sets, untuned_size),
         cost=count_calls(rows, data, selection),
-        importance=_importance(data, selection),
+        importance=knob_importance(data, selection.study),
         _pictures={
             "curve": plot_data.threshold_curves(selection, measured, calibration),
-            "progress": plot_data.trial_sizes(selection),
+            "progress": plot_data.trial_sizes(selection.study, selection.size),
             "sets": plot_data.example_sets(sets, sample, correction.rows[kept].X),
         },
     )
 
 
-def _importance(data: TuningData, selection: Selection) -> dict[str, float]:
+def knob_importance(data: TuningData, study: Study) -> dict[str, float]:
     """Under posterior risk the size mostly follows the threshold, which is no knob of the user's."""
-    state, fidelity = state_of(selection.study), data.settings.candidates.fidelity
+    state, fidelity = state_of(study), data.settings.candidates.fidelity
     knobs = [name for name in state.problem.space.names if name not in fidelity]
-    successes = sum(trial.state == "done" for trial in selection.study.trials)
+    successes = sum(trial.state == "done" for trial in study.trials)
     if data.settings.risk == "posterior" or not 1 < len(knobs) <= successes / _TRIALS_PER_KNOB:
         return {}
     return {name: share for name, share in knob_importances(state.surrogate()).items() if name in knobs}
@@ -90,14 +90,14 @@ def _sets(measured: Objective, score: Score, calibration: Calibration) -> Sets:
     return measured.guarantee.sets(score, sample.outputs, thresholds)
 
 
-def _storable(value: object) -> str | int | float | None:
+def storable(value: object) -> str | int | float | None:
     value = value.item() if isinstance(value, np.generic) else value
     return value if value is None or isinstance(value, str | int | float) else repr(value)
 
 
-def _storable_labels(thresholds: float | dict) -> float | dict:
+def storable_labels(thresholds: float | dict) -> float | dict:
     if isinstance(thresholds, dict):
-        return {_storable(label): threshold for label, threshold in thresholds.items()}
+        return {storable(label): threshold for label, threshold in thresholds.items()}
     return thresholds
 
 
@@ -182,7 +182,7 @@ def _by_group(
     table, counts, thresholds = [], calibration.counts, calibration.thresholds
     has_range = _is_one_rank(measured.guarantee, calibration) and not measured.settings.pooled
     for stratum, label in enumerate(measured.labels or []):
-        line = {"group": _storable(label), "rows": counts[label], "threshold": thresholds[label]}
+        line = {"group": storable(label), "rows": counts[label], "threshold": thresholds[label]}
         line |= _size_and_loss(measured, sets, losses, measured.members[stratum])
         if has_range:
             low, high = _coverage_range(measured.guarantee, counts[label], overcovers[stratum])

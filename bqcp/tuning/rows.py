@@ -36,6 +36,7 @@ class LabelledRows:
     weights: np.ndarray | None = None
     outputs: Outputs | None = None  # those of a frozen model
     fit_params: Params | None = None  # the arguments of the model's `fit` that have a value for each row
+    schedule: np.ndarray | None = None  # (n, 2) for rows in time: when each is predicted, and labelled
 
     def __len__(self) -> int:
         return len(self.y)
@@ -88,6 +89,7 @@ def check_rows(
     clusters: ArrayLike | None,
     weights: ArrayLike | None,
     fit_params: Params,
+    schedule: np.ndarray | None = None,
 ) -> LabelledRows:
     """The arguments of `tune` as rows. This precedes the split, so that errors name the user's own rows."""
     model = adapt(settings.candidates.model)
@@ -106,11 +108,13 @@ def check_rows(
         clusters=None if clusters is None else _check_clusters(clusters, count),
         weights=None if weights is None else _check_weights(weights, count, settings),
         fit_params=fit_params or None,
+        schedule=schedule,
     )
     if model.is_frozen:
         rows = replace(rows, outputs=_frozen_outputs(settings, rows))
     features, clustered = not model.is_precomputed, clusters is not None
-    for text in find_suspects(rows.X, y, settings.task, features=features, clustered=clustered):
+    timed = schedule is not None
+    for text in find_suspects(rows.X, y, settings.task, features=features, clustered=clustered, timed=timed):
         warnings.warn(text, stacklevel=3)
     return rows
 

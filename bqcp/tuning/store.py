@@ -31,12 +31,16 @@ class TuningStore:
         origin: the hash that a study must have for its trials to be reused; None without knobs of the model.
     """
 
-    def __init__(self, settings: Settings, rows: LabelledRows) -> None:
+    def __init__(self, settings: Settings, rows: LabelledRows, assigned: np.ndarray | None = None) -> None:
         self.path = settings.storage
-        count = calibration_count(settings, rows)
-        assigned = assign_folds(
-            rows, count, settings.seed, settings.cv if isinstance(settings.cv, int) else 1
-        )
+        if assigned is None:
+            count, folds = (
+                calibration_count(settings, rows),
+                settings.cv if isinstance(settings.cv, int) else 1,
+            )
+            assigned = assign_folds(rows, count, settings.seed, folds)
+        else:  # a split that follows time
+            count = int(np.sum(assigned == CALIBRATION))
         self.folds = make_folds(settings, rows, assigned)  # before the file is made, since it may refuse `cv`
         self._database = None if self.path is None else _open_database(self.path, settings, rows, count)
         self.assigned: np.ndarray = self._first_stored("folds", assigned)
@@ -89,9 +93,11 @@ class TuningStore:
 
 
 @contextmanager
-def open_store(settings: Settings, rows: LabelledRows) -> Iterator[TuningStore]:
+def open_store(
+    settings: Settings, rows: LabelledRows, assigned: np.ndarray | None = None
+) -> Iterator[TuningStore]:
     """The store of this call. A failure before any paid work leaves no file behind."""
-    store = TuningStore(settings, rows)
+    store = TuningStore(settings, rows, assigned)
     try:
         yield store
     except BaseException:

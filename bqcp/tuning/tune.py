@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from bqcp.checks import check_count
@@ -13,7 +14,7 @@ from bqcp.conformal.support import SupportChoice
 from bqcp.models.adapt import adapt
 from bqcp.models.protocols import Params, UserModel
 from bqcp.predictors.arguments import rows_hash
-from bqcp.predictors.assembly import build_predictor
+from bqcp.predictors.assembly import Predictor, build_predictor
 from bqcp.predictors.classifier import ConformalClassifier
 from bqcp.predictors.regressor import ConformalRegressor
 from bqcp.report.notes import add_notes, recorded_warnings
@@ -25,8 +26,11 @@ from bqcp.tuning.candidates import check_candidates
 from bqcp.tuning.cross_validation import CVLike, check_cv
 from bqcp.tuning.fidelity import FidelityLike
 from bqcp.tuning.fit_params import check_fit_params
+from bqcp.tuning.in_time.schedule import check_schedule
+from bqcp.tuning.in_time.search import split_space
+from bqcp.tuning.in_time.steps import tune_in_time
 from bqcp.tuning.reporting import build_report
-from bqcp.tuning.rows import check_rows, check_table
+from bqcp.tuning.rows import LabelledRows, check_rows, check_table
 from bqcp.tuning.settings import Settings, grouping
 from bqcp.tuning.steps import run_steps
 from bqcp.tuning.store import open_store
@@ -68,6 +72,8 @@ def tune(
     callback: Callable[[Trial], object] | None = None,
     fidelity: FidelityLike = None,
     support: SupportChoice = None,
+    time: ArrayLike | None = None,
+    delay: ArrayLike = 0,
 ) -> ConformalRegressor | ConformalClassifier:
     """Search for small prediction sets on some rows, and calibrate them on the others.
 
@@ -117,6 +123,9 @@ def tune(
             `{name: (low, high)}` lowers one parameter of the model, such as its epochs. `budget` then counts
             a trial by its share of a full fit. The final model is fitted in full.
         support: what a real target can be: (low, high), with None for no bound, or "counts".
+        time: (n,) dates or numbers, for rows that arrive in time. Splits then follow time, and the search
+            chooses the knobs of `predictor.stream()` too. Rows of one time are predicted together.
+        delay: with `time`, how many further times pass before a row's label comes; one number, or (n,).
 
     Returns:
         A calibrated predictor. Its `report` describes the outcome, and its `study` holds the trials.
@@ -139,6 +148,10 @@ def tune(
     given = [] if start is None else start if isinstance(start, list | tuple) else [start]
     if support is not None and task != "regression":
         raise ValueError(f"support is for regression, but the task is {task}")
+    if time is None and np.any(delay):
+        raise ValueError("delay is counted in steps of time, so it needs time")
+    schedule = None if time is None else check_schedule(time, delay, count_rows(table))
+    space, stream_space = (space, {}) if time is None else split_space(space)
     candidates = check_candidates(
         model,
         conformity_score,
@@ -174,25 +187,40 @@ def tune(
     )
     with recorded_warnings() as warned:
         rows = check_rows(
-            settings, table, y, by=by, clusters=clusters, weights=weights, fit_params=for_each_row
+            settings,
+            table,
+            y,
+            by=by,
+            clusters=clusters,
+            weights=weights,
+            fit_params=for_each_row,
+            schedule=schedule,
         )
-        with open_store(settings, rows) as store:
-            data, selection, corrected = run_steps(settings, rows, store)
-        report = build_report(rows, data, selection, corrected)
-        # With the hash of these rows, the predictor notices if it is later calibrated on them again.
-        has_learned = not adapt(selection.model).is_frozen or selection.score != selection.default_score
-        predictor = build_predictor(
-            selection.model,
-            selection.score,
-            corrected.calibration,
-            settings.guarantee,
-            task=task,
-            X=corrected.rows.X,
-            outputs=corrected.sample.outputs,
-            template=candidates.build(selection.params),
-            fitted_on=rows_hash(X, y, task) if has_learned else None,
-            report=report,
-            study=selection.study,
-        )
-    add_notes(report, warned)
+        if schedule is None:
+            predictor = _tune_exchangeable(settings, rows, lambda: rows_hash(X, y, task))
+        else:
+            predictor = tune_in_time(settings, rows, stream_space, lambda: rows_hash(X, y, task))
+    assert predictor.report is not None
+    add_notes(predictor.report, warned)
     return predictor
+
+
+def _tune_exchangeable(settings: Settings, rows: LabelledRows, hash_rows: Callable[[], str]) -> Predictor:
+    with open_store(settings, rows) as store:
+        data, selection, corrected = run_steps(settings, rows, store)
+    report = build_report(rows, data, selection, corrected)
+    # With the hash of these rows, the predictor notices if it is later calibrated on them again.
+    has_learned = not adapt(selection.model).is_frozen or selection.score != selection.default_score
+    return build_predictor(
+        selection.model,
+        selection.score,
+        corrected.calibration,
+        settings.guarantee,
+        task=settings.task,
+        X=corrected.rows.X,
+        outputs=corrected.sample.outputs,
+        template=settings.candidates.build(selection.params),
+        fitted_on=hash_rows() if has_learned else None,
+        report=report,
+        study=selection.study,
+    )

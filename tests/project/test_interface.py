@@ -32,6 +32,8 @@ RETURNED = [
     "report.report.Report",
     "search.trials.Best",
     "search.trials.Trial",
+    "streaming.status.StreamStatus",
+    "streaming.stream.Stream",
 ]
 # What the layers call on each other's objects. The manual leaves these out.
 INTERNAL = {

@@ -14,7 +14,7 @@ LAYERS = [
     {"checks", "limits"},
     {"tables", "storage"},
     {"conformal", "gp"},
-    {"quadrature"},
+    {"quadrature", "streaming"},
     {"search"},
     {"models"},
     {"report"},

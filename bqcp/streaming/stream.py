@@ -1,0 +1,209 @@
+"""Predict now, and update when the labels come."""
+
+import hashlib
+import os
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from bqcp.checks import check_count, name_rows, to_numpy
+from bqcp.conformal.outputs import Outputs
+from bqcp.streaming.history import draw_history
+from bqcp.streaming.setup import StreamSetup
+from bqcp.streaming.state import StreamState
+from bqcp.streaming.status import StreamStatus
+from bqcp.streaming.store import FileStore, MemoryStore
+from bqcp.tables.containers import TableLike, as_frame, column_names, take_rows
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Stream:
+    """Sets for rows that arrive in time, made by `predictor.stream()`.
+
+    Among the rows that get labels, the share of misses tends to 1 - confidence for any sequence of labels.
+
+    Example:
+        >>> from bqcp import ConformalRegressor
+        >>> stream = ConformalRegressor("precomputed").conformalize([0] * 40, [-1, 1] * 20).stream()
+        >>> for target in [100, 101] * 500:  # the model is now off by a hundred
+        ...     sets = stream.predict_set([0])
+        ...     stream.update([target])
+        >>> sets.contains([100.5]).item(), stream.status.alarm
+        (True, True)
+    """
+
+    def __init__(
+        self, outputs: Callable[[TableLike], Outputs], setup: StreamSetup, storage: str | os.PathLike | None
+    ) -> None:
+        if storage is not None and not isinstance(storage, str | os.PathLike):
+            raise TypeError(f"storage must be the path of a file, got {storage!r}")
+        store = MemoryStore(setup) if storage is None else FileStore(setup, storage)
+        self._state = StreamState(outputs, setup, store)
+        with self._state.store.transaction(write=False):
+            known = len(setup.earlier.values) + self._state.store.head.history.count
+        if known < setup.fewest_scores:
+            warnings.warn(
+                f"the predictor kept {len(setup.earlier.values)} calibration scores and a stream needs "
+                f"{setup.fewest_scores}, so its sets are full until that many labels have come",
+                stacklevel=4,
+            )
+
+    def predict_set(self, X: TableLike, *, by: ArrayLike | None = None) -> Any:
+        """Issue a set for each new row. The stream remembers it until the row's label comes.
+
+        Args:
+            X: m new rows, oldest first.
+            by: (m,) their groups, if the predictor has groups.
+
+        Returns:
+            `IntervalSets`, `BoxSets` or `LabelSets`. Their `rows` are the rows' numbers, which count from 0
+            over the whole stream.
+
+        Example:
+            >>> from bqcp import ConformalRegressor
+            >>> stream = ConformalRegressor("precomputed").conformalize([0] * 40, range(40)).stream()
+            >>> stream.predict_set([5, 6]).rows.tolist(), stream.predict_set([7]).rows.tolist()
+            ([0, 1], [2])
+        """
+        if isinstance(by, str):
+            if by != "class" or self._state.setup.by != "class":
+                raise ValueError(f"by must hold one group a row, got {by!r}")
+            by = None
+        return self._state.issue(self._state.outputs(X), by)
+
+    def predict_interval(self, X: TableLike, *, by: ArrayLike | None = None) -> np.ndarray:
+        """As `predict_set`, for a real target. The rows take the next numbers.
+
+        Args:
+            X: m new rows, oldest first.
+            by: (m,) their groups, if the predictor has groups.
+
+        Returns:
+            (m, 2) lowest and highest points, or (m, k, 2) for k targets; NaN for an empty set.
+
+        Example:
+            >>> from bqcp import ConformalRegressor
+            >>> stream = ConformalRegressor("precomputed").conformalize([0] * 40, [-1, 1] * 20).stream()
+            >>> stream.predict_interval([100]).round().tolist()
+            [[99.0, 101.0]]
+        """
+        if self._state.setup.task not in ("regression", "boxes"):
+            raise TypeError("a classifier's stream has no intervals; use predict_set")
+        return self.predict_set(X, by=by).hull()
+
+    def update(self, y: ArrayLike, rows: ArrayLike | None = None) -> None:
+        """Judge labels against the sets that were issued for their rows, and adapt the sets to come.
+
+        If this fails, nothing has changed.
+
+        Args:
+            y: the labels, or one label.
+            rows: the numbers of their rows, in any order. Rows that have labels already are passed over, and
+                so are missing labels. By default these are the oldest rows that are waiting; a repeated call
+                is then recognised only if too few rows are waiting for it to be a new one.
+
+        Example:
+            >>> from bqcp import ConformalRegressor
+            >>> stream = ConformalRegressor("precomputed").conformalize([0] * 40, range(40)).stream()
+            >>> sets = stream.predict_set([5, 6, 7])
+            >>> stream.update([30], rows=sets.rows[2:])
+            >>> stream.update([30], rows=sets.rows[2:])
+            >>> stream.status.answered
+            1
+        """
+        if y is None:
+            raise TypeError("y is required, got None")
+        labels: Any = [y] if np.isscalar(y) else y
+        values = to_numpy(as_frame(labels) if column_names(labels) else labels)
+        if values.ndim == 0:
+            labels = values = values.reshape(1)
+        if not len(values) and (rows is None or not np.size(rows)):
+            return
+        missing = pd.isna(values).reshape(len(values), values[:1].size).any(axis=1)
+        if rows is None:
+            if missing.any():
+                raise ValueError(
+                    f"y is missing in {name_rows(missing)}; to leave rows waiting, pass rows= with the "
+                    "numbers in sets.rows"
+                )
+            self._answer_oldest(self._state.scoring.encode(labels))
+            return
+        numbers = _check_rows(rows, len(values))
+        if missing.all():
+            return
+        if missing.any():
+            labels, numbers = take_rows(labels, np.flatnonzero(~missing)), numbers[~missing]
+        self._state.answer(self._state.scoring.encode(labels), numbers.tolist())
+
+    @property
+    def status(self) -> StreamStatus:
+        """The coverage so far, its bound, and the drift alarm."""
+        return self._state.status()
+
+    def plot(self, *, window: int | None = None) -> "Figure":
+        """Draw the rolling coverage and size, and where the alarm rang.
+
+        Args:
+            window: the number of labels to average over. The default suits the stream's length.
+
+        Returns:
+            A matplotlib figure with two axes.
+
+        Example:
+            >>> from bqcp import ConformalRegressor
+            >>> stream = ConformalRegressor("precomputed").conformalize([0] * 40, range(40)).stream()
+            >>> _ = stream.predict_set([0] * 20)
+            >>> stream.update(range(20))
+            >>> len(stream.plot().axes)
+            2
+        """
+        import matplotlib.pyplot as plt
+
+        window = None if window is None else check_count("window", window)
+        with self._state.store.transaction(write=False):
+            history = self._state.store.head.history
+            if not history.count:
+                raise ValueError("there is nothing to plot until update has been given labels")
+            rolling = history.rolling(self._state.setup.alpha, window)
+        figure = plt.figure(figsize=(9, 5.5), layout="constrained")
+        return draw_history(figure.subplots(2, sharex=True), rolling)
+
+    def __repr__(self) -> str:
+        status = self.status
+        coverage = f", coverage {status.coverage:.3f}" if status.answered else ""
+        alarm = ", drift alarm" if status.alarm else ""
+        return f"<Stream: {status.answered:,} rows answered, {status.waiting:,} waiting{coverage}{alarm}>"
+
+    def _answer_oldest(self, targets: np.ndarray) -> None:
+        store, digest = self._state.store, hashlib.sha256(targets.tobytes()).hexdigest()
+        with store.transaction():
+            rows = store.oldest(len(targets))
+            if len(rows) == len(targets):
+                self._state.answer(targets, rows)
+                store.head.last_update = digest
+            elif digest != store.head.last_update:
+                raise ValueError(
+                    f"y has {len(targets):,} labels, but the rows waiting for one are {len(rows):,}; each "
+                    "row must pass through predict_set before its label is given"
+                )
+
+
+def stream_state(stream: Stream) -> StreamState:
+    """What is behind a stream, for the command line."""
+    return stream._state
+
+
+def _check_rows(rows: ArrayLike, count: int) -> np.ndarray:
+    numbers = np.atleast_1d(to_numpy(rows))
+    if numbers.shape != (count,):
+        raise ValueError(f"rows must have shape ({count},), one number for each label, got {numbers.shape}")
+    is_whole = numbers.dtype.kind in "iu" or (numbers.dtype.kind == "f" and (numbers % 1 == 0).all())
+    if not is_whole:
+        raise TypeError(f"rows must hold the whole numbers of sets.rows, got {numbers.dtype}")
+    return numbers.astype(np.int64)

@@ -1,0 +1,121 @@
+"""Thresholds that follow recent scores: adaptive conformal inference (Gibbs and Candès, 2021) on each tail.
+
+Each tail takes a quantile of the recent scores, at a level that falls after a miss and rises otherwise.
+Signed residuals are first standardised by their running centre and spread. Those follow a change within tens
+of rows, which is far too few to estimate a tail quantile from.
+"""
+
+import math
+from bisect import bisect_left, insort
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+_FEWEST_KEPT, _MISSES_KEPT = 1000, 20  # standardised residuals: this many, or enough to hold so many misses
+_SHORTEST_SPREAD_WINDOW = 40  # a spread from fewer rows is too noisy to gain from
+_LARGEST_DEVIATION = 5.0  # in spreads. One wild label moves the centre and the spread by no more than this.
+_SMALLEST_SPREAD = 1e-3  # as a share of the first. After a constant stretch, it can soon grow back from this.
+_LARGEST_GAIN = 0.5  # of the step times the rows in a batch. Feedback with a larger one overshoots.
+
+
+@dataclass(frozen=True)
+class StreamKnobs:
+    """How fast the thresholds adapt. These are saved in a predictor's notes."""
+
+    window: int  # rows in the running centre and spread; without those, the scores that are kept
+    step: float  # how far one label moves the level of a quantile
+    batch: int = 1  # the rows of a group that are expected to be issued before the first of them is labelled
+
+    @classmethod
+    def default(cls, alpha: float, standardised: bool) -> Self:
+        return cls(50, alpha / 50) if standardised else cls(round(50 / alpha), alpha / 10)
+
+
+class AdaptiveThresholds:
+    """A lower and an upper threshold on a signed residual, or only an upper one on a score."""
+
+    def __init__(self, knobs: StreamKnobs, alpha: float, two_tailed: bool, standardised: bool) -> None:
+        self.knobs, self.two_tailed, self.standardised = knobs, two_tailed, standardised
+        self.tail_alpha = alpha / 2 if two_tailed else alpha
+        self.fewest = fewest_scores(alpha, two_tailed)
+        kept = max(_FEWEST_KEPT, math.ceil(_MISSES_KEPT / alpha)) if standardised else knobs.window
+        self.most = max(kept, self.fewest)
+        self.recent: deque[float] = deque()
+        self.ranked: list[float] = []
+        # The centre is NaN until there are enough scores. Those in `recent` are not standardised until then.
+        self.centre, self.spread, self.least_spread = math.nan, 1.0, 0.0
+        self.excess_below = self.excess_above = 0.0  # misses in each tail, less those that were allowed
+
+    def warm_up(self, scores: np.ndarray) -> None:
+        """Learn from scores in time order, as if they had come in batches."""
+        batch = self.knobs.batch
+        scores = scores[-(self.most + 5 * max(self.knobs.window, batch)) :]
+        for start in range(0, len(scores), batch):
+            centre = self.centre
+            for score in scores[start : start + batch].tolist():
+                self.add_score(score, centre, batch)
+
+    def current(self, batch: float) -> tuple[float, float]:
+        """The lower and the upper threshold. They are infinite while there are too few scores."""
+        if len(self.ranked) < self.fewest:
+            return -math.inf, math.inf
+        step = min(self.knobs.step, _LARGEST_GAIN / batch)
+        high = self.centre + self.spread * self.ranked[self._rank(step * self.excess_above) - 1]
+        if not self.two_tailed:
+            return -math.inf, high
+        return self.centre + self.spread * self.ranked[-self._rank(step * self.excess_below)], high
+
+    def add_outcome(self, below: bool, above: bool, limit: float) -> None:
+        """Count a label against each tail. One between crossed thresholds is half a miss in each."""
+        share = 0.5 if below and above else 1.0
+        self.excess_below = max(-limit, min(limit, self.excess_below + share * below - self.tail_alpha))
+        self.excess_above = max(-limit, min(limit, self.excess_above + share * above - self.tail_alpha))
+
+    def add_score(self, score: float, issued_centre: float, batch: float) -> None:
+        """Learn from a score. It is measured from the centre that its row was given, so delay widens sets."""
+        if self.standardised and not math.isnan(self.centre):
+            deviation = score - (self.centre if math.isnan(issued_centre) else issued_centre)
+            window, largest = max(self.knobs.window, batch), _LARGEST_DEVIATION * self.spread
+            self.centre += max(-largest, min(largest, score - self.centre)) / window
+            change = (min(largest, abs(deviation)) - self.spread) / max(window, _SHORTEST_SPREAD_WINDOW)
+            self.spread = max(self.spread + change, self.least_spread)
+            score = deviation / self.spread
+        self.recent.append(score)
+        insort(self.ranked, score)
+        if len(self.recent) > self.most:
+            del self.ranked[bisect_left(self.ranked, self.recent.popleft())]
+        if math.isnan(self.centre) and len(self.recent) >= self.fewest:
+            self._start()
+
+    def to_state(self) -> dict[str, Any]:
+        names = ("centre", "spread", "least_spread", "excess_below", "excess_above")
+        return {"recent": np.array(self.recent), **{name: getattr(self, name) for name in names}}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._keep(state["recent"])
+
+    def _rank(self, fall: float) -> int:
+        """The conformal rank at the level after this fall, among the scores that there are."""
+        count = len(self.ranked)
+        return max(1, min(count, math.ceil((count + 1) * (1 - self.tail_alpha + fall) - 1e-9)))
+
+    def _start(self) -> None:
+        self.centre = 0.0
+        if self.standardised:
+            scores = np.array(self.recent)
+            self.centre = float(np.median(scores))
+            distances = np.abs(scores - self.centre)
+            self.spread = float(np.median(distances) or distances.mean() or 1.0)
+            self.least_spread = _SMALLEST_SPREAD * self.spread
+            self._keep((scores - self.centre) / self.spread)
+
+    def _keep(self, scores: np.ndarray) -> None:
+        self.recent, self.ranked = deque(scores.tolist()), np.sort(scores).tolist()
+
+
+def fewest_scores(alpha: float, two_tailed: bool) -> int:
+    """How many scores finite thresholds need."""
+    return max(1, math.ceil((1 + two_tailed) / alpha - 1e-9) - 1)

@@ -1,0 +1,118 @@
+"""The report for rows in time order. Its figures come from a stream replayed on the calibration rows."""
+
+import math
+
+import numpy as np
+
+from bqcp.conformal.fitted import Calibration
+from bqcp.conformal.labels import rows_by_code
+from bqcp.conformal.nested import Score
+from bqcp.models.adapt import adapt
+from bqcp.models.protocols import Params, UserModel
+from bqcp.report.report import Report, TableRow
+from bqcp.search.study import Study
+from bqcp.streaming.history import History
+from bqcp.tuning import plot_data
+from bqcp.tuning.candidates import with_params
+from bqcp.tuning.in_time.backtest import Backtest, backtest
+from bqcp.tuning.in_time.blocks import calibration_block
+from bqcp.tuning.in_time.search import TimeSearch
+from bqcp.tuning.objective import Sample
+from bqcp.tuning.reporting import knob_importance, storable, storable_labels
+from bqcp.tuning.rows import LabelledRows
+
+_NEEDS_UPDATES = (
+    "The promise is kept by predictor.stream(), or by bqcp predict with bqcp update, as long as labels are "
+    "fed back. It is about the share of misses over many rows, and not about one row or one stretch of time."
+)
+
+
+def report_in_time(
+    search: TimeSearch,
+    study: Study,
+    model: UserModel,
+    score: Score,
+    calibration: Calibration,
+    rows: LabelledRows,
+) -> Report:
+    """`rows` are the calibration rows, with the model's outputs."""
+    assert rows.schedule is not None
+    settings, best, trials = search.settings, study.best, study.trials
+    block = calibration_block(settings, rows.schedule)
+    used, first = rows[np.concatenate([block.warm_up, block.replayed])], len(block.warm_up)
+
+    def replayed(params: Params) -> Backtest:
+        assert used.outputs is not None
+        return backtest(settings, used, used.outputs, first, with_params(score, params), search.knobs(params))
+
+    found, history = replayed(best.params), History()
+    for missed, size in zip(found.missed.tolist(), found.sets.size.tolist(), strict=True):
+        history.add(missed, size)
+    # The model with its default knobs was never fitted on all tuning rows, unless it is the chosen one.
+    is_default = settings.candidates.model_params(best.params) == settings.candidates.default_params()
+    untuned = replayed(search.defaults) if is_default else None
+    sample = Sample(found.outputs, found.targets[None], None, np.ones(len(found.missed)))
+    where = f" in each {settings.by}" if settings.by else ""
+    return Report(
+        task=settings.task,
+        model=adapt(model).name,
+        score=score.name,
+        params={name: storable(value) for name, value in best.params.items()},
+        guarantee=f"long-run miss rate {settings.guarantee.target:g}{where}, for any sequence of labels",
+        risk=settings.risk,
+        tuning_rows=len(search.data.rows),
+        calibration_rows=len(rows),
+        evaluations=sum(trial.state != "pending" for trial in trials),
+        failures=sum(trial.state == "failed" for trial in trials),
+        searched_threshold=math.nan,
+        threshold=storable_labels(calibration.thresholds),
+        size=history.mean_size(),
+        untuned_size=math.nan if untuned is None else _mean_size(untuned.sets.size),
+        untuned_is_estimate=False,
+        coverage_range=None,
+        empty_share=float(found.sets.empty.mean()),
+        by_group=_by_group(found) if settings.by else [],
+        by_size=[],
+        notes=[_NEEDS_UPDATES],
+        cost=_cost(search, study, len(rows)),
+        importance=knob_importance(search.data, study),
+        replay={
+            "rows": len(found.missed),
+            "coverage": 1 - float(found.missed.mean()),
+            "interval_score": found.interval_score,
+            "untuned_interval_score": math.nan if untuned is None else untuned.interval_score,
+        },
+        _pictures={
+            "rolling": history.rolling(settings.guarantee.target),
+            "progress": plot_data.trial_sizes(study, best.size),
+            "sets": plot_data.example_sets(found.sets, sample, rows[block.replayed].X),
+        },
+    )
+
+
+def _mean_size(sizes: np.ndarray) -> float:
+    """Of the bounded sets."""
+    bounded = sizes[np.isfinite(sizes)]
+    return float(bounded.mean()) if len(bounded) else math.nan
+
+
+def _by_group(found: Backtest) -> list[TableRow]:
+    return [
+        {
+            "group": storable(label),
+            "rows": len(rows),
+            "size": _mean_size(found.sets.size[rows]),
+            "coverage": 1 - float(found.missed[rows].mean()),
+        }
+        for label, rows in zip(found.labels, rows_by_code(found.places, len(found.labels)), strict=True)
+        if len(rows)
+    ]
+
+
+def _cost(search: TimeSearch, study: Study, calibration_rows: int) -> dict[str, float]:
+    data, finished = search.data, [trial for trial in study.trials if trial.state != "pending"]
+    if data.rows.outputs is None:
+        in_trials = finished if data.settings.candidates.model_space else {trial.theta for trial in finished}
+        return {"fits": len(in_trials) + 1}
+    is_precomputed = adapt(data.settings.candidates.model).is_precomputed
+    return {} if is_precomputed else {"predictions": len(data.rows) + calibration_rows}

@@ -1,0 +1,273 @@
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.exceptions import NotFittedError
+from sklearn.linear_model import BayesianRidge, LinearRegression, LogisticRegression
+from sklearn.multiclass import OneVsRestClassifier
+
+import bqcp
+from bqcp import ConformalClassifier, ConformalRegressor
+from bqcp.conformal.density import NormalMixture
+from bqcp.conformal.outputs import Outputs
+from bqcp.streaming import store
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(1500, 2))
+Y = X[:, 0] + RNG.normal(size=1500)
+CLASSES = np.array(["low", "middle", "high"])[np.digitize(Y, [-0.7, 0.7])]
+
+
+def regressor(by=None, **options):
+    return ConformalRegressor("precomputed", **options).conformalize(X[:300, 0], Y[:300], by=by)
+
+
+def run(stream, X, y, batch=10, **options):
+    """The sets of the rows, each batch being labelled before the next is predicted."""
+    found = []
+    for start in range(0, len(y), batch):
+        rows = slice(start, start + batch)
+        found.append(stream.predict_set(X[rows], **options))
+        stream.update(y[rows])
+    covered = np.concatenate([sets.contains(y[sets.rows - found[0].rows[0]]) for sets in found])
+    return covered, np.concatenate([sets.size for sets in found])
+
+
+def test_without_drift_the_sets_are_as_narrow_as_the_best_fixed_ones():
+    y = np.random.default_rng(1).normal(size=5000)
+    covered, sizes = run(regressor().stream(), np.zeros(5000), y)
+    assert covered.mean() == pytest.approx(0.9, abs=0.005)
+    assert sizes.mean() == pytest.approx(2 * 1.645, rel=0.04)
+
+
+@pytest.mark.parametrize(("shift", "factor"), [(50, 1), (0, 10), (0, 0.1)])
+def test_the_sets_settle_on_a_new_level_and_spread(shift, factor):
+    y = shift + factor * np.random.default_rng(1).normal(size=3000)
+    covered, sizes = run(regressor().stream(), np.zeros(3000), y)
+    assert np.isfinite(sizes).all()
+    assert covered[2000:].mean() == pytest.approx(0.9, abs=0.03)
+    assert sizes[2000:].mean() == pytest.approx(2 * 1.645 * factor, rel=0.15)
+
+
+def test_one_wild_label_hardly_moves_the_sets():
+    stream = regressor().stream()
+    before = stream.predict_interval([0.0])
+    stream.update(1e300)
+    assert stream.predict_interval([0.0]) == pytest.approx(before, abs=0.5)
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1e9])
+def test_the_sets_do_not_depend_on_the_targets_unit(unit):
+    scaled = ConformalRegressor("precomputed").conformalize(unit * X[:300, 0], unit * Y[:300])
+    sizes = run(scaled.stream(), unit * X[300:, 0], unit * Y[300:])[1]
+    assert sizes / unit == pytest.approx(run(regressor().stream(), X[300:, 0], Y[300:])[1])
+
+
+def test_a_late_label_is_judged_against_the_set_that_its_row_was_given():
+    stream = regressor().stream()
+    first = stream.predict_set([0.0, 0.0])
+    for _ in range(100):
+        stream.update(np.full(10, 100.0), stream.predict_set(np.zeros(10)).rows)
+    assert first.contains([0, 100]).tolist() == [True, False]
+    assert not stream.predict_set([0.0]).contains([0.0])[0]
+    for row, label, more_covered in [(0, 0.0, 1), (1, 100.0, 0)]:
+        before = stream.status
+        stream.update(label, rows=row)
+        covered = [status.coverage * status.answered for status in (before, stream.status)]
+        assert np.diff(covered)[0] == pytest.approx(more_covered)
+
+
+def test_labels_go_to_the_oldest_waiting_rows_and_their_order_in_a_call_is_irrelevant():
+    streams = regressor().stream(), regressor().stream()
+    for stream in streams:
+        assert stream.predict_set(np.zeros(6)).rows.tolist() == [0, 1, 2, 3, 4, 5]
+        stream.update([9.0], rows=[1])
+    streams[0].update([1.0, 2.0, 3.0])
+    streams[1].update(pd.Series([3.0, None, 1.0, 2.0], index=[7, 8, 9, 6]), rows=[3, 4, 0, 2])
+    assert streams[0].status == streams[1].status and streams[0].status.waiting == 2
+    assert (streams[0].predict_interval([0.0]) == streams[1].predict_interval([0.0])).all()
+
+
+def test_a_rows_set_does_not_depend_on_its_batch_and_keeps_its_number():
+    together, apart = regressor().stream().predict_set([1.0, 2.0, 3.0]), regressor().stream()
+    assert [apart.predict_set([x])[0] for x in (1.0, 2.0, 3.0)] == list(together)
+    assert together[1:].rows.tolist() == [1, 2] and regressor().predict_set([1.0]).rows is None
+
+
+def test_a_repeated_update_changes_nothing_and_another_label_is_reported():
+    stream = regressor().stream()
+    stream.predict_set([0.0, 0.0])
+    stream.update([1.0, 5.0])
+    before = stream.status
+    stream.update([1.0, 5.0])
+    stream.update([5.0, 5.0, 1.0], rows=[1, 1, 0])
+    with pytest.warns(UserWarning, match="row 1 already has another label"):
+        stream.update([1.0, 0.0], rows=[0, 1])
+    assert stream.status == before
+
+
+@pytest.mark.parametrize(
+    ("y", "rows", "message"),
+    [
+        ([1.0, 2.0, 3.0], None, "rows waiting for one are 2"),
+        ([1.0, np.nan], None, "missing in row 1"),
+        ([1.0, np.inf], None, "infinite"),
+        ([1.0, "a"], None, "must hold numbers"),
+        ([1.0, -9.0], None, "outside the support"),
+        ([1.0, 2.0], [0, 2], "no set was issued for row 2"),
+        ([1.0, 2.0], [0, -1], "no set was issued for row -1"),
+        ([1.0, 2.0], [0], "one number for each label"),
+        ([1.0, 2.0], [True, False], "whole numbers"),
+        ([1.0, 2.0], [0, 0.5], "whole numbers"),
+    ],
+)
+def test_a_bad_update_is_refused_whole(y, rows, message):
+    stream = regressor(support=(-8, None)).stream()
+    stream.predict_set([0.0, 0.0])
+    with pytest.raises((ValueError, TypeError), match=message):
+        stream.update(y, rows)
+    assert (stream.status.answered, stream.status.waiting) == (0, 2)
+
+
+def test_what_cannot_stream_is_refused():
+    with pytest.raises(NotFittedError):
+        ConformalRegressor("precomputed").stream()
+    with pytest.raises(ValueError, match="no other loss"):
+        regressor(loss=lambda sets, y: 1.0 - sets.contains(y)).stream()
+    with pytest.raises(ValueError, match="pass by="):
+        regressor(by=[0, 1] * 150).stream().predict_set([0.0])
+    with pytest.raises(ValueError, match="not by group"):
+        regressor().stream().predict_set([0.0], by=[0])
+    with pytest.raises(ValueError, match="nothing to plot"):
+        regressor().stream().plot()
+
+
+def test_a_new_group_starts_from_all_scores_and_is_then_tracked_apart():
+    stream = regressor(by=["north", "south"] * 150).stream()
+    with pytest.warns(UserWarning, match="'nort' is new.*misspelling of 'north'"):
+        sets = stream.predict_set([0.0, 0.0], by=["nort", "NORTH"])
+    assert np.isfinite(sets.size).all()
+    stream.update([0.0, 99.0])
+    assert {label: line["coverage"] for label, line in stream.status.by_group.items()} == {
+        "nort": 1,
+        "north": 0,
+    }
+
+
+class Mixture:
+    def predict_outputs(self, X):
+        means = X[:, :1] + [-0.5, 0.5]
+        return Outputs(prediction=X[:, 0], density=NormalMixture(np.ones((1, 2)), means, np.ones((1, 2))))
+
+
+class Shifted(LinearRegression):
+    def __init__(self, offset=0.0):
+        super().__init__()
+        self.offset = offset
+
+    def predict(self, X):
+        return super().predict(X) + self.offset
+
+
+def split(predictor, y):
+    return predictor.fit(X[:200], y[:200]).conformalize(X[200:500], y[200:500])
+
+
+COUNTS, TWO, TAGS = (
+    np.round(np.abs(3 * Y)),
+    np.column_stack([Y, 100 * Y[::-1]]),
+    np.column_stack([Y > 0, Y > 1]),
+)
+KINDS = {
+    "normalized": lambda: (split(ConformalRegressor(BayesianRidge()), Y), Y),
+    "quantiles": lambda: (split(ConformalRegressor((Shifted(-1), Shifted(1))), Y), Y),
+    "two tails": lambda: (split(ConformalRegressor(Shifted(), conformity_score="two_tailed"), Y), Y),
+    "mixture": lambda: (ConformalRegressor(Mixture()).conformalize(X[:500], Y[:500]), Y),
+    "counts": lambda: (split(ConformalRegressor(Shifted(), support="counts"), COUNTS), COUNTS),
+    "boxes": lambda: (split(ConformalRegressor(LinearRegression()), TWO), TWO),
+    "cv+": lambda: (ConformalRegressor(Shifted()).conformalize(X[:500], Y[:500], method="cv+"), Y),
+    "cv+ with a scale": lambda: (
+        ConformalRegressor(BayesianRidge()).conformalize(X[:500], Y[:500], method="cv+"),
+        Y,
+    ),
+    "weighted": lambda: (
+        ConformalRegressor(Shifted().fit(X, Y)).conformalize(X[:500], Y[:500], weights=np.ones(500)),
+        Y,
+    ),
+    "lac": lambda: (split(ConformalClassifier(LogisticRegression(), allow_empty=False), CLASSES), CLASSES),
+    "aps": lambda: (
+        split(ConformalClassifier(LogisticRegression(), conformity_score="aps"), CLASSES),
+        CLASSES,
+    ),
+    "classes by cv+": lambda: (
+        ConformalClassifier(LogisticRegression()).conformalize(X[:500], CLASSES[:500], method="cv+"),
+        CLASSES,
+    ),
+    "multilabel": lambda: (split(ConformalClassifier(OneVsRestClassifier(LogisticRegression())), TAGS), TAGS),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_of_predictor_streams(kind):
+    predictor, y = KINDS[kind]()
+    stream = predictor.stream()
+    covered, sizes = run(stream, X[500:], y[500:], batch=50)
+    assert stream.status.coverage == pytest.approx(covered.mean())
+    assert covered.mean() == pytest.approx(0.9, abs=3 * np.sqrt(0.09 / 1000))
+    fixed = predictor.predict_set(X[500:], **{"weights": np.ones(1000)} if kind == "weighted" else {})
+    assert stream.status.size == pytest.approx(sizes.mean()) == pytest.approx(fixed.size.mean(), rel=0.2)
+    assert not stream.status.alarm
+
+
+def test_a_predictor_without_scores_gives_full_sets_until_it_has_enough():
+    with pytest.warns(UserWarning, match="full until that many labels"):
+        with pytest.warns(UserWarning, match="needs at least 9"):
+            predictor = ConformalRegressor("precomputed").conformalize([0.0], [1.0])
+        stream = predictor.stream()
+    sizes = run(stream, np.zeros(40), Y[:40], batch=1)[1]
+    assert np.isinf(sizes).tolist() == [True] * 18 + [False] * 22
+
+
+def test_a_folder_of_the_first_format_streams():
+    predictor = bqcp.load(Path(__file__).parents[1] / "fixtures" / "predictors-1" / "precomputed")
+    with pytest.warns(UserWarning, match="kept 0 calibration scores"):
+        assert predictor.stream().status.answered == 0
+
+
+def test_the_model_may_be_refitted_while_the_stream_goes_on():
+    model = Shifted().fit(X, Y)
+    stream = ConformalRegressor(model).conformalize(X[:300], Y[:300]).stream()
+    before = stream.predict_interval(X[:1])
+    model.fit(X, Y + 10)
+    assert stream.predict_interval(X[:1]) == pytest.approx(before + 10)
+
+
+def test_memory_does_not_grow_with_the_stream(monkeypatch):
+    monkeypatch.setattr(store, "_LABELS_IN_MEMORY", 100)
+    stream, sizes = regressor().stream(), []
+    for rows in (2048, 30 * 1024):
+        run(stream, np.zeros(rows), np.random.default_rng(rows).normal(size=rows), batch=512)
+        sizes.append(len(pickle.dumps(stream)))
+    assert sizes[1] < 1.02 * sizes[0]
+    assert stream.status.answered == 32 * 1024
+
+
+def test_threads_can_share_a_stream():
+    stream = regressor().stream()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda y: stream.update([y], stream.predict_set([0.0]).rows), Y[:400]))
+    assert (stream.status.answered, stream.status.waiting) == (400, 0)
+
+
+def test_the_plot_shows_the_rolling_figures_and_the_alarm():
+    stream = regressor().stream()
+    covered, sizes = run(stream, np.zeros(1500), Y + 5 * (np.arange(1500) > 700))
+    coverage, size = stream.plot(window=100).axes
+    assert coverage.lines[0].get_ydata()[-1] == pytest.approx(covered[-100:].mean())
+    assert size.lines[0].get_ydata()[0] == pytest.approx(sizes[:100].mean())
+    assert size.lines[-1].get_xdata()[0] == stream.status.alarm_row + 1
+    plt.close("all")
