@@ -22,8 +22,8 @@ LAYERS = [
     {"tuning", "certifying", "labelling"},
     {"cli"},
 ]
-# These belong to named tuples and to executors, which have no public way to count their workers.
-OF_OTHER_LIBRARIES = {"_replace", "_asdict", "_fields", "_max_workers", "_client"}
+# These belong to named tuples, to `os` and to executors, which have no public way to count their workers.
+OF_OTHER_LIBRARIES = {"_replace", "_asdict", "_fields", "_exit", "_max_workers", "_client"}
 HEIGHT = {package: height for height, layer in enumerate(LAYERS) for package in layer}
 
 
@@ -69,9 +69,9 @@ def foreign_private_names(tree):
             elif isinstance(node.ctx, ast.Store):
                 defined.add(node.attr)
         elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "setattr", "hasattr"):
-            owner, name = map(ast.unparse, node.args[:2])
-            if owner != "self":
-                used.add(name.strip("'"))
+            owner, name = node.args[:2]
+            if ast.unparse(owner) != "self" and isinstance(name, ast.Constant):
+                used.add(name.value)
     imported = {name.rpartition(".")[2] for name in imported_names(tree)}
     return set(filter(is_private, (used - defined) | imported)) - OF_OTHER_LIBRARIES
 
