@@ -156,7 +156,7 @@ def check_same_density(
         pairs = list(_rebuilt_log_probs(family, tables, dtype))
     except (TypeError, NotImplementedError) as error:
         raise UnsupportedModel(f"a {name} likelihood is not supported: {_REBUILDING} ({error!r})") from error
-    shape = original.batch_shape
+    shape = torch.Size(original.batch_shape)
     for y, rebuilt in pairs:
         try:
             expected = original.log_prob(y[: shape.numel()].reshape(shape)).reshape(-1)

@@ -1,17 +1,19 @@
 """Run a user's Pyro model under many posterior draws, a block of rows at a time."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
 from pyro.poutine.runtime import Message
 from torch import Tensor
 
-from bqcp.checks import name_rows
 from bqcp.models.families import UnsupportedModel, decompose
 from bqcp.models.predictive import finite_rows
+from bqcp.models.pyro.groups import refuse_unseen_group
 from bqcp.models.pyro.handlers import NeedsRowCount, PredictionHandler, prior_quantile
 from bqcp.models.pyro.probe import PROBE_ROWS, Draws, probe_model, run_on_rows
+from bqcp.models.pyro.rows import ModelRows
 from bqcp.models.pyro.snapshot import Snapshot
 
 _MAPPED_CELLS = 2**17  # Draws times rows in one mapped pass. A hidden layer multiplies this by its width.
@@ -29,27 +31,34 @@ class ModelEvaluator:
     """
 
     def __init__(
-        self, model: Callable, site: str, snapshot: Snapshot, draws: Draws, X: Tensor, seed: int
+        self,
+        model: Callable,
+        site: str,
+        snapshot: Snapshot,
+        draws: Draws,
+        X: ModelRows,
+        like: Tensor,
+        seed: int,
     ) -> None:
         self._model, self._site, self._snapshot, self._seed = model, site, snapshot, seed
         self._fixed_rows: int | None = None  # The block size that a subsampling plate insists on.
-        self._is_mappable = True
+        self._like, self._is_mappable = like, True
         self._rows_checked = 0
         with snapshot.restored(seed):
             self.structure = probe_model(model, site, draws, X)
 
-    def blocks(self, draws: Draws, count: int, X: Tensor) -> Iterator[list[np.ndarray]]:
+    def blocks(self, draws: Draws, count: int, X: ModelRows) -> Iterator[list[np.ndarray]]:
         """For each block of rows, the finite tables that `decompose` gives, each (rows, draws, C)."""
-        inputs = draws | self._quantile_levels(count, X) | {_INDEX: torch.arange(count)}
+        inputs = draws | self._quantile_levels(count) | {_INDEX: torch.arange(count)}
+        first = {name: values[0] for name, values in inputs.items()}
         if self._rows_checked < min(len(X), PROBE_ROWS):
-            first = {name: values[0] for name, values in inputs.items()}
-            run_on_rows(lambda rows: self._check_independence(first, rows), X, PROBE_ROWS, "model")
+            run_on_rows(partial(self._check_independence, first), X, PROBE_ROWS, "model")
             self._rows_checked = len(X)
         start = 0
         while start < len(X):
             size = self._fixed_rows or (max(_MAPPED_CELLS // count, 1) if self._is_mappable else _LOOPED_ROWS)
             block = X[start : start + size]
-            padded = torch.cat([block, block[[-1] * (size - len(block))]]) if self._fixed_rows else block
+            padded = block[np.minimum(np.arange(size), len(block) - 1)] if self._fixed_rows else block
             try:
                 with self._snapshot.restored(self._seed):
                     tables = self._all_draws(inputs, padded)
@@ -60,12 +69,15 @@ class ModelEvaluator:
                     ) from None
                 self._fixed_rows = needed.count
                 continue
+            except LookupError as error:
+                refuse_unseen_group(partial(self._run_alone, first), padded, error)
+                raise
             arrays = [table[:, : len(block)].transpose(0, 1).cpu().numpy() for table in tables]
-            self._check_finite(arrays, start)
+            self._check_finite(arrays, block)
             yield arrays
             start += len(block)
 
-    def _all_draws(self, inputs: Draws, X: Tensor) -> list[Tensor]:
+    def _all_draws(self, inputs: Draws, X: ModelRows) -> list[Tensor]:
         if self._is_mappable:
             try:
                 return torch.vmap(lambda draw: self._one_draw(draw, X))(inputs)
@@ -78,7 +90,11 @@ class ModelEvaluator:
         self._is_mappable = False
         return [torch.stack(parts) for parts in zip(*by_draw, strict=True)]
 
-    def _one_draw(self, draw: Draws, X: Tensor) -> list[Tensor]:
+    def _run_alone(self, draw: Draws, X: ModelRows) -> list[Tensor]:
+        with self._snapshot.restored(self._seed):
+            return self._one_draw(draw, X)
+
+    def _one_draw(self, draw: Draws, X: ModelRows) -> list[Tensor]:
         def choose(msg: Message) -> Tensor:
             name = msg["name"]
             if name not in draw:
@@ -93,25 +109,26 @@ class ModelEvaluator:
             )
         return tables
 
-    def _quantile_levels(self, count: int, like: Tensor) -> Draws:
+    def _quantile_levels(self, count: int) -> Draws:
         """Stratified quantile levels for the per-row latents: one set for each draw, shared by all rows."""
         rng, strata = np.random.default_rng(self._seed), (np.arange(count) + 0.5) / count
         levels = {}
         for name, shape in self.structure.per_row.items():
             table = rng.permuted(np.tile(strata[:, None], shape.numel()), axis=0)
-            levels[name] = torch.from_numpy(table).reshape(count, *shape).to(like)
+            levels[name] = torch.from_numpy(table).reshape(count, *shape).to(self._like)
         return levels
 
-    def _check_independence(self, draw: Draws, rows: Tensor) -> None:
+    def _check_independence(self, draw: Draws, rows: ModelRows) -> None:
         """Refuse a model under which a row's likelihood changes when the other rows are taken away."""
-
-        def run(X: Tensor) -> list[Tensor]:
-            with self._snapshot.restored(self._seed):
-                return self._one_draw(draw, X)
-
-        together = run(rows)
+        try:
+            together = self._run_alone(draw, rows)
+        except LookupError as error:  # The model has run before, so these rows are at fault.
+            refuse_unseen_group(partial(self._run_alone, draw), rows, error)
+            raise
         for row in np.linspace(0, len(rows) - 1, _ROWS_TRIED_ALONE).astype(int).tolist():
-            for table, alone in zip(together, run(rows[[row] * len(rows)]), strict=True):
+            for table, alone in zip(
+                together, self._run_alone(draw, rows[np.full(len(rows), row)]), strict=True
+            ):
                 slack = _ROUNDING * table.nan_to_num(0.0, 0.0, 0.0).abs().max().item()
                 if not torch.allclose(table[row], alone[row], rtol=0, atol=slack, equal_nan=True):
                     raise UnsupportedModel(
@@ -120,7 +137,7 @@ class ModelEvaluator:
                         "before X reaches the model"
                     )
 
-    def _check_finite(self, tables: list[np.ndarray], start: int) -> None:
+    def _check_finite(self, tables: list[np.ndarray], rows: ModelRows) -> None:
         bad = ~finite_rows(self.structure.family, tables).all(axis=1)
         if bad.any():
-            raise ValueError(f"the model's likelihood is not finite in {name_rows(np.pad(bad, (start, 0)))}")
+            raise ValueError(f"the model's likelihood is not finite in {rows.name(bad)}")

@@ -1,6 +1,5 @@
 """Effect handlers that run a user's guide or model on new rows, with fixed parameters and given latents."""
 
-import inspect
 from collections.abc import Callable, Mapping
 
 import pyro
@@ -11,6 +10,8 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from bqcp.models.families import UnsupportedModel, unwrap
+from bqcp.models.pyro.groups import RefuseNegativeIndices
+from bqcp.models.pyro.rows import ModelRows
 
 
 class NeedsRowCount(Exception):
@@ -44,12 +45,12 @@ class PredictionHandler(Messenger):
         self.latents: dict[str, Message] = {}
         self._swapped: list[tuple[Tensor, Tensor]] = []
 
-    def run(self, function: Callable, X: Tensor) -> Message | None:
+    def run(self, function: Callable, X: ModelRows) -> Message | None:
         """The observed site's message, which holds its distribution and plates; None if there is none."""
         self._row_count = len(X)
         try:
-            with self:
-                function(X, None) if _needs_y(function) else function(X)
+            with self, RefuseNegativeIndices(len(X)):
+                X.call(function)
         except _ReachedSite as reached:
             return reached.args[0]
         finally:
@@ -57,7 +58,7 @@ class PredictionHandler(Messenger):
                 parameter.data = data
         return None
 
-    def run_model(self, model: Callable, X: Tensor) -> Message:
+    def run_model(self, model: Callable, X: ModelRows) -> Message:
         """As `run`, for a model, which must have the observed site."""
         if observed := self.run(model, X):
             return observed
@@ -133,11 +134,3 @@ def prior_quantile(msg: Message, level: Tensor) -> Tensor:
                 "prior has no quantile function to give new rows theirs; integrate it into the likelihood"
             ) from None
     return value.expand(site_shape(msg))
-
-
-def _needs_y(function: Callable) -> bool:
-    try:
-        inspect.signature(getattr(function, "forward", function)).bind(None)
-    except TypeError:
-        return True
-    return False

@@ -1,6 +1,6 @@
 """A user's own Pyro model and its posterior, as a model that predictors and `tune` can use."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from functools import reduce
 
 import numpy as np
@@ -11,33 +11,39 @@ from pyro.infer.autoguide import AutoGuide
 from scipy.special import log_softmax
 from torch import Tensor
 
-from bqcp.checks import check_count, name_rows, to_numpy
+from bqcp.checks import check_count, to_numpy
 from bqcp.conformal.outputs import Outputs
-from bqcp.limits import check_limit
 from bqcp.models.draw_mixture import DrawMixture
+from bqcp.models.families import UnsupportedModel
 from bqcp.models.likelihoods import DrawLikelihoods, LogProb, check_theta, class_log_prob
 from bqcp.models.predictive import join_blocks, mix_draws
+from bqcp.models.pyro.emulation import PyroEmulation
 from bqcp.models.pyro.evaluator import ModelEvaluator
 from bqcp.models.pyro.probe import Draws, sample_guide, stack_draws
+from bqcp.models.pyro.rows import ModelRows, RowReader, likely_forms
 from bqcp.models.pyro.snapshot import Snapshot, copy_for_evaluation
+from bqcp.models.simulators.solves import check_nodes
 from bqcp.models.torch_state import LOCK
 from bqcp.quadrature.measures import Empirical, Indices, Measure
-from bqcp.tables.containers import TableLike, as_frame, column_names
+from bqcp.tables.containers import TableLike
 
 _GUIDE_DRAWS = 512  # The fewest draws that stand for a guide.
 
 
 class PyroPosterior:
-    """The posterior predictive of a Pyro model that is called as `model(X, y=None)`.
+    """The posterior predictive of a Pyro model such as `model(X, y=None)` or `model(x, group, y=None)`.
 
     The draws and the model's parameters are copied now, so later training or `pyro.clear_param_store()`
-    changes nothing. X reaches the model as one tensor in the draws' dtype. A Bernoulli or Categorical
-    observed site makes this a classifier over 0 … K−1, and a continuous one makes it a regressor.
+    changes nothing. X reaches the model as one tensor in the draws' dtype, or as a dict of tensors or a
+    DataFrame if it needs one. With several arguments, each takes the column of its name. A Bernoulli or
+    Categorical observed site makes this a classifier over 0 … K−1, and any other makes it a regressor.
 
     Args:
         model: a Pyro model that treats each row on its own.
         posterior: `mcmc.get_samples()`, or a fitted guide. A dict of draws is taken to come from the exact
             posterior, so pass a guide itself rather than its draws.
+        nodes: the draws at which the model runs for each row: "all", a number, or "auto". Short of "all", a
+            Gaussian process emulates the likelihood's parameters at the others, as in `Posterior`.
         site: the name of the observed site.
         max_draws: the predictive averages at most this many evenly spaced draws. Full conformal Bayes and
             the measure over θ use all of them.
@@ -61,6 +67,7 @@ class PyroPosterior:
         model: Callable,
         posterior: Mapping[str, ArrayLike] | MCMC | Callable,
         *,
+        nodes: int | str = "all",
         site: str = "obs",
         max_draws: int = 256,
         seed: int = 0,
@@ -79,7 +86,8 @@ class PyroPosterior:
         self._evaluator: ModelEvaluator | None = None
         self._unsampled_guide: tuple[Callable, Snapshot] | None = None
         self._draws: Draws = {}
-        self._columns: list[Hashable] = []
+        self._nodes, self.draws_per_row = check_nodes(nodes), self._max_draws
+        self._emulation: PyroEmulation | None = None
         self._count = max(_GUIDE_DRAWS, self._max_draws)
         if hasattr(posterior, "get_samples"):
             posterior = posterior.get_samples()
@@ -102,7 +110,7 @@ class PyroPosterior:
         """The posterior predictive distribution of each row.
 
         Args:
-            X: n rows of finite numbers, whose columns the model takes by position.
+            X: n rows, as a table or as a dict with an entry for each of the model's arguments.
 
         Returns:
             Outputs with a `density` and (n,) `prediction` and `scale`, or with (n, K) `probabilities`.
@@ -118,11 +126,11 @@ class PyroPosterior:
             [2.0, 6.0]
         """
         evaluator, rows = self._prepare(X)
-        # A per-row latent needs many quantile levels even where the draws are few.
-        count = self._max_draws if evaluator.structure.per_row else min(self._count, self._max_draws)
-        chosen = (2 * np.arange(count) + 1) * self._count // (2 * count)
-        draws = {name: values[chosen] for name, values in self._draws.items()}
-        return mix_draws(evaluator.structure.family, evaluator.blocks(draws, count, rows))
+        if self._emulation is not None:
+            return self._emulation.outputs(rows)
+        return mix_draws(
+            evaluator.structure.family, evaluator.blocks(self._thinned, self.draws_per_row, rows)
+        )
 
     def theta_measure(self) -> Measure:
         """The posterior over θ, which is the latents flattened in the order in which the model samples.
@@ -197,6 +205,8 @@ class PyroPosterior:
         """
         evaluator, rows = self._prepare(X)
         family, per_row, count = evaluator.structure.family, evaluator.structure.per_row, self._count
+        if family is not None and family.is_discrete:
+            raise ValueError("method='full' cannot make sets of counts; use method='split'")
         if per_row:
             raise ValueError(
                 f"a draw's likelihood needs {next(iter(per_row))!r}, which has a value for each row, "
@@ -204,9 +214,7 @@ class PyroPosterior:
             )
 
         def evaluate(positions: np.ndarray) -> LogProb:
-            tables = join_blocks(
-                evaluator.blocks(self._draws, count, rows[torch.from_numpy(positions.copy())])
-            )
+            tables = join_blocks(evaluator.blocks(self._draws, count, rows[positions]))
             if family is None:
                 logits = tables[0].reshape(len(positions), count, -1)
                 return class_log_prob(log_softmax(logits, axis=2).transpose(1, 0, 2))
@@ -240,36 +248,51 @@ class PyroPosterior:
         pairs = zip(first.items(), parts, strict=True)
         return {name: part.reshape(value.shape).to(value) for (name, value), part in pairs}
 
-    def _prepare(self, X: TableLike) -> tuple[ModelEvaluator, Tensor]:
-        """The rows as a checked tensor. The first rows to arrive also set up the evaluator."""
-        table, columns = _as_tensor(X), column_names(X) or []
-        if columns != self._columns and set(columns) == set(self._columns):
-            raise ValueError(f"the model takes X's columns by position, and they came as {self._columns}")
+    def _prepare(self, X: TableLike) -> tuple[ModelEvaluator, ModelRows]:
+        """The rows as the model takes them. The first rows to arrive also set up the evaluator."""
         with LOCK:
             if self._evaluator is None:
-                self._evaluator, self._row_shape = self._set_up(table), table.shape[1:]
-        if table.shape[1:] != self._row_shape:
-            raise ValueError(
-                f"X has rows of shape {tuple(table.shape[1:])}, but had {tuple(self._row_shape)}"
-            )
-        self._columns = self._columns or columns
-        return self._evaluator, _cast(table, self._like)
+                self._evaluator = self._set_up_in_any_form(X)
+            return self._evaluator, self._reader.read(X, self._like)
 
-    def _set_up(self, table: Tensor) -> ModelEvaluator:
+    def _set_up_in_any_form(self, X: TableLike) -> ModelEvaluator:
+        """Only running the model tells whether it takes a table with names as a tensor, a dict or a frame."""
+        errors = []
+        for form in likely_forms(self._model, self._site, X):
+            self._reader = RowReader(self._model, self._site, X, form)
+            try:
+                return self._set_up(X)
+            except UnsupportedModel:
+                raise
+            except ValueError as error:
+                errors.append(error)
+        if len(errors) > 1:
+            raise ValueError("\n".join(dict.fromkeys(map(str, errors)))) from errors[0]
+        raise errors[0]
+
+    def _set_up(self, X: TableLike) -> ModelEvaluator:
         """Sample a guide that needed rows, probe the model, and give the draws the shapes that it needs."""
         if self._unsampled_guide is not None:
             guide, snapshot = self._unsampled_guide
-            rows = _cast(table, _like(snapshot.example_parameters()))
+            rows = self._reader.read(X, _like(snapshot.example_parameters()))
             with snapshot.restored(self._seed):
                 self._keep_draws(sample_guide(guide, self._site, rows, self._count))
             self._unsampled_guide = None
         self._like = _like(list(self._draws.values()) or self._snapshot.example_parameters())
-        rows = _cast(table, self._like)
-        evaluator = ModelEvaluator(self._model, self._site, self._snapshot, self._draws, rows, self._seed)
+        rows = self._reader.read(X, self._like)
+        evaluator = ModelEvaluator(
+            self._model, self._site, self._snapshot, self._draws, rows, self._like, self._seed
+        )
         shapes = evaluator.structure.shared
         self._draws = {name: self._draws[name].reshape(self._count, *shapes[name]) for name in shapes}
         if all((values == values[0]).all() for values in self._draws.values()):  # This is a point estimate.
             self._draws, self._count = {name: values[:1] for name, values in self._draws.items()}, 1
+        # A per-row latent needs many quantile levels even where the draws are few.
+        count = self._max_draws if evaluator.structure.per_row else min(self._count, self._max_draws)
+        chosen = (2 * np.arange(count) + 1) * self._count // (2 * count)
+        self._thinned, self.draws_per_row = {name: v[chosen] for name, v in self._draws.items()}, count
+        if self._nodes != "all" and self._count > 1:
+            self._emulation = PyroEmulation(evaluator, self._thinned, self._nodes, self._seed)
         return evaluator
 
 
@@ -287,25 +310,3 @@ def _like(tensors: list[Tensor]) -> Tensor:
     dtypes = [tensor.dtype for tensor in tensors if tensor.is_floating_point()] or [torch.get_default_dtype()]
     device = tensors[0].device if tensors else None
     return torch.empty(0, dtype=reduce(torch.promote_types, dtypes), device=device)
-
-
-def _cast(table: Tensor, like: Tensor) -> Tensor:
-    rows = table.to(like)
-    bad = to_numpy(~rows.isfinite().reshape(len(rows), -1).all(dim=1))
-    if bad.any():
-        raise ValueError(f"X is missing or too large for {rows.dtype} in {name_rows(bad)}")
-    return rows
-
-
-def _as_tensor(X: TableLike) -> Tensor:
-    X = X if column_names(X) is None else as_frame(X)
-    shape = np.shape(X)
-    if not shape or not shape[0]:
-        raise ValueError(f"X must have at least one row, got shape {tuple(shape)}")
-    check_limit("rows", shape[0])
-    try:
-        return torch.from_numpy(np.array(to_numpy(X), dtype=np.float64, order="C"))
-    except (TypeError, ValueError) as error:
-        raise ValueError(
-            f"X reaches a Pyro model as one tensor, so must hold only numbers: {error}"
-        ) from None
