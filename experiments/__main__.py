@@ -9,6 +9,7 @@ from experiments.common import options
 SELF_CONTAINED = [
     "picture",
     "whole_path",
+    "simulators",
     "search",
     "search_folds",
     "search_speed",

@@ -38,9 +38,9 @@ _SCORES = [
 @options.out_option
 @click.option(
     "--model",
-    type=click.Choice(["precomputed", "logits"]),
+    type=click.Choice(["precomputed", "logits", "draws"]),
     default="precomputed",
-    help="logits, if the class columns hold those.",
+    help="logits, if the class columns hold those; draws, for numbered columns of predictive draws.",
 )
 @options.task_option
 @click.option(
@@ -77,16 +77,22 @@ def calibrate(
     For regression, name the columns prediction (with scale, if the model gives one), or lower and upper.
     With several targets, put each one's name in front: price_prediction, price_scale and so on.
     For classification, give one column of probabilities for each class, named after it: cat, or p_cat.
+    For draws from a sampler, number the columns, as in y_rep_1, y_rep_2, and give --model draws.
     Then run `bqcp predict DIR` on a table of outputs for new rows.
     """
-    from bqcp.tables.labelled import Roles, with_outputs
+    from bqcp.tables.labelled import Roles, with_draws, with_outputs
     from bqcp.tables.layout import REGRESSION_OUTPUTS
     from bqcp.tables.suspects import find_suspects
     from bqcp.tables.table import read_table
 
     names = [name for name in (*target, by, cluster, *drop) if name]
     table = read_table(data, reading, [*names, *REGRESSION_OUTPUTS])
-    rows = with_outputs(table, Roles.find(table, target, by, cluster, drop), task, model == "logits")
+    roles = Roles.find(table, target, by, cluster, drop)
+    if model == "draws" and task == "classification":
+        raise ValueError("--model draws is for regression; for classes, give the share of each class")
+    rows = (
+        with_draws(table, roles) if model == "draws" else with_outputs(table, roles, task, model == "logits")
+    )
     del table
     for message in find_suspects(rows.X, rows.y, rows.task, features=False, clustered=cluster is not None):
         warnings.warn(message, stacklevel=1)

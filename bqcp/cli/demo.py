@@ -1,4 +1,4 @@
-"""`bqcp demo`: the whole path on two tables that need no download."""
+"""`bqcp demo`: the whole path on a simulator and on two tables, with no download."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-@click.command(short_help="See bqcp work on two small tables.")
+@click.command(short_help="See bqcp work on a simulator and two small tables.")
 @click.option(
     "--out",
     type=options.FOLDER,
@@ -24,20 +24,28 @@ if TYPE_CHECKING:
     help="Where to save. Default: bqcp-demo.",
 )
 def demo(out: Path) -> None:
-    """Tune and calibrate sets on scikit-learn's diabetes data and on a simulated table, then test them.
+    """Tune and calibrate sets for a simulator, scikit-learn's diabetes data and a simulated table.
 
-    Each gets a folder in DIR with its predictor, its report, and its labelled and held-out rows as CSV.
+    Each is then tested on held-out rows, and gets a folder in DIR with its predictor and its report. The two
+    tables are saved there as CSV.
     """
     from sklearn.datasets import load_diabetes
 
+    from bqcp.cli.demo_simulator import show_simulator
+
     click.echo(
-        "1. Diabetes progression, by a Bayesian linear model whose posterior gives the risk. Under its own"
+        "1. A drug's level in the blood, by an ODE with 4 uncertain parameters. Averaging over the posterior"
+        "\n   would take a solve for every draw and every row; the four steps need only a few.\n"
+    )
+    show_simulator(out / "simulator")
+    click.echo(
+        "\n2. Diabetes progression, by a Bayesian linear model whose posterior gives the risk. Under its own"
         "\n   posterior a model's sets are already about the smallest, so expect the guarantee and no gain.\n"
     )
     diabetes = load_diabetes(as_frame=True, scaled=False).frame.sample(frac=1, random_state=0)
     _show(diabetes, 342, out / "diabetes", model="bayes", budget=24)
     click.echo(
-        "\n2. Simulated costs whose noise grows with the order's size, by the auto model. Untuned widths"
+        "\n3. Simulated costs whose noise grows with the order's size, by the auto model. Untuned widths"
         "\n   follow the noise; tuning moves width from the few largest orders to the many others.\n"
     )
     _show(_simulate(5000), 2000, out / "simulated", model="auto")

@@ -12,6 +12,7 @@ from bqcp.predictors.parts import Parts
 from bqcp.storage.files import LOCK_FILE, lock_folder
 from bqcp.tables.cells import unnamed_columns
 from bqcp.tables.layout import Layout, read_groups, target_outputs
+from bqcp.tables.outputs import draw_columns
 from bqcp.tables.reading import Reading
 from bqcp.tables.table import Table
 
@@ -37,9 +38,14 @@ def save_with_layout(predictor: ConformalPredictor, layout: Layout, folder: Path
 def read_rows(predictor: ConformalPredictor, path: Path, reading: Reading) -> tuple[Table, Layout]:
     """New rows for a saved predictor, and the layout by which to take its columns from them."""
     parts = parts_of(predictor)
-    if "table" not in parts.notes and parts.is_precomputed and (targets := parts.model.targets):
+    if (
+        "table" not in parts.notes
+        and parts.is_precomputed
+        and (parts.model.targets or parts.template == "draws")
+    ):
         table = Layout([], []).read(path, reading)  # which outputs there are, only the file can say
-        columns = target_outputs(table, targets)
+        targets = parts.model.targets
+        columns = target_outputs(table, targets) if targets else draw_columns(table, table.names)
         return table, Layout(columns, ["number"] * len(columns))
     layout = _layout_of(predictor)
     return layout.read(path, reading), layout

@@ -10,7 +10,13 @@ import pandas as pd
 
 from bqcp.limits import check_limit
 from bqcp.tables.layout import Layout, respell, target_outputs
-from bqcp.tables.outputs import class_columns, has_class_columns, no_regression_outputs, regression_outputs
+from bqcp.tables.outputs import (
+    class_columns,
+    draw_columns,
+    has_class_columns,
+    no_regression_outputs,
+    regression_outputs,
+)
 from bqcp.tables.spelling import fold, quote, quote_all
 from bqcp.tables.suspects import find_missing_marks, find_no_usable_feature, find_two_spellings
 from bqcp.tables.table import Table
@@ -119,6 +125,16 @@ def with_outputs(table: Table, roles: Roles, task: str | None, logits: bool) -> 
     }
     layout = Layout(columns, ["number"] * len(columns), names)
     return _with_groups(table, roles, pd.DataFrame(outputs), y, task, layout)
+
+
+def with_draws(table: Table, roles: Roles) -> LabelledTable:
+    """Rows that hold draws of their target from another model, one in each numbered column."""
+    if len(roles.targets) > 1:
+        raise ValueError("--model draws takes one target")
+    columns = draw_columns(table, [name for name in roles.rest if name != roles.by])
+    X = pd.DataFrame({name: table.numbers(name, required=True) for name in columns})
+    y, layout = _target(table, roles.target, "regression"), Layout(columns, ["number"] * len(columns))
+    return _with_groups(table, roles, X, y, "regression", layout)
 
 
 def _with_groups(

@@ -10,7 +10,7 @@ import pandas as pd
 
 from bqcp.tables.layout import REGRESSION_OUTPUTS, respell
 from bqcp.tables.patterns import INTEGER
-from bqcp.tables.spelling import fold, loose_key, match_labels, quote_all
+from bqcp.tables.spelling import fold, loose_key, match_labels, quote, quote_all
 from bqcp.tables.table import Table
 
 _DROP = "give it to --drop"
@@ -27,6 +27,25 @@ def no_regression_outputs(table: Table) -> ValueError:
         f"{table.source} needs a column named prediction (with scale, if the model gives one), or "
         f"columns named lower and upper; it has {quote_all(table.names)}"
     )
+
+
+def draw_columns(table: Table, among: Collection[str]) -> list[str]:
+    """The columns whose names differ only in a number, such as y_rep[1] and y_rep[2]."""
+    families: dict[str, list[str]] = {}
+    for name in among:
+        families.setdefault(re.sub(r"\d+(?=\D*$)", "#", fold(name)), []).append(name)
+    numbered = sorted((names for names in families.values() if len(names) > 1), key=len, reverse=True)
+    if not numbered:
+        raise ValueError(
+            f"{table.source} needs a numbered column for each draw, such as draw_1 and draw_2; "
+            f"it has {quote_all(table.names)}"
+        )
+    if len(numbered) > 1 and 2 * len(numbered[1]) > len(numbered[0]):
+        raise ValueError(
+            f"{table.source} has two runs of numbered columns, from {quote(numbered[0][0])} and from "
+            f"{quote(numbered[1][0])}; remove the one that does not hold the draws"
+        )
+    return numbered[0]
 
 
 def could_be_a_class(table: Table, name: str, logits: bool, advice: str = _DROP) -> bool:

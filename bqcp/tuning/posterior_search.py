@@ -24,6 +24,7 @@ from bqcp.tuning.execution import Execution
 from bqcp.tuning.fits import fit_final
 from bqcp.tuning.objective import Objective, weighted_mean
 from bqcp.tuning.problem import Selection, TuningProblem
+from bqcp.tuning.score_search import is_reliably_smaller
 from bqcp.tuning.store import TuningStore
 
 # An evaluation is a pass of the model over this many rows for each group, up to `_MOST_GROUPS_COUNTED`.
@@ -61,12 +62,19 @@ def posterior_problem(data: TuningData, execution: Execution, store: TuningStore
 
     def select(study: Study) -> Selection:
         best = study.best
-        score = with_params(default, best.params)
+        params, own = best.params, within(knobs, score_params(default))
+        # Under a bound on the mean miss rate, a tail gives the same risk at any knobs. So the default's can
+        # take the place of knobs that won only by the noise in the simulated risks.
+        is_comparable = settings.constraint == "mean" and settings.guarantee.loss is None
+        if is_comparable and params | own != params:
+            chosen, untuned = with_params(default, params), with_params(default, own)
+            params = params if is_reliably_smaller(objective, chosen, untuned) else params | own
+        score = with_params(default, params)
         return Selection(
             model=model,
             score=score,
-            params={key: value for key, value in best.params.items() if key in knobs},
-            thresholds=evaluate.thresholds(score, best.params),
+            params={key: value for key, value in params.items() if key in knobs},
+            thresholds=evaluate.thresholds(score, params),
             objective=objective,
             study=study,
             size=best.size,

@@ -45,7 +45,7 @@ def score_problem_on(data: TuningData, model: UserModel, held: HeldOut) -> Tunin
 
     def select(study: Study) -> Selection:
         params = study.best.params
-        if params != start[0] and not _is_reliably_smaller(objective, with_params(default, params), default):
+        if params != start[0] and not is_reliably_smaller(objective, with_params(default, params), default):
             params = start[0]
         score = with_params(default, params)
         thresholds = objective.thresholds(score)
@@ -75,7 +75,8 @@ def score_problem_on(data: TuningData, model: UserModel, held: HeldOut) -> Tunin
     )
 
 
-def _is_reliably_smaller(objective: Objective, score: Score, default: Score) -> bool:
+def is_reliably_smaller(objective: Objective, score: Score, default: Score) -> bool:
+    """Whether the score's sets are smaller than the default's in most draws of a Bayesian bootstrap."""
     rng = np.random.default_rng([objective.settings.seed, 2])
     draws = map(objective.reweighted, rng.exponential(size=(_BOOTSTRAP_DRAWS, len(objective.sample.weights))))
     return sum(draw.expected_size(score) < draw.expected_size(default) for draw in draws) >= _WINS_NEEDED

@@ -263,3 +263,19 @@ def test_a_row_of_units_among_new_rows_is_named(predict, tmp_path):
     predictor.conformalize(X[30:], X.a[30:]).save(tmp_path / "out")
     assert "no value in row 0 " in predict("a,b\n-,-\n1,2\n").stderr
     assert not predict("a,b\n-,1\n1,2\n").stderr
+
+
+def test_numbered_draws_give_the_sets_that_python_gives(calibrate, predict, tmp_path):
+    rng = np.random.default_rng(0)
+    draws = rng.normal(rng.normal(size=(60, 1)), size=(60, 41))
+    table = (
+        pd.DataFrame(draws[:, 1:]).add_prefix("y_rep[").add_suffix("]").assign(x1=1, x2="a", y=draws[:, 0])
+    )
+    predictor = bqcp.ConformalRegressor("draws").conformalize(draws[:, 1:], draws[:, 0])
+    calibrate(table, "--model", "draws")
+    from_the_command = sets_of(predict(table.iloc[:3, ::-1]))
+    predictor.save(tmp_path / "out")
+    for sets in (from_the_command, sets_of(predict(table[:3]))):
+        for found, expected in zip(sets, predictor.predict_set(draws[:3, 1:]), strict=True):
+            np.testing.assert_allclose(found, expected)
+    assert "numbered column for each draw" in calibrate(ERRORS, "--model", "draws", status=2).stderr

@@ -7,18 +7,22 @@ import bqcp
 
 def test_the_demo_covers_held_out_rows_and_shows_a_gain(run, tmp_path):
     printed = run("demo", "--out", tmp_path).stdout
-    coverages = re.findall(r"held-out coverage +([\d.]+)", printed)
+    of_simulator, *coverages = re.findall(r"held-out coverage +([\d.]+)", printed)
     reports = [bqcp.load(tmp_path / name).report for name in ("diabetes", "simulated")]
     for coverage, report, held_out in zip(coverages, reports, (100, 3000), strict=True):
         error = np.sqrt(0.9 * 0.1 * (1 / report.calibration_rows + 1 / held_out))
         assert abs(float(coverage) - 0.9) < 3 * error
+    assert abs(float(of_simulator) - 0.9) < 3 * np.sqrt(0.9 * 0.1 * 2 / 300)
+    solves = re.search(r"solves +([\d,]+), where every draw would take 102,400", printed)[1]
+    assert int(solves.replace(",", "")) < 10_240
     assert reports[0].risk == "posterior"
     assert reports[1].size < 0.9 * reports[1].untuned_size
     suggested = printed.split("Next, try: bqcp ")[1].split()
     assert len(run(*suggested).stdout.splitlines()) == 3001
 
 
-def test_the_demo_does_not_write_over_a_table_of_the_users(run, tmp_path):
+def test_the_demo_does_not_write_over_a_table_of_the_users(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("bqcp.cli.demo_simulator.show_simulator", lambda out: None)
     (tmp_path / "diabetes").mkdir()
     (tmp_path / "diabetes" / "held-out.csv").write_text("mine")
     assert "held-out.csv" in run("demo", "--out", tmp_path, status=2).stderr

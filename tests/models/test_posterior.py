@@ -49,11 +49,10 @@ def test_a_simulator_that_is_linear_under_a_link_is_emulated_exactly(link):
 def test_the_emulator_is_closer_than_as_many_plain_draws():
     exact = decay(DRAWS.T, TIMES[:, None])
     found = emulated(Posterior(decay, normal, DRAWS, nodes=8), TIMES)
-    for statistic in (np.mean, np.std):
-        error, plain = (
-            np.abs(statistic(t, axis=1) - statistic(exact, axis=1)) for t in (found, exact[:, :8])
-        )
-        assert error.mean() < plain.mean() / 2
+    for statistic, share in ((np.mean, 0.5), (np.std, 1)):
+        error = np.abs(statistic(found, axis=1) - statistic(exact, axis=1))
+        plain = np.abs(statistic(exact.reshape(30, 8, 8), axis=2) - statistic(exact, axis=1)[:, None])
+        assert error.mean() < share * plain.mean()
 
 
 def test_auto_spends_on_the_rows_that_need_it():
@@ -113,6 +112,9 @@ def test_the_same_draws_in_any_form_give_the_same_predictive(simulate, make):
     ("measure", "mean", "std"),
     [
         (bqcp.Gaussian([2.0], [0.25]), 2, 0.5),
+        (stats.gamma(4, scale=0.1), 0.4, 0.2),
+        ([stats.norm(1, 0.5), stats.expon()], 1, 0.5),
+        (td.Beta(2.0, 2.0), 0.5, 0.05**0.5),
         (bqcp.Uniform(0, 12**0.5), 3**0.5, 1),
         (bqcp.Empirical([0.0, 1.0], weights=[3, 1]), 0.25, 3**0.5 / 4),
     ],

@@ -70,6 +70,7 @@ def test_coverage_is_nominal_with_a_useless_emulator_and_a_wrong_likelihood(like
 def test_tune_solves_each_pair_once_and_reports_the_count():
     simulate, (X, y) = Decay(), rows(200)
     predictor = bqcp.tune(Posterior(simulate, normal, DRAWS), X, y, risk="posterior", budget=4)
+    assert set(predictor.report.params.values()) == {1.0}  # Under its own posterior the density is best.
     cost = predictor.report.cost
     assert cost["solves"] <= len(simulate.solved) <= cost["solves"] + CHECKS
     assert len(simulate.solved) - len(set(simulate.solved)) <= CHECKS / 2

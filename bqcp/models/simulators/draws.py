@@ -80,8 +80,10 @@ def _variables(draws: DrawsLike, most: int, seed: int) -> dict[Hashable, Any]:
         return dict(draws)
     if column_names(draws) is not None:
         return {name: column.to_numpy() for name, column in as_frame(draws).items()}
-    is_array = hasattr(draws, "__array__") or (isinstance(draws, list | tuple) and np.size(draws) > 0)
-    if not is_array or to_numpy(draws).dtype == object:
+    if (
+        not (hasattr(draws, "__array__") or isinstance(draws, list | tuple))
+        or to_numpy(draws).dtype == object
+    ):
         return {_VECTOR: _measure_draws(draws, most, seed)}
     if (shape := tuple(np.shape(draws))) and len(shape) > 2:
         raise ValueError(
@@ -111,11 +113,11 @@ def _measure_draws(draws: DrawsLike, count: int, seed: int) -> np.ndarray:
     """Equally weighted points that stand for a measure."""
     try:
         measure = as_measure(draws)
-    except TypeError:
+    except TypeError as error:
         raise TypeError(
             "draws must be an array of shape (draws, parameters), a dict of arrays, ArviZ data or a measure; "
             f"got {type(draws).__name__}"
-        ) from None
+        ) from error
     if not isinstance(measure, DiscreteMeasure):
         return to_numpy(measure.thetas(measure.nodes(count, seed)))
     weights = to_numpy(measure.weights)

@@ -1,6 +1,6 @@
 """A GP over θ that predicts a row's solve at every posterior draw from its solves at a few of them.
 
-The nodes and the candidate kernels follow from the draws alone. Each row picks among those kernels by the
+The nodes and the candidate kernels follow from the draws alone. Each row weighs those kernels by the
 marginal likelihood of its own solves, so nothing that is learned from one row reaches another.
 Shapes: S draws, m nodes, and n series, where a series is one output of one row.
 """
@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from scipy import special, stats
+from scipy import special
 from torch import Tensor
 
 from bqcp.gp.fitting import gp_mode
@@ -25,33 +25,44 @@ _CONSTANT_VARIANCE = 10.0  # While nodes are chosen, this stands in for the flat
 
 @dataclass(frozen=True)
 class EmulatorKernel:
-    """A linear kernel of unit variance, plus an RBF kernel, plus white noise."""
+    """A linear kernel of unit variance, plus an RBF kernel, plus white noise.
+
+    With an `axis`, one more RBF kernel bends the function along that parameter alone.
+    """
 
     rbf_variance: float
     lengthscale: float  # in units of a typical draw's distance from the centre
     noise: float
+    is_whitened: bool = True  # If not, the parameters are standardised but keep their correlations.
+    axis: int | None = None
 
-    def __call__(self, a: Tensor, b: Tensor) -> Tensor:
-        """(p, d), (q, d) -> (p, q), without the noise."""
-        return a @ b.T + self.rbf_variance * correlation(RBF, a / self.lengthscale, b / self.lengthscale)
-
-    def variance(self, a: Tensor) -> Tensor:
-        """(p, d) -> (p,), with the noise."""
-        return a.square().sum(1) + self.rbf_variance + self.noise
+    def covariance(
+        self, whitened: Tensor, standardised: Tensor, columns: np.ndarray
+    ) -> tuple[Tensor, Tensor]:
+        """The (S, m) covariances of all the draws with some of them, and their (S,) variances."""
+        points = whitened if self.is_whitened else _unit_length(standardised)
+        scaled = points / self.lengthscale
+        cross = points @ points[columns].T + self.rbf_variance * correlation(RBF, scaled, scaled[columns])
+        cross[columns, np.arange(len(columns))] += self.noise  # A solve is exact at its own draw.
+        variances = points.square().sum(1) + self.rbf_variance + self.noise
+        if self.axis is None:
+            return cross, variances
+        along = standardised[:, [self.axis]]
+        return cross + _AXIS_VARIANCE * correlation(RBF, along, along[columns]), variances + _AXIS_VARIANCE
 
 
 # From a plane, through ever stronger curvature, to values that have nothing to do with θ.
-_KERNELS = (
-    EmulatorKernel(0.0, 1.0, 1e-7),
-    EmulatorKernel(0.02, 1.0, 1e-5),
-    EmulatorKernel(0.2, 1.0, 1e-4),
-    EmulatorKernel(2.0, 1.0, 1e-3),
-    EmulatorKernel(10.0, 0.6, 0.01),
-    EmulatorKernel(0.2, 1.0, 0.05),
-    EmulatorKernel(1.0, 1.0, 0.5),
-    EmulatorKernel(0.0, 1.0, 100.0),
-)
+_SMOOTH = ((0.0, 1.0, 1e-7), (0.02, 1.0, 1e-5), (0.2, 1.0, 1e-4), (2.0, 1.0, 1e-3), (10.0, 0.6, 0.01))
+_ROUGH = ((0.2, 1.0, 0.05), (1.0, 1.0, 0.5), (0.0, 1.0, 100.0))
+_ALONG_ONE_AXIS, _AXIS_VARIANCE, _MOST_AXES = (0.1, 1.0, 1e-3), 3.0, 16
 _NODE_KERNEL = EmulatorKernel(3.0, 0.8, 0.01)
+
+
+def _candidate_kernels(dimension: int) -> list[EmulatorKernel]:
+    kernels = [EmulatorKernel(*values) for values in _SMOOTH + _ROUGH]
+    kernels += [EmulatorKernel(*values, is_whitened=False) for values in _SMOOTH]
+    axes = range(dimension) if dimension <= _MOST_AXES else ()
+    return kernels + [EmulatorKernel(*_ALONG_ONE_AXIS, axis=axis) for axis in axes]
 
 
 class Emulator:
@@ -77,66 +88,74 @@ class Emulator:
             return self.distinct
         if count > len(self._nodes):
             with gp_mode():
-                self._nodes = _choose_nodes(self._points, self.distinct, count)
+                self._nodes = _choose_nodes(*self._points, self.distinct, count)
         return np.array(self._nodes[:count])
 
     def nearest(self, count: int) -> np.ndarray:
         """(S,) which of the first `count` nodes lies nearest to each draw."""
         with gp_mode():
-            exactly = "donot_use_mm_for_euclid_dist"
-            distances = torch.cdist(self._points, self._points[self.nodes(count)], compute_mode=exactly)
-            return distances.argmin(1).numpy()
+            points, exactly = self._points[0], "donot_use_mm_for_euclid_dist"
+            return torch.cdist(points, points[self.nodes(count)], compute_mode=exactly).argmin(1).numpy()
 
     def leave_one_out(self, values: np.ndarray) -> np.ndarray:
         """(rows, m, k) solves at the first m nodes -> the same, each predicted from the row's others."""
-        series = _Series(values, self._weights(values.shape[1]))
-        errors = np.empty(series.linked.shape)
-        for weights, chosen in series.by_kernel():
-            errors[chosen] = series.linked[chosen] @ weights.precision / weights.precision.diagonal()
+        kernels = self._weights(values.shape[1])
+        series = _Series(values, kernels)
+        errors = sum(
+            probability[:, None] * (series.linked @ kernel.precision) / kernel.precision.diagonal()
+            for kernel, probability in zip(kernels, series.probabilities, strict=True)
+        )
         return series.unlink(series.linked - errors)
 
     def predict(self, values: np.ndarray, draws: np.ndarray) -> np.ndarray:
         """(rows, m, k) solves at the first m nodes -> (rows, len(draws), k) values at some of the draws.
 
-        Each value is a sample from the GP's posterior at its draw. So what the GP cannot explain of a row's
-        spread is kept, where its mean alone would make the sets too confident.
+        Each value is a sample from the posterior at its draw: first a kernel, then a value under it. So what
+        the GP cannot explain of a row's spread is kept, where its mean alone would be too confident.
         """
         rows, count, outputs = values.shape
-        series = _Series(values, self._weights(count))
-        means, spreads = np.empty((2, rows * outputs, len(draws)))
-        for weights, chosen in series.by_kernel():
-            means[chosen] = series.linked[chosen] @ weights.mean[draws].T
-            spreads[chosen] = series.scale[chosen, None] * weights.spread[draws]
-        return series.unlink(means + spreads * np.tile(self._z_scores(outputs)[:, draws], (rows, 1)))
+        kernels = self._weights(count)
+        series = _Series(values, kernels)
+        levels = np.tile(self._levels(outputs, 1)[:, draws], (rows, 1))
+        z_scores = np.tile(special.ndtri(self._levels(outputs, 2)[:, draws]), (rows, 1))
+        samples, below = np.empty(levels.shape), np.zeros(len(levels))
+        for kernel, probability, scale in zip(kernels, series.probabilities, series.scales, strict=True):
+            # A level belongs to the last kernel whose share of the unit interval starts below it.
+            own = series.linked @ kernel.mean[draws].T + scale[:, None] * kernel.spread[draws] * z_scores
+            np.copyto(samples, own, where=levels >= below[:, None])
+            below += probability
+        return series.unlink(samples)
 
     @cached_property
-    def _points(self) -> Tensor:
-        """(S, d) the whitened draws, scaled so that their mean squared length is 1."""
-        draws = self._draws.copy()
-        for column in np.flatnonzero((draws > 0).all(axis=0) & (draws != draws[0]).any(axis=0)):
+    def _points(self) -> tuple[Tensor, Tensor]:
+        """The parameters that vary: whitened to a mean squared length of 1, and only standardised."""
+        if not self.dimension:
+            return torch.zeros(2, len(self), 1, dtype=torch.float64).unbind()
+        draws = self._draws[:, (self._draws != self._draws[0]).any(axis=0)]
+        for column in np.flatnonzero((draws > 0).all(axis=0)):
             logs = np.log(draws[:, column])
             if _skewness(draws[:, column]) > max(_SKEWED, abs(_skewness(logs))):
                 draws[:, column] = logs
         table = torch.from_numpy(draws)
-        points = Whitening.of_draws(table, torch.full_like(table[:, 0], 1 / len(table))).nodes(table)
-        return points / points.square().sum(1).mean().sqrt().clamp_min(1e-300)
+        whitening = Whitening.of_draws(table, torch.full_like(table[:, 0], 1 / len(table)))
+        return _unit_length(whitening.nodes(table)), (table - whitening.centre) / whitening.scale
 
     def _weights(self, count: int) -> list["_Weights"]:
         if count not in self._fits:
             with gp_mode():
-                nodes = self.nodes(count)
-                self._fits[count] = [_Weights(kernel, self._points, nodes) for kernel in _KERNELS]
+                nodes, kernels = self.nodes(count), _candidate_kernels(self.dimension)
+                self._fits[count] = [_Weights(*k.covariance(*self._points, nodes), nodes) for k in kernels]
         return self._fits[count]
 
-    def _z_scores(self, outputs: int) -> np.ndarray:
-        """(k, S) evenly spread normal quantiles, in an order of their own for each output."""
-        quantiles = stats.norm.ppf((np.arange(len(self)) + 0.5) / len(self))
-        return np.random.default_rng([self._seed, 1]).permuted(np.tile(quantiles, (outputs, 1)), axis=1)
+    def _levels(self, outputs: int, stream: int) -> np.ndarray:
+        """(k, S) evenly spread numbers between 0 and 1, in an order of their own for each output."""
+        levels = np.tile((np.arange(len(self)) + 0.5) / len(self), (outputs, 1))
+        return np.random.default_rng([self._seed, stream]).permuted(levels, axis=1)
 
 
-def _choose_nodes(points: Tensor, candidates: np.ndarray, count: int) -> list[int]:
+def _choose_nodes(points: Tensor, standardised: Tensor, candidates: np.ndarray, count: int) -> list[int]:
     """The most central draw, and then whichever lowers the GP's variance most, integrated over the draws."""
-    covariance = _NODE_KERNEL(points, points) + _CONSTANT_VARIANCE
+    covariance = _NODE_KERNEL.covariance(points, standardised, np.arange(len(points)))[0] + _CONSTANT_VARIANCE
     is_free = torch.zeros(len(points), dtype=torch.bool)
     is_free[candidates] = True
     gains, nodes = -points.square().sum(1), []
@@ -145,8 +164,8 @@ def _choose_nodes(points: Tensor, candidates: np.ndarray, count: int) -> list[in
         nodes.append(node)
         is_free[node] = False
         column = covariance[node].clone()
-        covariance.addr_(column, column, alpha=-1 / float(column[node] + _NODE_KERNEL.noise))
-        gains = covariance.square().sum(0) / (covariance.diagonal() + _NODE_KERNEL.noise)
+        covariance.addr_(column, column, alpha=-1 / float(column[node]))
+        gains = covariance.square().sum(0) / covariance.diagonal()
     return nodes
 
 
@@ -160,30 +179,29 @@ class _Weights:
         log_volume: the term of the log marginal likelihood that does not depend on the values.
     """
 
-    def __init__(self, kernel: EmulatorKernel, points: Tensor, nodes: np.ndarray) -> None:
+    def __init__(self, cross: Tensor, variances: Tensor, nodes: np.ndarray) -> None:
         count = len(nodes)
-        cross = kernel(points, points[nodes])
-        cross[nodes, np.arange(count)] += kernel.noise  # A solve is exact at its own draw.
         posterior = DiffusePosterior(cross[nodes], torch.arange(count, dtype=torch.float64))
         self.precision = posterior.precision.numpy()
         self.mean = (cross @ posterior.precision + posterior.target_weights(cross[0] * 0)).numpy()
-        self.spread = posterior.variance(kernel.variance(points), cross).clamp_min(0).sqrt().numpy()
+        self.spread = posterior.variance(variances, cross).clamp_min(0).sqrt().numpy()
         self.mean[nodes], self.spread[nodes] = np.eye(count), 0
         self.log_volume = posterior.log_marginal_likelihood() + (count - 1) / 2 * np.log(posterior.misfit)
 
 
 class _Series:
-    """Solves (rows, m, k) as n series, each with the link and the kernel of highest marginal likelihood.
+    """Solves (rows, m, k) as n series, each with the link of highest marginal likelihood.
 
     The link is the identity, or the log for positive values, or the logit for values between 0 and 1.
 
     Attributes:
         linked: (n, m) the values under their links, less the first.
-        scale: (n,) the GP's overall standard deviation.
+        probabilities: (J, n) the posterior probability of each of the J kernels.
+        scales: (J, n) the GP's overall standard deviation under each.
     """
 
     def __init__(self, values: np.ndarray, kernels: list[_Weights]) -> None:
-        self._outputs, self._kernels = values.shape[2], kernels
+        self._outputs = values.shape[2]
         flat = values.transpose(0, 2, 1).reshape(-1, values.shape[1])
         each, freedom = np.arange(len(flat)), flat.shape[1] - 1
         with np.errstate(all="ignore"):  # A link that a series does not allow gives NaN, and is passed over.
@@ -195,14 +213,11 @@ class _Series:
             evidence = freedom * (log_jacobians - np.log(np.maximum(misfits, 1e-300)) / 2)
         evidence += np.array([kernel.log_volume for kernel in kernels])[:, None, None]
         evidence[~np.isfinite(evidence)] = -np.inf
-        evidence[0, 0, (flat == flat[:, :1]).all(axis=1)] = np.inf  # A constant comes back exactly.
-        self._kernel, self._link = np.divmod(evidence.reshape(-1, len(flat)).argmax(axis=0), len(linked))
+        is_constant = (flat == flat[:, :1]).all(axis=1)  # Under the identity it comes back exactly.
+        self._link = np.where(is_constant, 0, evidence.max(axis=0).argmax(axis=0))
         self.linked, self._origin = centred[self._link, each], linked[self._link, each, :1]
-        self.scale = np.sqrt(np.maximum(misfits[self._kernel, self._link, each], 0) / freedom)
-
-    def by_kernel(self) -> list[tuple[_Weights, np.ndarray]]:
-        """Each kernel, with the positions of the series that chose it."""
-        return [(kernel, np.flatnonzero(self._kernel == index)) for index, kernel in enumerate(self._kernels)]
+        self.probabilities = special.softmax(np.nan_to_num(evidence[:, self._link, each]), axis=0)
+        self.scales = np.sqrt(np.maximum(misfits[:, self._link, each], 0) / freedom)
 
     def unlink(self, linked: np.ndarray) -> np.ndarray:
         """(n, p) -> (rows, p, k) in the solves' own units."""
@@ -211,6 +226,10 @@ class _Series:
         values[self._link == 1] = np.exp(np.clip(values[self._link == 1], -700, 700))
         values[self._link == 2] = special.expit(values[self._link == 2])
         return values.reshape(-1, self._outputs, values.shape[1]).transpose(0, 2, 1)
+
+
+def _unit_length(points: Tensor) -> Tensor:
+    return points / points.square().sum(1).mean().sqrt().clamp_min(1e-300)
 
 
 def _skewness(values: np.ndarray) -> float:
