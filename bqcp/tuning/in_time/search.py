@@ -31,7 +31,9 @@ _POWER = SCORE_PREFIX + "scale_power"
 # that it is offered. A window of 100 rows costs under 1% of width on such rows, and still adapts quickly.
 _LONGEST_WINDOW, _LONGEST_IN_BATCHES = 100, 4
 _KEPT_MISSES = (5, 200)  # the range of a window of scores, by the misses that it is expected to hold
-_STEPS = (0.01, 0.5)  # as shares of α
+# As shares of α. The interval score hardly tells small steps apart, while the bound on the miss rate grows
+# with 1 / step. So the range starts at a real target's default step.
+_STEPS = (0.02, 0.5)
 _MISS_RATE_SLACK = 0.1  # as a share of α, and beyond the sampling error
 
 
