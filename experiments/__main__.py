@@ -37,6 +37,8 @@ ON_TABLES = [
     "labelling_sizes",
     "labelling_target",
     "labelling_designs",
+    "time_coverage",
+    "time_costs",
     "cli_speed",
     "cli_speed --large",
 ]
