@@ -66,7 +66,7 @@ def elastic_net_path(data: TrainingSet, penalties: np.ndarray) -> Linear:
         return X.T @ (X @ vectors) / n if gram is None else gram @ vectors
 
     # The step must be below 1 / the Gram matrix's largest eigenvalue, which power iteration nearly reaches.
-    vector, eigenvalue = np.random.default_rng(0).normal(size=d), 1.0
+    vector, eigenvalue = np.random.default_rng(0).normal(size=(d,)), 1.0
     for _ in range(_POWER_STEPS):
         vector = gram_times(vector / eigenvalue)
         eigenvalue = float(np.linalg.norm(vector)) or 1.0

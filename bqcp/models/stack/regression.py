@@ -14,7 +14,7 @@ from bqcp.models.stack.members import fit_members, members_from_state
 from bqcp.models.stack.pooling import pool_predictions, pool_scales
 from bqcp.models.stack.shape import DensityShape, fit_shape
 from bqcp.models.stack.training import Member, TrainingSet
-from bqcp.models.stack.warp import Warp, choose_warp, clip_outliers
+from bqcp.models.stack.warp import PowerWarp, choose_warp, clip_outliers
 
 _STD_PER_MEAN_ERROR = np.sqrt(np.pi / 2)  # A normal's standard deviation over its mean absolute value.
 _MIN_ERROR = 1e-9  # Errors count as at least this, relative to the target's spread, to keep scales positive.
@@ -31,7 +31,7 @@ class RegressionStack:
     members: dict[str, Member]
     weights: np.ndarray  # (members,)
     unit: float
-    warp: Warp
+    warp: PowerWarp
     error_forest: Forest  # predicts the absolute error on the warped scale
     scale_weights: np.ndarray  # one for each column of `_scale_features`
     shape: DensityShape
@@ -51,7 +51,7 @@ class RegressionStack:
             members_from_state(state["members"]),
             state["weights"],
             state["unit"],
-            Warp(**state["warp"]),
+            PowerWarp(**state["warp"]),
             Forest(**state["error_forest"]),
             state["scale_weights"],
             DensityShape.from_state(state["shape"]),

@@ -18,7 +18,7 @@ from bqcp.models.stack.members import MEMBER_TYPES
 from bqcp.models.stack.regression import RegressionStack
 from bqcp.models.stack.shape import DensityShape
 from bqcp.models.stack.training import Member
-from bqcp.models.stack.warp import Warp
+from bqcp.models.stack.warp import PowerWarp
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +53,7 @@ def stack_from_state(state: dict, task: str) -> RegressionStack | Classification
     shape = DensityShape(
         old["errors"], old["bins"], old["forest"] and Forest(**old["forest"]), old["share"], old["pays"]
     )
-    warp, error_forest = Warp(**state["warp"]), Forest(**state["misses"])
+    warp, error_forest = PowerWarp(**state["warp"]), Forest(**state["misses"])
     return RegressionStack(members, state["weights"], 1.0, warp, error_forest, state["signal_weights"], shape)
 
 

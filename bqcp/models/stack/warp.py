@@ -23,7 +23,7 @@ _OUTLIER_RANGES = 2
 
 
 @dataclass(frozen=True, eq=False)
-class Warp:
+class PowerWarp:
     """A standardised power of y - origin."""
 
     origin: float
@@ -53,7 +53,7 @@ def clip_outliers(y: np.ndarray) -> np.ndarray:
     return np.clip(y, low - margin, high + margin) if high > low else y
 
 
-def choose_warp(data: TrainingSet) -> Warp:
+def choose_warp(data: TrainingSet) -> PowerWarp:
     """The power that evens out the errors: if they grow as the level to the power b, it is 1 - b (Tukey)."""
     plain = _fit_warp(data.y, 1.0)
     is_positive = data.y.min() >= 0 and np.mean(data.y == 0) <= _MAX_SHARE_OF_ZEROS
@@ -73,8 +73,10 @@ def choose_warp(data: TrainingSet) -> Warp:
     return _fit_warp(data.y, min(_POWERS, key=lambda power: abs(power - wanted)))
 
 
-def _fit_warp(y: np.ndarray, power: float) -> Warp:
+def _fit_warp(y: np.ndarray, power: float) -> PowerWarp:
     origin = y.min() if power == 1 else -_OFFSET * np.median(y)
     warped = (y - origin) ** power
     centre, spread = warped.mean(), warped.std() or 1.0
-    return Warp(float(origin), power, float(centre), float(spread), float((warped.max() - centre) / spread))
+    return PowerWarp(
+        float(origin), power, float(centre), float(spread), float((warped.max() - centre) / spread)
+    )
