@@ -14,6 +14,7 @@ from bqcp.predictors.classifier import ConformalClassifier
 from bqcp.predictors.fitted_model import FittedModel
 from bqcp.predictors.parts import Parts
 from bqcp.predictors.regressor import ConformalRegressor
+from bqcp.predictors.saved_study import SavedStudy
 from bqcp.predictors.saving import read_folder
 
 if TYPE_CHECKING:
@@ -44,8 +45,7 @@ def load(
         >>> load("saved").predict_interval([100]).tolist()
         [[91.0, 109.0]]
     """
-    parts, report = read_folder(folder, model, conformity_score, loss)
-    return assemble(parts, report)
+    return assemble(*read_folder(folder, model, conformity_score, loss))
 
 
 def build_predictor(
@@ -78,7 +78,9 @@ def build_predictor(
     return assemble(parts.calibrated(fitted, score, calibrator, X, outputs), report, study)
 
 
-def assemble(parts: Parts, report: "Report | None" = None, study: "Study | None" = None) -> Predictor:
+def assemble(
+    parts: Parts, report: "Report | None" = None, study: "Study | SavedStudy | None" = None
+) -> Predictor:
     """The predictor that has these parts."""
     kind = ConformalRegressor if parts.task == "regression" else ConformalClassifier
     settings = {field.name: getattr(parts.guarantee, field.name) for field in fields(parts.guarantee)}

@@ -25,6 +25,7 @@ from bqcp.predictors.arguments import check_by, check_confidences, check_labelle
 from bqcp.predictors.calibrators import choose_calibrator
 from bqcp.predictors.fitted_model import FittedModel, FoldModels
 from bqcp.predictors.parts import Batch, Calibrator, HasPValues, Parts, ScoreChoice
+from bqcp.predictors.saved_study import SavedStudy
 from bqcp.predictors.saving import write_folder
 from bqcp.tables.containers import TableLike
 from bqcp.tables.suspects import find_time_order
@@ -40,13 +41,22 @@ class ConformalPredictor(BaseEstimator):
     """The base of `ConformalRegressor` and `ConformalClassifier`, which document the parameters."""
 
     report: "Report | None" = None
-    study: "Study | None" = None
+    _study: "Study | SavedStudy | None" = None
     model: UserModel
     conformity_score: ScoreChoice
     _default_task: ClassVar[str]
     _fitted: FittedModel | None = None  # set by `fit` or by calibration, and outlives a change of settings
     _calibrated: Parts | None = None
     _notes: Mapping[str, Any] = {}  # replaced, and never changed in place
+
+    @property
+    def study(self) -> "Study | None":
+        """The study of `tune`, or None. After `load` it is a copy in memory of the one in the folder."""
+        return self._study.opened if isinstance(self._study, SavedStudy) else self._study
+
+    @study.setter
+    def study(self, study: "Study | None") -> None:
+        self._study = study
 
     def fit(self, X: TableLike, y: ArrayLike) -> Self:
         """Fit a clone of the model, and discard any calibration. Keep other rows for `conformalize`.
@@ -214,7 +224,7 @@ class ConformalPredictor(BaseEstimator):
             >>> load("saved").threshold_
             9.0
         """
-        write_folder(folder, replace(self._unchanged_parts(), notes=self._notes), self.report, self.study)
+        write_folder(folder, replace(self._unchanged_parts(), notes=self._notes), self.report, self._study)
 
     def set_params(self, **params: Any) -> Self:
         """As in scikit-learn. The calibration is discarded, and the fit too if the model changes.
@@ -302,7 +312,7 @@ class ConformalPredictor(BaseEstimator):
         """Replace all that was learned. The report and the study describe what was there before."""
         self._fitted, self._calibrated = fitted, calibrated
         vars(self).pop("report", None)
-        vars(self).pop("study", None)
+        vars(self).pop("_study", None)
 
     def _discard_after(self, parameter: str) -> None:
         self._become(None if parameter == "model" or isinstance(self._fitted, FoldModels) else self._fitted)
@@ -354,12 +364,15 @@ def parts_of(predictor: ConformalPredictor, task: str | None = None) -> Parts:
 
 
 def with_parts(
-    predictor: AnyPredictor, parts: Parts, report: "Report | None" = None, study: "Study | None" = None
+    predictor: AnyPredictor,
+    parts: Parts,
+    report: "Report | None" = None,
+    study: "Study | SavedStudy | None" = None,
 ) -> AnyPredictor:
     """A copy of a predictor, calibrated with parts that were made for its parameters."""
     new = with_notes(predictor, **parts.notes)
     new._become(parts.model, parts)
-    new.report, new.study = report, study
+    new.report, new._study = report, study
     return new
 
 

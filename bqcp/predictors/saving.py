@@ -23,6 +23,7 @@ from bqcp.predictors.features import Features
 from bqcp.predictors.fitted_model import FittedModel, FoldModels
 from bqcp.predictors.parts import Parts
 from bqcp.predictors.probe import Probe
+from bqcp.predictors.saved_study import SavedStudy
 from bqcp.predictors.version1 import AttributeSums, migrate
 from bqcp.report.report import Report, report_from_state, report_to_state
 from bqcp.storage.files import is_free, lock_folder, write_safely
@@ -37,7 +38,9 @@ PREDICTOR, REPORT, STUDY = "predictor.npz", "report.html", "study.sqlite"
 _USERS_CODE = {"model": "a model", "conformity_score": "a score", "loss": "a loss"}
 
 
-def write_folder(folder: str | PathLike, parts: Parts, report: Report | None, study: "Study | None") -> None:
+def write_folder(
+    folder: str | PathLike, parts: Parts, report: Report | None, study: "Study | SavedStudy | None"
+) -> None:
     """All that `load` needs is one file, which is renamed into place last."""
     folder, state = Path(folder), _to_state(parts)
     if folder.is_file():
@@ -46,8 +49,10 @@ def write_folder(folder: str | PathLike, parts: Parts, report: Report | None, st
     files = {} if report is None else {REPORT: report.html().encode()}
     with lock_folder(folder):
         ours = _written_earlier(folder)
+        state["study"] = None
         if study is not None:
-            files |= _study_file(study, folder / STUDY, may_replace=STUDY in ours)
+            state["study"], study_file = _save_study(study, folder / STUDY, may_replace=STUDY in ours)
+            files |= study_file
         if REPORT in files and REPORT not in ours and not is_free(folder / REPORT):
             warnings.warn(
                 f"{folder / REPORT} holds other work and was kept; this page was not saved",
@@ -63,8 +68,8 @@ def write_folder(folder: str | PathLike, parts: Parts, report: Report | None, st
 
 def read_folder(
     folder: str | PathLike, model: Any, conformity_score: Any, loss: Any
-) -> tuple[Parts, Report | None]:
-    """The saved parts, completed with the user's own model, score and loss, and the saved report."""
+) -> tuple[Parts, Report | None, SavedStudy | None]:
+    """The saved parts, completed with the user's own model, score and loss; the report; the study."""
     path = Path(folder) / PREDICTOR
     state = _read(path)
     _check_users_code(state, folder, {"model": model, "conformity_score": conformity_score, "loss": loss})
@@ -72,6 +77,7 @@ def read_folder(
         state = migrate(state) if state["version"] == 1 else state
         parts = _from_state(state, model, conformity_score, loss)
         report = state["report"] and report_from_state(state["report"])
+        study = _read_study(state, Path(folder) / STUDY, parts, report)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(
             f"{path} cannot be loaded: it is damaged, or newer than this bqcp ({error!r})"
@@ -85,7 +91,7 @@ def read_folder(
             "model that was calibrated",
             stacklevel=3,
         )
-    return parts, report
+    return parts, report, study
 
 
 def _to_state(parts: Parts) -> dict[str, Any]:
@@ -195,23 +201,44 @@ def _score_from_state(state: dict[str, Any], model: FittedModel, function: Any) 
     return resolve_score(function, no_rows).set_params(**state["score"]["params"])
 
 
-def _study_file(study: "Study", path: Path, may_replace: bool) -> dict[str, bytes]:
-    """The study's file, unless it is in place already, is gone, or would replace other work."""
-    from bqcp.search.study import state_of  # loads torch, as the study has already
+def _save_study(
+    study: "Study | SavedStudy", path: Path, may_replace: bool
+) -> tuple[dict[str, Any] | None, dict[str, bytes]]:
+    """The study's entry in the predictor's state, and its file unless that is in place already.
 
-    stored = state_of(study)
-    if stored.path is not None and Path(stored.path).resolve() == path.resolve():
-        return {}
+    There is neither if the study is gone, or would replace other work.
+    """
+    if isinstance(study, SavedStudy):
+        origin, snapshot = study.origin, lambda: study.contents
+        is_in_place = path.is_file() and path.read_bytes() == study.contents
+    else:
+        from bqcp.search.study import state_of  # loads torch, as the study has already
+
+        stored = state_of(study)
+        origin, snapshot = stored.origin, stored.snapshot
+        is_in_place = stored.path is not None and Path(stored.path).resolve() == path.resolve()
+    if is_in_place:
+        return {"origin": origin}, {}
     if path.exists() and not may_replace:
         warnings.warn(f"{path} holds other work and was kept; this study was not saved", stacklevel=4)
-        return {}
+        return None, {}
     try:
-        return {STUDY: stored.snapshot()}
+        return {"origin": origin}, {STUDY: snapshot()}
     except OSError as error:
         warnings.warn(
             f"the predictor is saved without its study, which cannot be read: {error}", stacklevel=4
         )
-        return {}
+        return None, {}
+
+
+def _read_study(state: dict[str, Any], path: Path, parts: Parts, report: Report | None) -> SavedStudy | None:
+    """A folder of version 1 has no entry for its study, but it has a study if it has a report."""
+    entry = state.get("study", {"origin": None})
+    if entry is None or report is None or not path.is_file():
+        return None
+    return SavedStudy(
+        path.read_bytes(), entry["origin"], parts.model.estimator if report.risk == "posterior" else None
+    )
 
 
 def _check_users_code(state: dict[str, Any], folder: str | PathLike, given: dict[str, Any]) -> None:

@@ -48,7 +48,7 @@ class PageOnly:
 def with_report_and_study(text):
     predictor = simple()
     predictor.report = PageOnly(text)
-    predictor.study = SimpleNamespace(_state=SimpleNamespace(path=None, snapshot=text.encode))
+    predictor.study = SimpleNamespace(_state=SimpleNamespace(path=None, origin=None, snapshot=text.encode))
     return predictor
 
 
