@@ -171,15 +171,15 @@ def overheads():
 
 
 def main():
-    parser = options(__doc__, repeats=40)
+    parser = options(__doc__, repeats=30)
     parser.add_argument("--only", choices=["sizes", "tuning", "overhead"], help="default: all three tables")
     parser.add_argument("--simulators", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
-    parser.add_argument("--tuning-repeats", type=int, default=8, help="default: %(default)s")
+    parser.add_argument("--tuning-repeats", type=int, default=5, help="default: %(default)s")
     args = parser.parse_args()
     tables = {
-        "sizes": sizes(args.repeats, args.simulators),
-        "tuning": tuning(args.tuning_repeats),
         "overhead": overheads(),
+        "tuning": tuning(args.tuning_repeats),
+        "sizes": sizes(args.repeats, args.simulators),
     }
     for name in [args.only] if args.only else tables:
         publish(f"simulator {name}", list(tables[name]), args.write)

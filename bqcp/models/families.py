@@ -246,7 +246,7 @@ def _constructor_arguments(base: td.Distribution) -> tuple[tuple[str, ...], tupl
             f"a {name} likelihood is not supported: it must treat each row on its own, and {_REBUILDING}"
         )
     options = []
-    for key in _argument_names(type(base)):
+    for key in _argument_names(base.__class__):
         if key in base.arg_constraints or key == "validate_args":
             continue
         value = getattr(base, key, None)

@@ -24,12 +24,12 @@ from bqcp.tuning.execution import Execution
 from bqcp.tuning.fits import fit_final
 from bqcp.tuning.objective import Objective, weighted_mean
 from bqcp.tuning.problem import Selection, TuningProblem
-from bqcp.tuning.score_search import is_reliably_smaller
 from bqcp.tuning.store import TuningStore
 
 # An evaluation is a pass of the model over this many rows for each group, up to `_MOST_GROUPS_COUNTED`.
 _ROWS_PER_GROUP, _MOST_GROUPS_COUNTED = 400, 4
 _SIMULATED_TARGETS = 16_000  # in each evaluation, so that a risk of 0.1 has a standard error of 0.0024
+_LEAST_GAIN = 0.01  # in size, by which knobs must beat the default's; so many targets cannot show less
 _MOST_CONSTRAINTS = 6  # more strata than this share one tail and one constraint, on their largest risk
 
 # A tail is searched from its first guess over `_TAIL_REACH` up to twice the guess. A bound on the worst θ
@@ -67,8 +67,8 @@ def posterior_problem(data: TuningData, execution: Execution, store: TuningStore
         # take the place of knobs that won only by the noise in the simulated risks.
         is_comparable = settings.constraint == "mean" and settings.guarantee.loss is None
         if is_comparable and params | own != params:
-            chosen, untuned = with_params(default, params), with_params(default, own)
-            params = params if is_reliably_smaller(objective, chosen, untuned) else params | own
+            chosen, untuned = (objective.expected_size(with_params(default, each)) for each in (params, own))
+            params = params if chosen < (1 - _LEAST_GAIN) * untuned else params | own
         score = with_params(default, params)
         return Selection(
             model=model,

@@ -66,7 +66,7 @@ def test_auto_spends_on_the_rows_that_need_it():
     assert outputs.solves.counts.tolist() == [4, 12, 24]
     assert outputs.solves.is_plain.tolist() == [False, False, True]
     assert set(outputs.density.means[2]) == {0.0, 5.0}
-    assert outputs.solves.errors[0] < 0.35 < outputs.solves.errors[1]
+    assert outputs.solves.errors[0] < 0.25 < outputs.solves.errors[1]
     assert posterior.usage.solves == 40 and "plain draws for 33%" in repr(posterior.usage)
 
 

@@ -1,9 +1,11 @@
 """`Posterior` in the predictors, `tune`, the labelling loop and saved folders, with its solves counted."""
 
+import shutil
 import sqlite3
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -155,3 +157,14 @@ def test_the_labelling_loop_solves_only_the_rows_that_it_meets():
     assert len({x for _, x in simulate.solved}) < 2000
     assert len(simulate.solved) - len(set(simulate.solved)) < 20
     assert predictor.predict_set(X[:1000]).contains(y[:1000]).mean() > 0.88
+
+
+def test_the_first_formats_resume_and_give_the_sets_that_they_gave(tmp_path):
+    """If this fails after a change to the emulator, saved thresholds no longer suit it."""
+    shutil.copytree(Path(__file__).parents[1] / "fixtures" / "simulator-1", tmp_path, dirs_exist_ok=True)
+    stored, simulate = np.load(tmp_path / "inputs.npz"), Decay()
+    posterior = Posterior(simulate, normal, stored["draws"])
+    resumed = bqcp.tune(posterior, stored["X"], stored["y"], space={}, storage=tmp_path / "study.sqlite")
+    assert len(simulate.solved) == CHECKS
+    for predictor in (resumed, bqcp.load(tmp_path, model=posterior)):
+        np.testing.assert_allclose(predictor.predict_interval(stored["X"]), stored["intervals"], atol=1e-6)

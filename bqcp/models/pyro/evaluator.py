@@ -138,6 +138,6 @@ class ModelEvaluator:
                     )
 
     def _check_finite(self, tables: list[np.ndarray], rows: ModelRows) -> None:
-        bad = ~finite_rows(self.structure.family, tables).all(axis=1)
+        bad = np.count_nonzero(~finite_rows(self.structure.family, tables), axis=1) > 0
         if bad.any():
             raise ValueError(f"the model's likelihood is not finite in {rows.name(bad)}")

@@ -24,7 +24,7 @@ from bqcp.models.pyro.rows import ModelRows, RowReader, likely_forms
 from bqcp.models.pyro.snapshot import Snapshot, copy_for_evaluation
 from bqcp.models.simulators.solves import check_nodes
 from bqcp.models.torch_state import LOCK
-from bqcp.quadrature.measures import Empirical, Indices, Measure
+from bqcp.quadrature.measures import Empirical, Indices
 from bqcp.tables.containers import TableLike
 
 _GUIDE_DRAWS = 512  # The fewest draws that stand for a guide.
@@ -132,7 +132,7 @@ class PyroPosterior:
             evaluator.structure.family, evaluator.blocks(self._thinned, self.draws_per_row, rows)
         )
 
-    def theta_measure(self) -> Measure:
+    def theta_measure(self) -> Empirical | Indices:
         """The posterior over θ, which is the latents flattened in the order in which the model samples.
 
         That order is found by running the model, so call `predict_outputs` once beforehand.

@@ -59,7 +59,7 @@ class ModelRows:
         if self.signature is not None:
             parameters = self.signature.parameters.values()
             unset = {item.name: None for item in parameters if _is_required(item)}
-            bound = self.signature.bind(**(unset | self.values))
+            bound = self.signature.bind(**(unset | {str(name): value for name, value in self.values.items()}))
             function(*bound.args, **bound.kwargs)
             return
         values = self.values.copy() if isinstance(self.values, pd.DataFrame | dict) else self.values
@@ -103,9 +103,11 @@ class RowReader:
             return ModelRows(as_frame(table)[self._columns], positions)[:]
         tensors = {}
         for name, source in self._sources.items():
-            is_matrix = isinstance(source, list)
-            values = np.column_stack([to_numpy(table[key]) for key in source]) if is_matrix else table[source]
-            tensors[name] = self._tensor(name, values, like, not is_matrix)
+            if isinstance(source, list):
+                matrix = np.column_stack([to_numpy(table[key]) for key in source])
+                tensors[name] = self._tensor(name, matrix, like, keeps_integers=False)
+            else:
+                tensors[name] = self._tensor(name, table[source], like, keeps_integers=True)
         return ModelRows(tensors, positions, self._signature if self._form == "arguments" else None)
 
     def _tensor(self, name: Hashable, values: TableLike, like: Tensor, keeps_integers: bool) -> Tensor:

@@ -66,7 +66,8 @@ def copy_for_evaluation(function: Callable) -> Callable:
         finally:
             for guide, attributes in guides:
                 vars(guide).update(attributes)
-    getattr(function, "__self__", function).eval()
+    copied: nn.Module = getattr(function, "__self__", function)
+    copied.eval()
     return function
 
 

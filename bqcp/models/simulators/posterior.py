@@ -55,7 +55,7 @@ class Posterior:
         >>> y = np.exp(-0.5 * X) + rng.normal(0, 0.05, 100)
         >>> predictor = bqcp.ConformalRegressor(posterior).conformalize(X, y)
         >>> predictor.predict_interval(np.array([2.0])).round(1).tolist()
-        [[0.3, 0.5]]
+        [[0.3, 0.4]]
         >>> posterior.usage.solves_per_row
         4.0
     """

@@ -30,7 +30,7 @@ Solve = Callable[[np.ndarray, np.ndarray], np.ndarray]
 _FEWEST_EMULATED = 4  # Fewer nodes than this can be neither emulated from nor checked.
 # A row needs no more nodes once its leave-one-out error is below this share of its predictive standard
 # deviation. A set's size grows only with the square of an error in the density, so the share can be large.
-_TOLERANCE = 0.35
+_TOLERANCE = 0.25
 _FIRST_TOLERANCE = 0.1  # Four nodes can miss the direction in which a solve moves most.
 _GROWTH = 1.5  # of the number of nodes from one round to the next
 # Emulation ends at two nodes for each parameter and two more, kept within these bounds. More gain little.
