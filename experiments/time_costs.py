@@ -97,7 +97,7 @@ def growth():
 
 
 def main():
-    parser = options(__doc__, repeats=200, data=True)
+    parser = options(__doc__, repeats=100, data=True)
     parser.add_argument("--only", choices=["alarms", "speed"])
     args = parser.parse_args()
     warnings.filterwarnings("ignore", "the rows look")

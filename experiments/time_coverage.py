@@ -1,5 +1,7 @@
 """Coverage and interval scores of streams under drift, beside online methods at their best settings."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 from joblib import Memory
@@ -92,10 +94,11 @@ def table(lines, digits, **first):
 
 
 def main():
-    parser = options(__doc__, repeats=4, data=True)
+    parser = options(__doc__, repeats=3, data=True)
     parser.add_argument("--cache", help="a folder in which to keep the peers' results")
     parser.add_argument("--only", choices=["bike", "traffic", "simulated"])
     args = parser.parse_args()
+    warnings.filterwarnings("ignore", "the rows look")
     cached_peers = Memory(args.cache, verbose=0).cache(peers)
     if args.only in (None, "bike"):
         series = time_series.bike(args.data)

@@ -28,8 +28,8 @@ from bqcp.tuning.store import TuningStore
 WINDOW, STEP = "stream__window", "stream__step"
 _POWER = SCORE_PREFIX + "scale_power"
 # The past cannot show a change that is yet to come, so on calm rows the search would take the longest window
-# that it is offered. A window of 100 rows costs under 1% of width on such rows, and still adapts quickly.
-_LONGEST_WINDOW, _LONGEST_IN_BATCHES = 100, 4
+# that it is offered. One beyond 50 rows gains about 1% there, and loses far more after a level shift.
+_LONGEST_WINDOW, _LONGEST_IN_BATCHES = 50, 2
 _KEPT_MISSES = (5, 200)  # the range of a window of scores, by the misses that it is expected to hold
 # As shares of α. The interval score hardly tells small steps apart, while the bound on the miss rate grows
 # with 1 / step. So the range starts at a real target's default step.
