@@ -27,6 +27,8 @@ from bqcp.predictors.fitted_model import FittedModel, FoldModels
 from bqcp.predictors.parts import Batch, Calibrator, HasPValues, Parts, ScoreChoice
 from bqcp.predictors.saved_study import SavedStudy
 from bqcp.predictors.saving import write_folder
+from bqcp.predictors.streams import open_stream
+from bqcp.streaming.stream import Stream
 from bqcp.tables.containers import TableLike
 from bqcp.tables.suspects import find_time_order
 
@@ -209,6 +211,25 @@ class ConformalPredictor(BaseEstimator):
         if y is None and parts.task == "regression":
             raise TypeError("y is required: a regressor tests one target a row")
         return calibrator.p_values(parts, replace(batch, y=y))
+
+    def stream(self, storage: str | PathLike | None = None) -> Stream:
+        """Sets for rows that arrive in time, which adapt as their labels come. This predictor stays as it is.
+
+        Args:
+            storage: a SQLite file that keeps the stream. If it holds one already, that goes on.
+
+        Returns:
+            A `Stream`, with `predict_set`, `predict_interval`, `update`, `status` and `plot`.
+
+        Example:
+            >>> from bqcp import ConformalRegressor
+            >>> stream = ConformalRegressor("precomputed").conformalize([0] * 40, [-1, 1] * 20).stream()
+            >>> sets = stream.predict_set([10, 20])
+            >>> stream.update([10.5, 25], rows=sets.rows)
+            >>> stream.status.coverage
+            0.5
+        """
+        return open_stream(replace(self._calibrated_parts(), notes=self._notes), storage)
 
     def save(self, folder: str | PathLike) -> None:
         """Write what `bqcp.load` reads. A user's model, score object and loss are not saved.
