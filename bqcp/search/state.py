@@ -26,13 +26,13 @@ class StudyState:
         problem: The space, measure and constraints.
         store: The trials.
         interrupted: Whether Ctrl-C ended the latest call of `optimize`.
-        reused: The number of trials that were given as `start`.
+        reused: The cost of the trials that were given as `start`.
         origin: Under `tune`, a hash of the rows, folds and model that the trials were measured on.
     """
 
     def __init__(self, problem: Problem, store: TrialStore) -> None:
         self.problem, self.store = problem, store
-        self.interrupted, self.reused = False, 0
+        self.interrupted, self.reused = False, 0.0
         self.origin: str | None = None
         self._cached: tuple[list[str], StudySurrogate] | None = None
 
@@ -84,7 +84,8 @@ class StudyState:
                     self.finish_trial(number, result)
                     known.add(key)
                     number += 1
-        self.reused = len({(codes, *node.round(9)) for codes, node, _ in trials})
+        distinct = {(codes, *node.round(9)) for codes, node, _ in trials}
+        self.reused = sum(self.problem.space.cost(codes) for codes, *_ in distinct)
 
     def start_trial(self, owner: str | None, budget: float = np.inf) -> TrialRecord | None:
         """Choose the next trial and store it as pending.

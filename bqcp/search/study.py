@@ -193,7 +193,7 @@ class Study:
         seconds = math.inf if timeout is None else timeout
         if 0 < budget <= self._state.reused:
             warnings.warn(
-                f"budget={budget} starts no trial, since it counts the {self._state.reused} reused ones",
+                f"budget={budget} starts no trial, since it counts the {self._state.reused:g} reused ones",
                 stacklevel=2,
             )
         self._state.interrupted = False
