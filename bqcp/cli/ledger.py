@@ -7,7 +7,8 @@ recorded with its time, its group and a hash of its features, in the transaction
 import hashlib
 import json
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -175,18 +176,32 @@ class Ledger:
         """Number the rows whose features are absent or were revised, if their time and group suffice."""
         unmatched = np.flatnonzero((numbers < 0) & labelled)
         counts, unclear = Counter(keys[at][:2] for at in unmatched), np.zeros(len(keys), dtype=bool)
+        has_waiting = {key: any(self._state.store.records(others[key])) for key in counts if others.get(key)}
         for at in unmatched:
             candidates = others.get(keys[at][:2], [])
             if len(candidates) == counts[keys[at][:2]] == 1:
                 numbers[at] = candidates[0]
             else:
-                unclear[at] = bool(candidates)
+                unclear[at] = bool(candidates) and (keys[at].features is None or has_waiting[keys[at][:2]])
         if unclear.any():
             raise ValueError(
                 f"the features of {name_rows(unclear)} (counting from 0) are not those of a row that was "
                 "predicted, and several rows have that time. Keep the column 'row' that predict wrote, and "
                 "name it with --rows"
             )
+
+
+@contextmanager
+def open_ledger(predictor: Predictor, folder: Path) -> Iterator[Ledger]:
+    """The folder's ledger. A command that fails begins no stream, which `predict` would then insist on."""
+    is_new = not (folder / STREAM).exists()
+    ledger = Ledger(predictor, folder)
+    try:
+        yield ledger
+    except BaseException:
+        if is_new and not ((status := ledger.stream.status).answered or status.waiting):
+            (folder / STREAM).unlink()
+        raise
 
 
 def _oldest_first(rows: TimedRows, chosen: np.ndarray) -> np.ndarray:

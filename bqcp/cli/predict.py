@@ -69,7 +69,7 @@ def predict(
     For rows in time, the sets come from the stream in DIR, and row counts over all that it has predicted.
     """
     from bqcp.cli.answers import NewRows, read_targets
-    from bqcp.cli.ledger import Ledger, TimedRows, time_column
+    from bqcp.cli.ledger import TimedRows, open_ledger, time_column
     from bqcp.cli.saved import check_flag, read_group_column, read_rows
     from bqcp.predictors.base import parts_of
     from bqcp.tables.times import read_times
@@ -97,7 +97,8 @@ def predict(
     if times is None:
         answers |= rows.sets(confidence)
     else:
-        numbers, lines = Ledger(predictor, folder).predict(TimedRows(times, groups, X))
+        with open_ledger(predictor, folder) as ledger:
+            numbers, lines = ledger.predict(TimedRows(times, groups, X))
         answers |= {name: [line[at] for line in lines] for at, name in enumerate(rows.set_names)}
     answers |= {} if y is None else rows.p_values(y)
     answers |= rows.distribution(quantile, list(dict.fromkeys(cdf))) if quantile or cdf else {}

@@ -44,7 +44,7 @@ def update(
     A row is recognised by its time, group and features. One that was never predicted gets its set first.
     Rows without a label go on waiting, and giving a label again changes nothing.
     """
-    from bqcp.cli.ledger import TIME_NOTE, Ledger, TimedRows, time_column
+    from bqcp.cli.ledger import TIME_NOTE, TimedRows, open_ledger, time_column
     from bqcp.cli.saved import read_group_column, read_rows
     from bqcp.predictors.base import parts_of
     from bqcp.tables.times import read_times
@@ -57,16 +57,18 @@ def update(
         numbers = table.numbers(rows, required=True)
         if (numbers % 1).any():
             table.refuse(rows, numbers % 1 != 0, "is not a row's number")
-        ledger = Ledger(predictor, folder)
-        counts = ledger.update_by_number(numbers[has_label].astype(int), y[has_label])
+        with open_ledger(predictor, folder) as ledger:
+            counts = ledger.update_by_number(numbers[has_label].astype(int), y[has_label])
     else:
         if (time := time_column(predictor, folder, time)) is None:
             raise ValueError("name the column that puts the rows in time order with --time")
-        has_features = all(name in table for name in layout.columns or ["prediction"])
-        X = layout.features(table) if has_features or "lower" in table and not layout.columns else None
+        has_features = all(name in table for name in layout.columns)
+        has_features &= bool(layout.columns) or "prediction" in table or "lower" in table
+        X = layout.features(table) if has_features else None
         timed = TimedRows(read_times(table, time), read_group_column(table, by or layout.by, parts), X)
-        ledger = Ledger(predictor, folder)
-        counts = ledger.update(timed, y, has_label, parts.notes.get(TIME_NOTE, {}).get("latest", -math.inf))
+        latest = parts.notes.get(TIME_NOTE, {}).get("latest", -math.inf)
+        with open_ledger(predictor, folder) as ledger:
+            counts = ledger.update(timed, y, has_label, latest)
     status = ledger.stream.status
     if as_json:
         write_json(counts | asdict(status))

@@ -25,9 +25,9 @@ class StreamStatus:
 
     Example:
         >>> from bqcp import ConformalRegressor
-        >>> stream = ConformalRegressor("precomputed").conformalize([0] * 40, range(40)).stream()
+        >>> stream = ConformalRegressor("precomputed").conformalize([0] * 40, [-1, 1] * 20).stream()
         >>> _ = stream.predict_set([0, 0, 0])
-        >>> stream.update([20, 1000])
+        >>> stream.update([0.5, 1000])
         >>> stream.status.coverage, stream.status.answered, stream.status.waiting
         (0.5, 2, 1)
     """

@@ -67,7 +67,7 @@ class Stream:
 
         Example:
             >>> from bqcp import ConformalRegressor
-            >>> stream = ConformalRegressor("precomputed").conformalize([0] * 40, range(40)).stream()
+            >>> stream = ConformalRegressor("precomputed").conformalize([0] * 40, [-1, 1] * 20).stream()
             >>> stream.predict_set([5, 6]).rows.tolist(), stream.predict_set([7]).rows.tolist()
             ([0, 1], [2])
         """
@@ -110,7 +110,7 @@ class Stream:
 
         Example:
             >>> from bqcp import ConformalRegressor
-            >>> stream = ConformalRegressor("precomputed").conformalize([0] * 40, range(40)).stream()
+            >>> stream = ConformalRegressor("precomputed").conformalize([0] * 40, [-1, 1] * 20).stream()
             >>> sets = stream.predict_set([5, 6, 7])
             >>> stream.update([30], rows=sets.rows[2:])
             >>> stream.update([30], rows=sets.rows[2:])
@@ -157,7 +157,7 @@ class Stream:
 
         Example:
             >>> from bqcp import ConformalRegressor
-            >>> stream = ConformalRegressor("precomputed").conformalize([0] * 40, range(40)).stream()
+            >>> stream = ConformalRegressor("precomputed").conformalize([0] * 40, [-1, 1] * 20).stream()
             >>> _ = stream.predict_set([0] * 20)
             >>> stream.update(range(20))
             >>> len(stream.plot().axes)

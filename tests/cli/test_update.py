@@ -90,6 +90,8 @@ def test_labels_find_their_rows_by_time_or_by_number_or_not_at_all(model, predic
     status = update(model, some, "--rows", "row")
     assert (status["answered"], status["waiting"]) == (3, 2)
     assert update(model, crowded.assign(sales=None))["new_labels"] == 0
+    for half in (slice(2), slice(2, 4)):  # of a day that was never predicted
+        assert update(model, TABLE[DAY == 103][half])["predicted_now"] == 2
 
 
 def test_a_calibrated_folder_with_classes_and_groups_begins_a_stream(run, write, predict, update, tmp_path):
@@ -99,7 +101,9 @@ def test_a_calibrated_folder_with_classes_and_groups_begins_a_stream(run, write,
     folder, path = tmp_path / "model", write(table[:400].to_csv(index=False))
     run("calibrate", path, "--target", "answer", "--by", "site", "--out", folder)
     new = table[400:].assign(week=DAY[400:] // 7)
-    assert "--time" in update(folder, new, status=2) and not (folder / "stream.sqlite").exists()
+    assert "--time" in update(folder, new, status=2)
+    assert "'maybe'" in update(folder, new.assign(answer="maybe"), "--time", "week", status=2)
+    assert not (folder / "stream.sqlite").exists()
     sets = predict(folder, new, "--time", "week")
     status = update(folder, new.assign(answer=new["answer"].str.upper()), "--time", "week")
     covered = [

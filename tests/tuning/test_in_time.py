@@ -59,7 +59,8 @@ def tuned():
 
 def test_the_search_finds_that_errors_grow_with_the_prediction(tuned):
     assert tuned.report.params["conformity_score__scale_power"] > 0.5
-    assert tuned.report.replay["interval_score"] < 0.95 * tuned.report.replay["untuned_interval_score"]
+    small, large = tuned.stream().predict_set([2.0, 18.0]).size
+    assert large > 2 * small
     assert tuned.study.best.feasible and tuned.report.evaluations == 12
 
 
