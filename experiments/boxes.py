@@ -41,6 +41,10 @@ def tables(data: Path) -> Iterator[tuple[str, pd.DataFrame, pd.DataFrame]]:
     diabetes = load_diabetes(as_frame=True).frame
     serum = diabetes.filter(regex=r"s\d")
     yield "diabetes", diabetes.drop(columns=list(serum)), serum
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(rng.normal(size=(20_000, 2)))
+    errors = np.column_stack([rng.uniform(-3, 3, len(X)), rng.normal(size=len(X)), rng.standard_t(2, len(X))])
+    yield "simulated", X, pd.DataFrame(X[[0]].to_numpy() + errors)
 
 
 def one_split(X: pd.DataFrame, targets: pd.DataFrame, seed: int) -> dict[str, tuple[float, float]]:
@@ -75,7 +79,7 @@ def geometric_mean(ratios: np.ndarray) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args, volumes, coverages = options(__doc__, repeats=8, data=True).parse_args(argv), [], []
+    args, volumes, coverages = options(__doc__, repeats=16, data=True).parse_args(argv), [], []
     warnings.filterwarnings("ignore", "Some inputs do not have OOB")
     for name, X, targets in tables(args.data):
         splits = [one_split(X, targets, seed) for seed in range(args.repeats)]

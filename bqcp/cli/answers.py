@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -40,16 +41,14 @@ class NewRows:
 
     def sets(self, confidences: Sequence[float]) -> Columns:
         """With several confidences, each column's name ends in its own."""
-        levels, columns = list(confidences) or None, {}
         names = self.set_names
-        found: Sets | list = [None] * max(len(confidences), 1)
-        if len(self.X):
-            found = self.predictor.predict_set(self.X, by=self.by, weights=self.weights, confidence=levels)
-        suffixes = [f"_{level}" for level in confidences] if len(confidences) > 1 else [""]
-        for suffix, sets in zip(suffixes, found if isinstance(found, list) else [found], strict=True):
-            values = [()] * len(names) if sets is None else set_columns(sets)
-            columns |= {name + suffix: column for name, column in zip(names, values, strict=True)}
-        return columns
+        if len(confidences) > 1:
+            names = [f"{name}_{level}" for level in confidences for name in names]
+        if not len(self.X):
+            return dict.fromkeys(names, ())
+        ask = partial(self.predictor.predict_set, self.X, by=self.by, weights=self.weights)
+        each = ask(confidence=confidences) if confidences else [ask()]
+        return dict(zip(names, (column for sets in each for column in set_columns(sets)), strict=True))
 
     def points(self) -> Columns:
         return self._named(self._for_each_target("prediction"), lambda: self.predictor.predict(self.X))

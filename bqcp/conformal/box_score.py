@@ -17,9 +17,9 @@ BOX_SCORES = ("absolute", "normalized", "quantile")
 BOX_FIELDS = ("prediction", "scale", "lower", "upper")  # of the outputs; each is (n, k) for k targets
 
 _RATIO = {"range": (0.5, 2.0, True), "most": np.inf}
-# A target's unit is the mean of these quantiles of its scores. They lie near where the box will end, yet
-# leave out the outliers that would decide a standard deviation.
-_UNIT_QUANTILES = np.linspace(0.6, 0.95, 8)
+# A target's unit is the root mean square of its scores, once they are capped at twice their 0.9 quantile.
+# Normal errors hardly reach that cap, and without it a few outliers would decide the unit.
+_CAP_FACTOR, _CAP_QUANTILE = 2, 0.9
 
 
 class BoxScore(Score):
@@ -125,6 +125,7 @@ def of_target(outputs: Outputs, column: int) -> Outputs:
 
 
 def _unit(scores: np.ndarray) -> float:
-    """The size of a target's larger scores. If nearly all are 0, the largest; if all are, 1."""
+    """The size of a target's scores. If nearly all are 0 there is no cap, and if all are, the unit is 1."""
     sizes = np.abs(scores)
-    return float(np.quantile(sizes, _UNIT_QUANTILES).mean() or sizes.max() or 1.0)
+    cap = _CAP_FACTOR * np.quantile(sizes, _CAP_QUANTILE) or sizes.max()
+    return float(cap * np.sqrt(np.mean(np.minimum(sizes / cap, 1) ** 2))) if cap else 1.0

@@ -37,7 +37,9 @@ def agree(stored: np.ndarray, found: np.ndarray, noise: float = 0.0) -> bool:
     """Whether two summaries are the same but for rounding, and for the `noise` of a random model."""
     if stored.shape != found.shape:
         return False
-    spread = np.abs(stored - np.median(stored, axis=0)).mean(axis=0).max()
+    spreads = np.abs(stored - np.median(stored, axis=0)).mean(axis=0)
+    # A column that hardly varies is allowed the widest spread, unless it is a target in a far smaller unit.
+    spread = np.minimum(spreads.max(), np.maximum(spreads, np.abs(stored).mean(axis=0)))
     last_digits = 1e-6 if _is_float32(stored) or _is_float32(found) else 1e-12
     excess = np.abs(found - stored) - _TOLERANCE * spread - last_digits * np.abs(stored)
     return bool(np.maximum(excess, 0).mean() <= _NOISE_FACTOR * noise)

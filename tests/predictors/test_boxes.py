@@ -66,7 +66,7 @@ def test_a_fitted_model_needs_no_fit_and_is_checked_for_changes():
     model = Ridge().fit(X[FIT], Y[FIT])
     predictor = ConformalRegressor(model).conformalize(X[CALIBRATE], Y[CALIBRATE].to_numpy().tolist())
     assert predictor.predict_set(X).contains(Y).mean() > 0.8
-    model.fit(X, Y)
+    model.coef_[2] *= 1.01  # of the target whose unit is a hundred thousand times smaller than another's
     with pytest.raises(ValueError, match="model has changed"):
         predictor.predict_set(X)
 
