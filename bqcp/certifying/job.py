@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data import DataLoader, IterableDataset
 
 from bqcp.checks import check_count, check_probability
 from bqcp.limits import check_limit
@@ -71,10 +71,7 @@ class CertifyJob:
 
     def take(self, start: int, stop: int) -> TableLike:
         """A stretch of the shuffled rows, in a container of the user's kind."""
-        positions = self.order[start:stop].copy()
-        if isinstance(self.rows, Dataset):
-            return Subset(self.rows, positions.tolist())
-        return take_rows(self.rows, positions)
+        return take_rows(self.rows, self.order[start:stop].copy())
 
     def limits(self, risks: int) -> np.ndarray:
         """(risks,) the limit on each."""

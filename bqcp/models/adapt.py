@@ -59,13 +59,21 @@ def adapt(model: UserModel) -> Adapter:
     if implements(model, Predictive):
         return PredictiveAdapter(model)
     if callable(model) and not any(hasattr(model, name) for name in ("fit", "predict", "predict_proba")):
-        return FactoryAdapter(model)
+        return (
+            NetworkAdapter(model)
+            if "torch.nn.modules.module.Module" in _bases(model)
+            else FactoryAdapter(model)
+        )
     return EstimatorAdapter(model)
 
 
+def _bases(model: UserModel) -> set[str]:
+    """torch's models are known by the names of their bases, so that no other pays for importing torch."""
+    return {f"{kind.__module__}.{kind.__name__}" for kind in type(model).__mro__}
+
+
 def _is_gp(model: UserModel) -> bool:
-    """Known by the names of its bases, so that no other model pays for importing torch."""
-    bases = {f"{kind.__module__}.{kind.__name__}" for kind in type(model).__mro__}
+    bases = _bases(model)
     is_wrapper = hasattr(model, "predict") or implements(model, Predictive)
     return not is_wrapper and not bases.isdisjoint({"botorch.models.model.Model", "gpytorch.models.gp.GP"})
 
@@ -198,6 +206,29 @@ class GPyTorchAdapter(Adapter):
         from bqcp.models.gpytorch_models import gp_outputs  # loads torch, as the model has already
 
         return gp_outputs(self._gp, self._likelihood, X)
+
+
+class NetworkAdapter(Adapter):
+    """A trained `torch.nn.Module`. Its reader is imported on use, since that loads torch."""
+
+    is_frozen = True
+
+    def _outputs(self, X: TableLike, task: str | None, score: str | None, confidence: float) -> Outputs:
+        from bqcp.models.networks import class_outputs, run_network
+
+        if task != "regression":
+            return class_outputs(self.model, X, task == "multilabel")
+        found = run_network(self.model, X)
+        return read_predictions(found if isinstance(found, dict) else {"prediction": found})
+
+    def _target_outputs(
+        self, X: TableLike, targets: np.ndarray, score: str | None, confidence: float
+    ) -> Outputs:
+        from bqcp.models.networks import run_network
+
+        found = run_network(self.model, X)
+        fields: dict = found if isinstance(found, dict) else {"prediction": found}
+        return Outputs(**{name: finite_table(fields[name], name, width=len(targets)) for name in fields})
 
 
 class EstimatorAdapter(Adapter):

@@ -11,7 +11,7 @@ from sklearn.exceptions import NotFittedError
 
 from bqcp.conformal.outputs import Outputs
 from bqcp.predictors.arguments import table_length
-from bqcp.tables.containers import TableLike, take_rows
+from bqcp.tables.containers import TableLike, copy_rows
 
 Ask = Callable[[TableLike], Outputs]
 
@@ -61,7 +61,7 @@ class Probe:
         """
         chosen = _choose_rows(table_length(X), scores)
         try:
-            rows = copy.deepcopy(take_rows(X, chosen))
+            rows = copy_rows(X, chosen)
             calls = [_answers(ask, rows)]
             earlier = _answers(ask, rows) if outputs is None else summarise(outputs[chosen])
             if agree(earlier, calls[0]):

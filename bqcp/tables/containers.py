@@ -1,5 +1,6 @@
 """Rows and column names of any container that a user may pass as X."""
 
+import copy
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -12,6 +13,7 @@ from scipy import sparse
 
 from bqcp.checks import to_numpy
 from bqcp.limits import check_limit
+from bqcp.tables.datasets import dataset_of, is_dataset, read_rows, subset
 
 # A pandas, polars or Arrow table, an array, a sparse matrix, a tensor, a dict of columns, a list of rows, or
 # whatever else the user's own model takes. These have no common type.
@@ -20,6 +22,8 @@ TableLike: TypeAlias = Any
 
 def count_rows(X: TableLike) -> int:
     """The number of rows in a container."""
+    if is_dataset(X):
+        return len(dataset_of(X))
     if _is_columns(X):
         return count_rows(_in_order(next(iter(X.values()), ())))
     if isinstance(X, str) or not (len(X.shape) if hasattr(X, "shape") else hasattr(X, "__len__")):
@@ -31,6 +35,8 @@ def take_rows(X: TableLike, rows: np.ndarray | slice) -> TableLike:
     """The rows at some positions, or under a mask, in a container of the kind that they came in."""
     if isinstance(X, np.ndarray):
         return X[rows]
+    if is_dataset(X):
+        return subset(X, rows)
     if hasattr(X, "iloc"):
         return X.iloc[rows]
     if _is_columns(X):
@@ -45,6 +51,12 @@ def take_rows(X: TableLike, rows: np.ndarray | slice) -> TableLike:
         return X.take(rows)
     wrapped = nw.from_native(X, eager_only=True, allow_series=True, pass_through=True)
     return nw.to_native(wrapped[rows], pass_through=True)
+
+
+def copy_rows(X: TableLike, rows: np.ndarray) -> TableLike:
+    """A few rows that share nothing with X, and so do not keep a whole Dataset alive."""
+    chosen = take_rows(X, rows)
+    return copy.deepcopy(read_rows(chosen) if is_dataset(X) else chosen)
 
 
 def column_names(X: TableLike) -> list[Hashable] | None:

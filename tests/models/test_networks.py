@@ -1,0 +1,171 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler, TensorDataset
+
+import bqcp
+
+
+class Watched(nn.Module):
+    """Notes how it is called. In training mode its dropout and batch statistics would change its answers."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body = nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Dropout(), nn.Flatten())
+        self.head, self.calls = nn.Linear(8, 3), []
+
+    def forward(self, images):
+        self.calls.append((len(images), torch.is_grad_enabled(), self.training))
+        return 6 * self.head(self.body(images))
+
+
+class Images(Dataset):
+    def __init__(self, images, labels):
+        self.images, self.labels = images, labels
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, row):
+        return self.images[row], int(self.labels[row])
+
+
+@pytest.fixture(scope="module")
+def problem():
+    images = torch.randn(1500, 1, 4, 4, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        logits = Watched().eval()(images).numpy()
+    labels = (logits + np.random.default_rng(0).gumbel(size=logits.shape)).argmax(axis=1)
+    return images, labels, logits
+
+
+CONTAINERS = {
+    "tensor": lambda images, labels: images,
+    "float64 array": lambda images, labels: images.double().numpy(),
+    "list": lambda images, labels: list(images),
+    "dict": lambda images, labels: {"images": images},
+    "dataset": Images,
+    "loader": lambda images, labels: DataLoader(TensorDataset(images), batch_size=100),
+    "shuffling loader": lambda *rows: DataLoader(Images(*rows), batch_size=70, shuffle=True, drop_last=True),
+}
+
+
+@pytest.mark.parametrize("container", CONTAINERS.values(), ids=CONTAINERS)
+def test_any_container_gives_the_sets_of_the_logits_also_after_saving(problem, container, tmp_path):
+    images, labels, logits = problem
+    expected = bqcp.ConformalClassifier("logits").conformalize(logits[:300], labels[:300])
+    predictor = bqcp.ConformalClassifier(Watched()).conformalize(
+        container(images[:300], labels), labels[:300]
+    )
+    predictor.save(tmp_path)
+    for each in predictor, bqcp.load(tmp_path, model=Watched()):
+        sets = each.predict_set(container(images[300:500], labels[300:]))
+        assert list(sets) == list(expected.predict_set(logits[300:500]))
+    other = Watched()
+    other.body[0].bias.data += 0.5
+    with pytest.raises(ValueError, match="differ"):
+        bqcp.load(tmp_path, model=other)
+
+
+@pytest.mark.parametrize("name", ["tensor", "dataset", "shuffling loader"])
+def test_tune_runs_the_module_once_a_row_and_resumes(problem, name, tmp_path):
+    images, labels, _ = problem
+    module, X = Watched(), CONTAINERS[name](images[:500], labels)
+    options = {"task": "classification", "budget": 2, "storage": tmp_path / "study.sqlite"}
+    predictor = bqcp.tune(module, X, labels[:500], **options)
+    assert 500 <= sum(call[0] for call in module.calls) <= 550
+    assert bqcp.tune(module, X, labels[:500], **options).threshold_ == predictor.threshold_
+    assert predictor.predict_set(images[500:]).contains(labels[500:]).mean() == pytest.approx(0.9, abs=0.06)
+
+
+def test_the_module_runs_in_batches_without_gradients_and_is_left_as_it_was(problem):
+    images, labels, _ = problem
+    module = Watched()
+    module.head.eval()
+    modes, state = [layer.training for layer in module.modules()], torch.get_rng_state()
+    bqcp.ConformalClassifier(module).conformalize(images, labels).predict_set(Images(images, labels))
+    assert max(call[0] for call in module.calls) < len(images)
+    assert {call[1:] for call in module.calls} == {(False, False)}
+    assert [layer.training for layer in module.modules()] == modes
+    assert module.body[1].num_batches_tracked == 0
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_rows_go_to_the_device_and_type_of_the_module():
+    class Elsewhere(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(1, device="meta", dtype=torch.bfloat16))
+
+        def forward(self, x):
+            assert (x.device.type, x.dtype) == ("meta", torch.bfloat16)
+            return torch.zeros(len(x), dtype=x.dtype)
+
+    predictor = bqcp.ConformalRegressor(Elsewhere()).conformalize(np.ones((9, 2)), np.arange(1, 10))
+    assert predictor.threshold_ == 9
+
+
+class Returns(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize(
+    ("function", "interval"),
+    [
+        (lambda x: x[:, :1], [-8, 10]),
+        (lambda x: x[:, :1].squeeze(), [-8, 10]),
+        (lambda x: {"prediction": x[:, 0], "scale": x[:, 1]}, [-17, 19]),
+        (lambda x: torch.distributions.Normal(x[:, 0], x[:, 1]), [-17, 19]),
+        (lambda x: {"lower": x[:, 0] - x[:, 1], "upper": x[:, 0] + x[:, 1]}, [-9, 11]),
+    ],
+)
+def test_what_a_regression_module_may_return(function, interval):
+    X = pd.DataFrame({"centre": [0] * 9, "scale": [1] * 9})
+    predictor = bqcp.ConformalRegressor(Returns(function)).conformalize(X, np.arange(1.0, 10))
+    new = pd.DataFrame({"scale": [2], "centre": [1]})
+    np.testing.assert_allclose(predictor.predict_interval(new), [interval])
+
+
+def test_several_outputs_give_boxes():
+    y = np.random.default_rng(0).normal(size=(99, 2))
+    predictor = bqcp.ConformalRegressor(nn.Identity()).conformalize(torch.zeros(99, 2), y)
+    assert predictor.predict_set(torch.zeros(99, 2)).contains(y).sum() >= 90
+
+
+@pytest.mark.parametrize(("last", "width"), [(nn.Softmax(1), 3), (nn.LogSoftmax(1), 3), (nn.Sigmoid(), 1)])
+def test_a_last_activation_changes_no_probability(last, width):
+    X, y = np.random.default_rng(0).normal(size=(30, width)), np.arange(30) % 2
+    plain = bqcp.ConformalClassifier(nn.Identity()).conformalize(X, y)
+    activated = bqcp.ConformalClassifier(nn.Sequential(nn.Identity(), last)).conformalize(X, y)
+    np.testing.assert_allclose(activated.predict_proba(X), plain.predict_proba(X))
+
+
+class Endless(IterableDataset):
+    def __iter__(self):
+        yield torch.zeros(2)
+
+
+ROWS = TensorDataset(torch.zeros(20, 2))
+
+
+@pytest.mark.parametrize(
+    ("module", "X", "message"),
+    [
+        (nn.Identity(), DataLoader(ROWS, sampler=SubsetRandomSampler(range(20))), "sampler of its own"),
+        (nn.Identity(), Endless(), "rows by position"),
+        (nn.Identity(), ROWS, "one number a row"),
+        (Returns(lambda x: (x, x)), ROWS, "got a tuple"),
+        (nn.Identity(), pd.DataFrame({"town": ["Oslo"] * 20}), "must be numbers, got 'Oslo'"),
+    ],
+)
+def test_what_cannot_be_read_is_named(module, X, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        bqcp.ConformalRegressor(module).conformalize(X, np.arange(20.0))
