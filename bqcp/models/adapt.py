@@ -294,6 +294,27 @@ class QuantilePairAdapter(Adapter):
     def expected_score(self, task: str) -> str:
         return "quantile"
 
+    def get_params(self) -> Params:
+        """A plain name sets both models, and one that starts with `lower__` or `upper__` sets that one."""
+        lower, upper = (member.get_params() for member in self._members)
+        shared = {name: value for name, value in lower.items() if name in upper}
+        return (
+            shared
+            | {f"lower__{name}": value for name, value in lower.items()}
+            | {f"upper__{name}": value for name, value in upper.items()}
+        )
+
+    def with_params(self, params: Params) -> UserModel:
+        shared = {key: value for key, value in params.items() if not key.startswith(("lower__", "upper__"))}
+
+        def own(prefix: str) -> Params:
+            return {
+                key.removeprefix(prefix): value for key, value in params.items() if key.startswith(prefix)
+            }
+
+        lower, upper = self._members
+        return lower.with_params(shared | own("lower__")), upper.with_params(shared | own("upper__"))
+
     def _outputs(self, X: TableLike, task: str | None, score: str | None, confidence: float) -> Outputs:
         lower, upper = (regressor_outputs(member, X, "absolute").prediction for member in self.model)
         return Outputs(lower=lower, upper=upper)

@@ -18,6 +18,7 @@ from bqcp.predictors.saved_study import SavedStudy
 from bqcp.predictors.saving import read_folder
 
 if TYPE_CHECKING:
+    from bqcp.models.learned_scale import LearnedScale
     from bqcp.report.report import Report
     from bqcp.search.study import Study
 
@@ -58,6 +59,8 @@ def build_predictor(
     X: Any,
     outputs: Outputs,
     template: Any = None,
+    scale: "LearnedScale | None" = None,
+    score_name: str | None = None,
     fitted_on: str | None = None,
     notes: Mapping[str, Any] | None = None,
     report: "Report | None" = None,
@@ -70,10 +73,19 @@ def build_predictor(
         X: rows as the model takes them, best the calibration rows. A few are kept to recognise the model.
         outputs: the model's outputs for X.
         template: the model that a later `fit` clones, if that is not `model`.
+        scale: what gives the model's outputs their scale, if the model does not.
+        score_name: the predictor's parameter in place of the score. A later `fit` drops a learned scale, so
+            the score that reads one is left as "auto".
         fitted_on: the `rows_hash` of the rows that the model was fitted or the score tuned on.
     """
-    fitted = FittedModel(model, task, outputs.classes, fitted_on)
-    parts = Parts(model if template is None else template, fitted, guarantee, score, notes=dict(notes or {}))
+    fitted = FittedModel(model, task, outputs.classes, fitted_on, scale=scale)
+    parts = Parts(
+        model if template is None else template,
+        fitted,
+        guarantee,
+        score_name or score,
+        notes=dict(notes or {}),
+    )
     calibrator = split_calibrator(guarantee.loss)(calibration, outputs.lower is not None)
     return assemble(parts.calibrated(fitted, score, calibrator, X, outputs), report, study)
 

@@ -2,18 +2,21 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from sklearn.exceptions import NotFittedError
 
 from bqcp.conformal.outputs import Outputs
 from bqcp.models.adapt import adapt
-from bqcp.models.conversions import with_classes
+from bqcp.models.conversions import complete_outputs, with_classes
 from bqcp.models.per_target import name_targets
 from bqcp.models.protocols import UserModel
 from bqcp.predictors.features import Features
 from bqcp.tables.containers import TableLike
+
+if TYPE_CHECKING:
+    from bqcp.models.learned_scale import LearnedScale
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +28,7 @@ class FittedModel:
     classes: np.ndarray | None = None  # or the names of several real targets
     fitted_on: str | None = None  # the hash of the rows that `fit` or `tune` had
     features: Features | None = None  # the named columns that a user's model is given
+    scale: "LearnedScale | None" = None  # from `tune`, for a model that gives only a prediction
 
     @property
     def members(self) -> list["FittedModel"]:
@@ -78,6 +82,9 @@ class FittedModel:
             with nullcontext(X) if self.features is None else self.features.matched(X) as rows:
                 targets = self.classes if self.task == "regression" else None
                 model = adapt(self.estimator)
+                if self.scale is not None:
+                    outputs = self.scale.add_to(model.outputs(rows, self.task, score="absolute"), rows)
+                    return complete_outputs(outputs, confidence=confidence, score=want)
                 return model.outputs(rows, self.task, confidence=confidence, score=want, targets=targets)
         except NotFittedError as error:
             raise NotFittedError(

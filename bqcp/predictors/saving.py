@@ -116,6 +116,7 @@ def _to_state(parts: Parts) -> dict[str, Any]:
         if "model" in own
         else [adapt(each.estimator).to_state() for each in parts.model.members],
         "features": parts.model.features and vars(parts.model.features),
+        "scale": parts.model.scale and parts.model.scale.to_state(),
         "probe": _probe_to_state(parts),
         "sketch": sums and {"class": sums.kind, "sums": sums.sums},
         "classes": list(map(plain, classes)) if classes is not None and classes.dtype == object else classes,
@@ -143,6 +144,10 @@ def _from_state(state: dict[str, Any], estimator: Any, function: Any, loss: Any)
     model = (FoldModels if by_fold else FittedModel)(
         estimator, state["task"], classes, state["fitted_on"], features
     )
+    if state.get("scale"):
+        from bqcp.models.learned_scale import LearnedScale  # loads scikit-learn's trees
+
+        model = replace(model, scale=LearnedScale.from_state(state["scale"]))
     score = _score_from_state(state, model, function)
     return Parts(
         template=template,

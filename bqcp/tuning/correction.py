@@ -29,6 +29,8 @@ def correct(selection: Selection, rows: LabelledRows, classes: np.ndarray | None
     """Calibrate the selected model and score. `classes` lists every class, even one that only `rows` have."""
     objective, settings = selection.objective, selection.objective.settings
     outputs = outputs_for(settings, selection.model, rows, selection.score.name, classes)
+    if selection.scale is not None:
+        outputs = selection.scale.add_to(outputs, rows.X)
     if rows.clusters is not None:
         kept = one_per_cluster(rows.clusters, settings.seed)
         outputs, rows = outputs[kept], rows[kept]

@@ -14,6 +14,7 @@ from bqcp.models.protocols import Params, UserModel
 from bqcp.storage.fingerprint import fingerprint
 from bqcp.tuning.data import MOST_SCORED_ROWS, HeldOut, TuningData
 from bqcp.tuning.execution import Execution
+from bqcp.tuning.scale import may_try_scale, needs_scale
 from bqcp.tuning.store import TuningStore
 
 
@@ -77,6 +78,8 @@ def _fit_default_folds(data: TuningData, execution: Execution, store: TuningStor
 
 def _needs_more_folds(data: TuningData, first: HeldOut) -> bool:
     """Whether anything that is searched on held-out rows can reach the final sets."""
+    if needs_scale(first) or may_try_scale(data, first):
+        return True
     settings, score = data.settings, data.default_score(first, data.objective(first))
     has_knobs = bool(settings.candidates.space_of_score(score.knobs))
     return has_knobs or settings.constraint == "worst" or settings.pooled

@@ -15,6 +15,7 @@ from bqcp.tuning.data import HeldOut, TuningData
 from bqcp.tuning.execution import Execution
 from bqcp.tuning.fits import fit_final
 from bqcp.tuning.problem import Selection, TuningProblem
+from bqcp.tuning.scale import learn_scale, needs_scale
 from bqcp.tuning.score_search import score_problem_on
 from bqcp.tuning.store import TuningStore
 
@@ -46,8 +47,9 @@ def model_problem(data: TuningData, execution: Execution, store: TuningStore) ->
 
 def _evaluate(data: TuningData, fold: int, params: Params) -> Evaluation:
     held = data.fit_fold(fold, params)
-    objective = data.objective(held)
-    default = data.default_score(held, objective)
+    scored = learn_scale(data, held)[1] if needs_scale(held) else held
+    objective = data.objective(scored)
+    default = data.default_score(scored, objective)
     space = data.settings.candidates.space_of_score(objective.knobs(default))
     others = data.settings.candidates.starts_in(space)
     others += sobol_params(space, _SCORE_SETTINGS_PER_KNOB * len(space), data.settings.seed)

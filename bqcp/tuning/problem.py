@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from bqcp.conformal.scores import Score
+from bqcp.models.learned_scale import LearnedScale
 from bqcp.models.protocols import Params, UserModel
 from bqcp.quadrature.measures import Measure
 from bqcp.search.space import Dimension
@@ -20,6 +21,7 @@ class Selection:
     """The fitted model and the score that a search chose. Nothing changes them afterwards."""
 
     model: UserModel
+    scale: LearnedScale | None = None  # if the model has none of its own, and the score reads one
     score: Score
     params: Params
     thresholds: np.ndarray  # (P,) the searched threshold of each stratum of `objective`

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from bqcp.conformal.interval_scores import Normalized
 from bqcp.conformal.scores import Score
 from bqcp.models.protocols import Params, UserModel
 from bqcp.quadrature.measures import Indices
@@ -13,6 +14,7 @@ from bqcp.tuning.execution import Execution
 from bqcp.tuning.fits import fit_default
 from bqcp.tuning.objective import Objective
 from bqcp.tuning.problem import Selection, TuningProblem
+from bqcp.tuning.scale import learn_best_scale, learn_scale, may_try_scale, needs_scale
 from bqcp.tuning.store import TuningStore
 
 # Trials are cheap, so these many for each knob run whatever the budget and the clock say. A stored study
@@ -23,6 +25,7 @@ _BASE_TRIALS, _TRIALS_PER_KNOB = 10, 7
 # The rows that chose a setting flatter it. So it replaces the default only if its sets are smaller in this
 # many draws of a Bayesian bootstrap. docs/benchmarks/tuning.md measures the effect.
 _BOOTSTRAP_DRAWS, _WINS_NEEDED = 20, 14
+_WINS_FOR_A_SCALE = 18  # A learned scale that is no real gain makes widths vary for no reason.
 
 
 def score_problem(data: TuningData, execution: Execution, store: TuningStore) -> TuningProblem:
@@ -32,6 +35,7 @@ def score_problem(data: TuningData, execution: Execution, store: TuningStore) ->
 
 def score_problem_on(data: TuningData, model: UserModel, held: HeldOut) -> TuningProblem:
     """The same problem for a fitted model whose held-out outputs are known."""
+    scale, held = learn_scale(data, held) if needs_scale(held) else (None, held)
     settings, objective = data.settings, data.objective(held)
     default = data.default_score(held, objective)
     objective.risk_targets(default)  # fixed by the first score asked about, which a resumed study would skip
@@ -47,18 +51,23 @@ def score_problem_on(data: TuningData, model: UserModel, held: HeldOut) -> Tunin
         params = study.best.params
         if params != start[0] and not is_reliably_smaller(objective, with_params(default, params), default):
             params = start[0]
-        score = with_params(default, params)
-        thresholds = objective.thresholds(score)
+        score, judge, chosen_scale = with_params(default, params), objective, scale
+        if may_try_scale(data, held):
+            learned, scaled = learn_best_scale(data, held)
+            if is_reliably_smaller(rival := data.objective(scaled), Normalized(), default, _WINS_FOR_A_SCALE):
+                score, judge, chosen_scale = Normalized(), rival, learned
+        thresholds = judge.thresholds(score)
         if settings.constraint == "worst":
-            thresholds = _worst_thresholds(objective, score, data.folds_of(held), thresholds)
+            thresholds = _worst_thresholds(judge, score, data.folds_of(held), thresholds)
         return Selection(
             model=model,
+            scale=chosen_scale,
             score=score,
             params=params,
             thresholds=thresholds,
-            objective=objective,
+            objective=judge,
             study=study,
-            size=objective.expected_size(score),
+            size=judge.expected_size(score),
             default_score=default,
         )
 
@@ -75,11 +84,11 @@ def score_problem_on(data: TuningData, model: UserModel, held: HeldOut) -> Tunin
     )
 
 
-def is_reliably_smaller(objective: Objective, score: Score, default: Score) -> bool:
+def is_reliably_smaller(objective: Objective, score: Score, default: Score, wins: int = _WINS_NEEDED) -> bool:
     """Whether the score's sets are smaller than the default's in most draws of a Bayesian bootstrap."""
     rng = np.random.default_rng([objective.settings.seed, 2])
     draws = map(objective.reweighted, rng.exponential(size=(_BOOTSTRAP_DRAWS, len(objective.sample.weights))))
-    return sum(draw.expected_size(score) < draw.expected_size(default) for draw in draws) >= _WINS_NEEDED
+    return sum(draw.expected_size(score) < draw.expected_size(default) for draw in draws) >= wins
 
 
 def _worst_thresholds(

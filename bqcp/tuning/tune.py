@@ -220,7 +220,9 @@ def _tune_exchangeable(settings: Settings, rows: LabelledRows, hash_rows: Callab
         X=corrected.rows.X,
         outputs=corrected.sample.outputs,
         template=settings.candidates.build(selection.params),
-        fitted_on=hash_rows() if has_learned else None,
+        scale=selection.scale,
+        score_name="auto" if selection.scale is not None and settings.candidates.score == "auto" else None,
+        fitted_on=hash_rows() if has_learned or selection.scale is not None else None,
         report=report,
         study=selection.study,
     )

@@ -1,0 +1,51 @@
+"""Whether a model that gives only a prediction gets a learned scale, from its out-of-fold errors."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from bqcp.conformal.interval_scores import Normalized
+from bqcp.models.adapt import adapt
+from bqcp.models.learned_scale import LearnedScale
+from bqcp.tuning.data import HeldOut, TuningData
+
+_POWERS = (0.5, 0.75, 1.0, 1.25)  # A power below 1 shrinks a noisy scale towards a constant.
+_FEWEST_ROWS = 50  # of the tuning rows; fewer cannot show that a scale helps
+
+
+def needs_scale(held: HeldOut) -> bool:
+    """Whether the user asked for a score with a scale, which the model does not give."""
+    return held.score_name == Normalized.name and _is_point(held)
+
+
+def may_try_scale(data: TuningData, held: HeldOut) -> bool:
+    """Whether the score is "auto", and free to become the normalized one."""
+    candidates = data.settings.candidates
+    is_free = candidates.score == "auto" and held.score_name is None and candidates.score_space is None
+    has_features = not adapt(candidates.model).is_precomputed
+    return is_free and has_features and _is_point(held) and len(data.rows) >= _FEWEST_ROWS
+
+
+def learn_scale(data: TuningData, held: HeldOut) -> tuple[LearnedScale, HeldOut]:
+    """The scale for new rows, and the held-out outputs with a scale that did not see their own errors."""
+    rows, outputs = data.rows[held.positions], held.outputs
+    assert outputs.prediction is not None
+    scale, own = LearnedScale.fit(
+        rows.X, outputs.prediction, rows.fit_targets, data.settings.seed, rows.clusters
+    )
+    return scale, HeldOut(held.positions, replace(outputs, scale=own), Normalized.name)
+
+
+def learn_best_scale(data: TuningData, held: HeldOut) -> tuple[LearnedScale, HeldOut]:
+    """The same, raised to the power that gives the smallest sets."""
+    scale, held = learn_scale(data, held)
+    own = np.asarray(held.outputs.scale)
+    raised = {power: replace(held, outputs=replace(held.outputs, scale=own**power)) for power in _POWERS}
+    power = min(_POWERS, key=lambda power: data.objective(raised[power]).expected_size(Normalized()))
+    return replace(scale, power=power), raised[power]
+
+
+def _is_point(held: HeldOut) -> bool:
+    outputs = held.outputs
+    has_spread = any(field is not None for field in (outputs.scale, outputs.lower, outputs.density))
+    return outputs.prediction is not None and outputs.prediction.ndim == 1 and not has_spread
