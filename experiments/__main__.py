@@ -29,6 +29,7 @@ ON_TABLES = [
     "boxes",
     "many_levels",
     "set_size",
+    "learned_scale",
     "set_size_ablation",
     "tuning_fits",
     "tuning_heuristics",

@@ -51,7 +51,7 @@ def one_split(X, y, seed):
 
 
 def main():
-    args = options(__doc__, repeats=12, data=True).parse_args()
+    args = options(__doc__, repeats=8, data=True).parse_args()
     warnings.simplefilter("ignore")
     rows, ratios = [], []
     for name in TABLES:
