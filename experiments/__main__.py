@@ -13,6 +13,8 @@ SELF_CONTAINED = [
     "search",
     "search_folds",
     "search_speed",
+    "search_constrained",
+    "search_heuristics",
     "quadrature",
     "quadrature_families",
     "quadrature_heuristics",

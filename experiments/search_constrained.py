@@ -21,7 +21,7 @@ from scipy.stats import qmc
 import bqcp
 from experiments.common import options, publish
 
-TRIALS, DESIGN = 30, 5
+TRIALS, DESIGN, GARDNER_SEEDS = 30, 5, 10
 
 
 class Function(NamedTuple):
@@ -150,18 +150,26 @@ def measure(method: str, name: str, seed: int, cache: Path | None) -> tuple[floa
     return result
 
 
+def percent(share: float) -> str:
+    return np.format_float_positional(100 * share, 2, fractional=False, trim="-").replace("inf", "∞")
+
+
 def describe(regrets: np.ndarray) -> str:
-    """The median and the quartiles. A run that ends infeasible counts as infinite."""
-    low, high = np.quantile(regrets, 0.25, method="lower"), np.quantile(regrets, 0.75, method="higher")
-    return f"{100 * np.median(regrets):.3g}% ({100 * low:.2g} to {100 * high:.3g})".replace("inf", "∞")
+    """The median and the range. A run that ends infeasible counts as infinite."""
+    low, high = regrets.min(), regrets.max()
+    return f"{percent(np.median(regrets))}% ({percent(low)} to {percent(high)})"
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = options(__doc__, repeats=5)
+    parser.add_argument("--botorch-repeats", type=int, default=3, help="its runs are slow; default: 3")
     parser.add_argument("--cache", type=Path, help="a folder in which to keep the peers' results")
     args = parser.parse_args(argv)
+    repeats = dict.fromkeys(METHODS, args.repeats) | {"BoTorch": args.botorch_repeats}
     runs = {
-        (name, method): np.array([measure(method, name, seed, args.cache) for seed in range(args.repeats)]).T
+        (name, method): np.array(
+            [measure(method, name, seed, args.cache) for seed in range(repeats[method])]
+        ).T
         for name in FUNCTIONS
         for method in METHODS
     }
@@ -170,6 +178,9 @@ def main(argv: list[str] | None = None) -> None:
         for name in FUNCTIONS
     ]
     hits = {method: runs["Gardner", method][0] * FUNCTIONS["Gardner"].optimum < 0.01 for method in METHODS}
+    for method in ("bqcp", "Optuna GP"):
+        regrets = np.array([measure(method, "Gardner", seed, args.cache)[0] for seed in range(GARDNER_SEEDS)])
+        hits[method] = regrets * FUNCTIONS["Gardner"].optimum < 0.01
     within = {method: f"{found.sum()} of {len(found)}" for method, found in hits.items()}
     publish("search_constrained", [*rows, {"function": "Gardner, runs within 0.01"} | within], args.write)
     rows = [
