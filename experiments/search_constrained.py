@@ -161,15 +161,11 @@ def describe(regrets: np.ndarray) -> str:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = options(__doc__, repeats=5)
-    parser.add_argument("--botorch-repeats", type=int, default=3, help="its runs are slow; default: 3")
+    parser = options(__doc__, repeats=3)
     parser.add_argument("--cache", type=Path, help="a folder in which to keep the peers' results")
     args = parser.parse_args(argv)
-    repeats = dict.fromkeys(METHODS, args.repeats) | {"BoTorch": args.botorch_repeats}
     runs = {
-        (name, method): np.array(
-            [measure(method, name, seed, args.cache) for seed in range(repeats[method])]
-        ).T
+        (name, method): np.array([measure(method, name, seed, args.cache) for seed in range(args.repeats)]).T
         for name in FUNCTIONS
         for method in METHODS
     }

@@ -35,8 +35,8 @@ ON_FOLDS: dict[str, Switch] = {
     "pessimistic prior mean": (surrogate, "_SIZE_PRIOR", OutcomePrior(0.25)),
     "design moved towards the start": (design, "_TOWARDS_START", 0.0),
     "design on one fold": (proposal, "design_node", design.sobol_node),
-    "turns for challengers": (acquisition, "_CHALLENGER_EVERY", 1),
 }
+ON_OPTIONS: dict[str, Switch] = {"turns for challengers": (acquisition, "_CHALLENGER_EVERY", 1)}
 ON_BAND: dict[str, Switch] = {
     "trust region": NO_TRUST_REGION,
     "greedy trials": NO_GREEDY,
@@ -59,6 +59,15 @@ def on_folds(seed: int) -> float:
     problem = FoldProblem(seed)
     study = bqcp.Study(problem.space, bqcp.Indices(5), start=problem.start, seed=seed)
     return 100 * np.log(problem.true_size(study.optimize(problem, 30).best.params))
+
+
+def on_options(seed: int) -> float:
+    """The regret, in percent, after 20 trials of five options whose sizes are noisy over many seeds."""
+    rng = np.random.default_rng(seed)
+    means, noise = 1 + 0.1 * rng.permutation(5), np.exp(rng.normal(0, 0.2, (1_000, 5)))
+    study = bqcp.Study({"option": bqcp.Choice(range(5))}, bqcp.Indices(1_000), seed=seed)
+    study.optimize(lambda theta, params: (means * noise[theta])[params["option"]], 20)
+    return 100 * (means[study.best.params["option"]] - 1)
 
 
 def ablate(run: Callable[[int], float], switches: Mapping[str, Switch], repeats: int) -> dict[str, str]:
@@ -115,10 +124,11 @@ def main(argv: list[str] | None = None) -> None:
     columns = {
         "width on folds, %": ablate(on_folds, ON_FOLDS, args.repeats),
         "regret on the first problem, points": ablate(on_band, ON_BAND, args.repeats),
+        "regret on options, points": ablate(on_options, ON_OPTIONS, 2 * args.repeats),
     }
     rows = [
         {"switched off": name} | {title: cells.get(name, "") for title, cells in columns.items()}
-        for name in ON_FOLDS | ON_BAND
+        for name in ON_FOLDS | ON_BAND | ON_OPTIONS
     ]
     publish("search_heuristics", rows, args.write)
 
