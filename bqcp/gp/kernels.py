@@ -71,7 +71,7 @@ class StationaryKernel(Kernel):
         raise NotImplementedError
 
 
-def _value_and_log_slope(smoothness: float, distances: Tensor) -> tuple[Tensor, Tensor | float]:
+def value_and_log_slope(smoothness: float, distances: Tensor) -> tuple[Tensor, Tensor | float]:
     """`correlation` at some distances, and the derivative of its log by the squared distance.
 
     GPyTorch does not give this derivative. The value is computed here too, because on the small matrices of
@@ -89,7 +89,7 @@ def _value_and_log_slope(smoothness: float, distances: Tensor) -> tuple[Tensor, 
     return torch.exp(-r) * quadratic, -5 / 6 * linear / quadratic
 
 
-def _pair_sums(weights: Tensor, a: Tensor, b: Tensor) -> Tensor:
+def pair_sums(weights: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """Σⱼ weights[i,j]·(a[i]−a[j])·(b[i]−b[j]) for each column: (..., n, n), (n, P), (n, P) -> (..., n, P)."""
     both = a * b
     return both * weights.sum(-1, keepdim=True) - a * (weights @ b) - b * (weights @ a) + weights @ both
@@ -119,14 +119,14 @@ class ARDKernel(StationaryKernel):
             distances = (x.T[:, :, None] - x.T[:, None, :]).abs()
         else:  # A matrix product would round small distances, and the roughest kernel magnifies that.
             distances = torch.cdist(x, x, compute_mode="donot_use_mm_for_euclid_dist")
-        factors, log_slope = _value_and_log_slope(self.smoothness, distances)
+        factors, log_slope = value_and_log_slope(self.smoothness, distances)
         matrix = factors.prod(0) if self.product else factors
 
         def derivatives(weights: Tensor) -> Tensor:
             if self.product:
                 by_column = (weights[:, None] * (matrix * log_slope * distances.square())).sum(-1).mT
             else:
-                by_column = _pair_sums(weights * (matrix * log_slope), x, x)
+                by_column = pair_sums(weights * (matrix * log_slope), x, x)
             by_group = x.new_zeros(*by_column.shape[:-1], len(self.log_lengthscale))
             return by_group.index_add_(-1, self.groups, by_column, alpha=-2)
 
@@ -146,8 +146,8 @@ class ProjectionKernel(StationaryKernel):
 
     def linearize(self, x: Tensor) -> tuple[Tensor, RowDerivatives]:
         projected = self.scale(x)
-        matrix, log_slope = _value_and_log_slope(self.smoothness, (projected - projected.T).abs())
-        return matrix, lambda weights: _pair_sums(
+        matrix, log_slope = value_and_log_slope(self.smoothness, (projected - projected.T).abs())
+        return matrix, lambda weights: pair_sums(
             weights * (2 * log_slope * matrix), x, projected.expand_as(x)
         )
 

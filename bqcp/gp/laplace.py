@@ -17,6 +17,9 @@ _NEGLIGIBLE_GAIN = 0.3  # The search stops when Newton's step expects less than 
 _SMALLEST_STEP_GAIN = 0.1  # It also stops after a step that gained less than this.
 # These are tried in turn: Levenberg-Marquardt damping, and the longest move in prior standard deviations.
 _ATTEMPTS = ((1, 1.0), (10, 0.5), (100, 0.15))
+# In successive halving, each round gives every kernel this many steps, and drops those that lag the best by
+# this much in log evidence. A kernel that far behind would have a weight below 1 in 2,000.
+_ROUNDS, _STEPS, _LAG = 10, 2, 8.0
 
 
 class DifferentiableKernel(NoisyKernel):
@@ -99,3 +102,13 @@ class LaplaceApproximation:
         """The point for a standard normal vector, and the Gaussian's estimate of its log posterior."""
         offset = self._axes @ (normal * self._curvatures.rsqrt())
         return self.mode + offset, self.log_posterior - 0.5 * float(normal @ normal)
+
+
+def successive_halving(fits: list[LaplaceApproximation]) -> list[LaplaceApproximation]:
+    """Optimise in rounds, and drop the kernels that cannot catch up with the best. The best comes first."""
+    for _ in range(_ROUNDS):
+        for fit in fits:
+            fit.optimize(_STEPS)
+        best = max(fit.log_evidence for fit in fits)
+        fits = [fit for fit in fits if fit.log_evidence + 2 * fit.expected_gain >= best - _LAG]
+    return sorted(fits, key=lambda fit: -fit.log_evidence)

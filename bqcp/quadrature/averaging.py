@@ -15,7 +15,7 @@ from bqcp.quadrature.candidates import has_steps, select_kernels
 from bqcp.quadrature.design import Design
 from bqcp.quadrature.evaluations import standardize
 from bqcp.quadrature.integrated import IntegrandKernel, IntegratedGP
-from bqcp.quadrature.result import StudentMixture, StudentT
+from bqcp.quadrature.result import Estimate, StudentMixture, StudentT
 
 FEWEST_SAMPLED = 8  # A smaller sample gives its own mean. Other nodes have no such fallback.
 _FITTING_NODES = 256  # Hyperparameters are fitted on at most this many nodes, and weighted on all.
@@ -31,8 +31,7 @@ class IntegrandModel:
         self.design, self.seed = design, seed
         self.values, self.centre, self.unit = standardize(values)
         self.fits: list[LaplaceApproximation] = []
-        is_exact = not design.noisy and float(design.measure.mass(design.nodes).sum()) > 1 - 1e-12
-        if not kernel or not self.unit or is_exact or (design.is_sample and len(values) < FEWEST_SAMPLED):
+        if not kernel or not self.unit or design.is_exact or (design.is_sample and len(values) < FEWEST_SAMPLED):
             return
         nodes, values = design.nodes, self.values
         if len(values) > _FITTING_NODES:  # A stride would pick one corner of a Sobol sequence.
@@ -49,6 +48,11 @@ class IntegrandModel:
         """The most probable kernel, at its mode."""
         return self._condition(self.fits[0])
 
+    def expecting(self, pending: Tensor) -> IntegratedGP:
+        """`gp`, without the variance that some pending nodes (p, d) will remove."""
+        nodes = torch.cat([self.design.nodes, pending])
+        return IntegratedGP(self.gp.kernel, nodes, nodes[:, :0], self.values) if len(pending) else self.gp
+
     @cached_property
     def unexplained(self) -> float:
         """The leave-one-out error as a share of the values' own spread."""
@@ -57,13 +61,14 @@ class IntegrandModel:
         return float(self.gp.posterior.leave_one_out()[0].square().mean().sqrt() / self.values.std())
 
     @cached_property
-    def integral(self) -> StudentMixture:
-        plain = StudentMixture.of([1.0], [_sample_mean(self.design, self.values)])
+    def estimate(self) -> Estimate:
+        plain, plain_weights = sample_mean(self.design, self.values)
         if not self.fits:
-            return plain.rescaled(self.centre, self.unit)
+            posterior = StudentMixture.of([1.0], [plain]).rescaled(self.centre, self.unit)
+            return Estimate(posterior, plain_weights, plain_weights * (self.values - plain.location))
         rng = np.random.default_rng(self.seed)
         log_weights: list[float] = []
-        parts: list[StudentT] = []
+        parts: list[tuple[StudentT, Tensor, Tensor]] = []
         for fit, share in zip(self.fits, softmax([fit.log_evidence for fit in self.fits]), strict=True):
             if share > _NEGLIGIBLE_WEIGHT or fit.x is not self.design.nodes:
                 draws = round(_DRAWS * share / 2)
@@ -72,15 +77,18 @@ class IntegrandModel:
                 parts += integrals
         weights = softmax(log_weights)
         kept = np.flatnonzero(weights > _NEGLIGIBLE_WEIGHT)
-        fitted = StudentMixture.of(weights[kept] / weights[kept].sum(), [parts[i] for i in kept])
+        students, *by_node = zip(*(parts[i] for i in kept), strict=True)
+        fitted = StudentMixture.of(weights[kept] / weights[kept].sum(), students)
+        node_weights, moves = (self.values.new_tensor(fitted.weights) @ torch.stack(each) for each in by_node)
         # The GP corrects the quasi-Monte Carlo mean only as far as the correction stands out from its error.
-        if self.design.is_sample and (gap := plain.mean - fitted.mean):
-            fitted = fitted.shifted(gap * min(1.0, fitted.std / abs(gap)) ** 2)
-        return fitted.rescaled(self.centre, self.unit)
+        if self.design.is_sample and (gap := plain.location - fitted.mean):
+            shrinkage = min(1.0, fitted.std / abs(gap)) ** 2
+            fitted, node_weights = fitted.shifted(gap * shrinkage), node_weights.lerp(plain_weights, shrinkage)
+        return Estimate(fitted.rescaled(self.centre, self.unit), node_weights, moves)
 
     def _draw_integrals(
         self, fit: LaplaceApproximation, pairs: int, rng: np.random.Generator
-    ) -> Iterator[tuple[float, float, StudentT]]:
+    ) -> Iterator[tuple[float, float, tuple[StudentT, Tensor, Tensor]]]:
         """The integral at the mode and at some antithetic pairs of draws, each after two log weights.
 
         The first is its truncated importance weight. The second is the likelihood of the values that the fit
@@ -103,14 +111,13 @@ class IntegrandModel:
             )
 
 
-def _integral(design: Design, gp: IntegratedGP, fitted_parameters: float) -> StudentT:
-    """One GP's posterior of the integral, with its variance checked against leave-one-out errors."""
+def _integral(design: Design, gp: IntegratedGP, fitted_parameters: float) -> tuple[StudentT, Tensor, Tensor]:
+    """One GP's `Estimate` of the integral, with its variance checked against leave-one-out errors."""
     posterior, kernel, count = gp.posterior, gp.kernel, len(gp.y)
     assert isinstance(posterior, DiffusePosterior) and isinstance(kernel, IntegrandKernel)
-    mean, variance = (float(part) for part in gp.integrated(gp.x[:1]))
-    if design.support is not design.measure:
-        mean = float(posterior.mean(kernel.theta.exact_mean(gp.nodes)))
-    weights = posterior.target_weights(gp.kernel_mean)
+    variance = float(posterior.variance(gp.kernel_variance, gp.kernel_mean))
+    kernel_mean = gp.kernel_mean if design.support is design.measure else kernel.theta.exact_mean(gp.nodes)
+    mean, weights = float(posterior.mean(kernel_mean)), posterior.target_weights(kernel_mean)
     variance = max(variance, gp.jitter * float(weights @ weights), 1e-15 * float(gp.kernel_variance))
     if design.is_sample:
         # Nodes that stand for unequal shares of the measure raise the variance of a mean.
@@ -127,7 +134,8 @@ def _integral(design: Design, gp: IntegratedGP, fitted_parameters: float) -> Stu
     # Each fitted hyperparameter uses up a degree of freedom, as a coefficient does in a regression.
     freedom = max(count - 1 - fitted_parameters, (count - 1) / 3)
     scale *= (count - 1) / freedom
-    return StudentT(mean, math.sqrt(scale * variance), min(freedom, float(effective_freedom(moves))))
+    freedom = min(freedom, float(effective_freedom(moves)))
+    return StudentT(mean, math.sqrt(scale * variance), freedom), weights, weights * errors
 
 
 def _jackknife(moves: Tensor, expected: Tensor) -> float:
@@ -144,8 +152,11 @@ def effective_freedom(squares: Tensor) -> Tensor:
     return (1.5 / shares.square().sum(-1).clamp_min(1e-300)).clamp_min(3)
 
 
-def _sample_mean(design: Design, values: Tensor) -> StudentT:
-    """The integral when no node says anything about another: a sample mean, exact where it was seen."""
+def sample_mean(design: Design, values: Tensor) -> tuple[StudentT, Tensor]:
+    """The integral when no node says anything about another, and the weight (n,) of each value in it.
+
+    It is a sample mean, but exact on the mass that was seen.
+    """
     count, measure = len(values), design.measure
     seen, rows, repeats = design.nodes.unique(dim=0, return_inverse=True, return_counts=True)
     means = values.new_zeros(len(seen)).index_add_(0, rows, values) / repeats
@@ -165,4 +176,4 @@ def _sample_mean(design: Design, values: Tensor) -> StudentT:
         if mass.any():
             variance += within * float((mass * (mass + 2 * unseen * shares) / repeats).sum())
         freedom = min(freedom, spare)
-    return StudentT(location, math.sqrt(variance), max(freedom, 1))
+    return StudentT(location, math.sqrt(variance), max(freedom, 1)), ((mass + unseen * shares) / repeats)[rows]

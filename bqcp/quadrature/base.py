@@ -4,6 +4,7 @@ Inside bqcp a θ is a node, a row of whitened coordinates, which are centred and
 kernel mean is z(u) = ∫k(u, t)p(t)dt, and the kernel variance is Z = ∬k(s, t)p(s)p(t)ds dt.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
@@ -87,6 +88,22 @@ class Measure(ABC):
     def is_near(self, nodes: Tensor) -> Tensor:
         """(n, d) -> (n,), False for a node too far from all mass to say anything about an integral."""
         return nodes.norm(dim=1) < self.radius + FAR
+
+    def constrain(self, points: Tensor) -> Tensor:
+        """(n, d) -> (n, d), the nodes that stand for points of all space. Only a box needs to move them."""
+        return points
+
+    def clip(self, nodes: Tensor) -> Tensor:
+        """(n, d) -> (n, d), the nearest nodes that a continuous measure can give."""
+        return nodes
+
+    def log_density(self, points: Tensor) -> Tensor:
+        """(n, d) -> (n,), that of the points before `constrain`: by default a standard normal's."""
+        return -0.5 * (points.square().sum(1) + self.dimension * math.log(2 * math.pi))
+
+    def relative_log_density(self, nodes: Tensor) -> Tensor:
+        """(n, d) -> (n,), that of nodes, up to a constant. It only guides the choice of nodes."""
+        return self.log_density(nodes)
 
     def compress(self, size: int) -> "Measure":
         """Nearly the same measure, on few enough points for a double sum."""

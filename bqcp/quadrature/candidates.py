@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bqcp.gp.kernels import RBF, ARDKernel, ProjectionKernel, StationaryKernel
-from bqcp.gp.laplace import LaplaceApproximation
+from bqcp.gp.laplace import LaplaceApproximation, successive_halving
 from bqcp.gp.priors import GaussianPrior, normal_prior
 from bqcp.quadrature.continuous import ProductMeasure
 from bqcp.quadrature.design import Design
@@ -19,9 +19,6 @@ from bqcp.quadrature.kernels import SumKernel, informative_columns, typical_leng
 SMOOTHNESS = {"rbf": RBF, "matern52": 2.5, "matern32": 1.5, "matern12": 0.5}
 _MOST_PRODUCT_AXES = 8  # A product kernel costs a matrix for each axis.
 _MOST_LENGTHSCALES = 24  # With more coordinates than this, all share one lengthscale.
-# In successive halving, each round gives every kernel this many steps, and drops those that lag the best by
-# this much in log evidence. A kernel that far behind would have a weight below 1 in 2,000.
-_ROUNDS, _STEPS, _LAG = 10, 2, 8.0
 _HELD_OUT_SHARE = 0.25  # A direction must cut the squared error on held-out nodes to this share.
 
 
@@ -121,16 +118,6 @@ def integrand_kernel(design: Design, candidate: Candidate) -> IntegrandKernel:
     return IntegrandKernel(theta, design.noisy)
 
 
-def _successive_halving(fits: list[LaplaceApproximation]) -> list[LaplaceApproximation]:
-    """Optimise in rounds, and drop the kernels that cannot catch up with the best. The best comes first."""
-    for _ in range(_ROUNDS):
-        for fit in fits:
-            fit.optimize(_STEPS)
-        best = max(fit.log_evidence for fit in fits)
-        fits = [fit for fit in fits if fit.log_evidence + 2 * fit.expected_gain >= best - _LAG]
-    return sorted(fits, key=lambda fit: -fit.log_evidence)
-
-
 def _forecast_error(fit: LaplaceApproximation, start: int) -> float:
     """The mean squared error of the values from `start` on, each predicted from those before it."""
     posterior = fit.posterior
@@ -148,11 +135,11 @@ def select_kernels(design: Design, nodes: Tensor, values: Tensor, name: str) -> 
     def start(candidates: Iterator[Candidate], x: Tensor, y: Tensor) -> list[LaplaceApproximation]:
         return [LaplaceApproximation(integrand_kernel(design, c), x, y, c.log_prior) for c in candidates]
 
-    fits = _successive_halving(start(axis_candidates(design, nodes, values, name), nodes, values))
+    fits = successive_halving(start(axis_candidates(design, nodes, values, name), nodes, values))
     seen = 3 * len(values) // 4
     part = nodes[:seen], values[:seen]
     if not (rivals := start(direction_candidates(*part, name), *part)):
         return fits
-    refits = [LaplaceApproximation(rival.kernel, nodes, values) for rival in _successive_halving(rivals)]
+    refits = [LaplaceApproximation(rival.kernel, nodes, values) for rival in successive_halving(rivals)]
     bar = _HELD_OUT_SHARE * _forecast_error(fits[0], seen)
-    return _successive_halving(fits + [fit for fit in refits if _forecast_error(fit, seen) < bar])
+    return successive_halving(fits + [fit for fit in refits if _forecast_error(fit, seen) < bar])

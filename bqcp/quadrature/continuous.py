@@ -9,7 +9,7 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
-from bqcp.gp.kernels import BLOCK_ENTRIES, RBF, StationaryKernel
+from bqcp.gp.kernels import BLOCK_ENTRIES, RBF, StationaryKernel, row_blocks
 from bqcp.quadrature.base import FAR, Measure, sobol
 from bqcp.quadrature.discrete import DiscreteMeasure
 from bqcp.quadrature.whitening import Whitening
@@ -122,6 +122,15 @@ class UniformMeasure(ProductMeasure):
     def quantile(self, unit: Tensor) -> Tensor:
         return HALF_WIDTH * (2 * unit - 1)
 
+    def constrain(self, points: Tensor) -> Tensor:
+        return self.quantile(torch.special.ndtr(points))
+
+    def clip(self, nodes: Tensor) -> Tensor:
+        return nodes.clamp(-0.999 * HALF_WIDTH, 0.999 * HALF_WIDTH)  # A likelihood is often 0 on the edge.
+
+    def relative_log_density(self, nodes: Tensor) -> Tensor:
+        return nodes.new_zeros(len(nodes))
+
     def axis_mean(self, precision: Tensor, nodes: Tensor) -> Tensor:
         rate = torch.sqrt(precision.clamp_min(1e-100) / 2)
         inside = torch.erf(rate * (HALF_WIDTH - nodes)) + torch.erf(rate * (HALF_WIDTH + nodes))
@@ -174,6 +183,13 @@ class MixtureMeasure(Measure):
             nodes[component == j] = mean + nodes[component == j] @ root
         return nodes
 
+    def log_density(self, points: Tensor) -> Tensor:
+        roots, singular = torch.linalg.cholesky_ex(self.covs.to(points))
+        if singular.any():
+            raise ValueError("log=True needs a density, but a component of the mixture has a singular covariance")
+        parts = normal_log_densities(self.means.to(points), roots, points)
+        return (parts + self.weights.to(points).log()[:, None]).logsumexp(0)
+
     def marginal(self, columns: Tensor) -> Measure:
         columns = columns.to(self.means.device)
         weights = self.weights.clone()  # Autograd refuses a tensor that was made in inference mode.
@@ -194,6 +210,16 @@ class MixtureMeasure(Measure):
     def _scaled(self, kernel: StationaryKernel) -> tuple[Tensor, Tensor, Tensor]:
         weights, means, covs = (part.to(kernel.scaling) for part in (self.weights, self.means, self.covs))
         return weights, kernel.scale(means), kernel.scale(kernel.scale(covs).mT)
+
+
+def normal_log_densities(means: Tensor, roots: Tensor, points: Tensor) -> Tensor:
+    """Means (J, d), lower Cholesky factors (J, d, d) and points (n, d) -> (J, n)."""
+    volumes = roots.diagonal(dim1=1, dim2=2).log().sum(1, keepdim=True) + means.shape[1] * math.log(2 * math.pi) / 2
+    squares = [
+        torch.linalg.solve_triangular(roots, (block - means[:, None]).mT, upper=False).square().sum(1)
+        for block in row_blocks(points, means.numel())
+    ]
+    return -0.5 * torch.cat(squares, 1) - volumes
 
 
 def _expected_kernel(smoothness: float, gaps: Tensor, covs: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The nodes of an integral, with what every output and every candidate kernel share about them."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from torch import Tensor
 
@@ -39,5 +40,16 @@ class Design:
 
     def __init__(self, measure: Measure, nodes: Tensor, *, noisy: bool, is_sample: bool) -> None:
         self.measure, self.nodes, self.noisy, self.is_sample = measure, nodes, noisy, is_sample
-        self.support = measure.compress(max(_SUPPORT, 2 * len(nodes)))
-        self.fixed = _CachedFixedKernels(measure, all_trends(measure), self.support)
+
+    @cached_property
+    def is_exact(self) -> bool:
+        """Whether the nodes hold all of the measure's mass, so that the integral is a sum of known values."""
+        return not self.noisy and float(self.measure.mass(self.nodes).sum()) > 1 - 1e-12
+
+    @cached_property
+    def support(self) -> Measure:
+        return self.measure.compress(max(_SUPPORT, 2 * len(self.nodes)))
+
+    @cached_property
+    def fixed(self) -> FixedKernels:
+        return _CachedFixedKernels(self.measure, all_trends(self.measure), self.support)

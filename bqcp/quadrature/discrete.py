@@ -70,6 +70,9 @@ class DiscreteMeasure(Measure):
         found = (self.points[rows].to(nodes) - nodes).abs().amax(-1) < SAME_NODE
         return self.weights[rows].to(nodes) * found
 
+    def relative_log_density(self, nodes: Tensor) -> Tensor:
+        return self.mass(nodes).clamp_min(float(self.weights.min())).log()
+
     def unseen_shares(self, nodes: Tensor) -> Tensor:
         """A sample without repeats uses up the heavy points, so what is left resembles its light ones.
 

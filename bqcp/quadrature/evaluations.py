@@ -1,11 +1,10 @@
 """The values of a user's function: checking them, keeping them, and handing them back after a failure."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from bqcp.checks import name_rows, to_numpy
@@ -14,6 +13,7 @@ from bqcp.quadrature.arguments import Array, as_tensor
 from bqcp.quadrature.base import Measure
 from bqcp.quadrature.design import Design
 from bqcp.quadrature.kernels import equal
+from bqcp.quadrature.store import NodeRecord
 
 
 def standardize(values: Tensor) -> tuple[Tensor, float, float]:
@@ -46,74 +46,87 @@ def attach_on_error(completed: Callable[[], dict[str, np.ndarray | Tensor]]) -> 
         raise
 
 
-class Evaluations:
-    """The nodes so far (n, d), the same as θ (n, D), and their finite values (n, m)."""
+def export(measure: Measure, tensor: Tensor) -> np.ndarray | Tensor:
+    """A copy, of the kind that the measure was built from."""
+    return tensor.clone() if measure.uses_tensors else to_numpy(tensor).copy()
 
-    def __init__(self, measure: Measure) -> None:
-        self.measure = measure
-        self.nodes = measure.whitening.centre.new_empty(0, measure.dimension)
-        self.thetas, self.values = measure.thetas(self.nodes), self.nodes.new_empty(0, 1)
-        self._shape: tuple[int, ...] | None = None  # The shape of one value, once one has been seen.
+
+def locate(measure: Measure, given: Array) -> tuple[Tensor, Tensor]:
+    """The nodes and the θ of points that the user gave."""
+    centre = measure.whitening.centre
+    thetas = as_tensor("nodes", given, centre.device)
+    if thetas.ndim == 1 and len(centre) == 1:
+        thetas = thetas[:, None]
+    if thetas.shape[1:] != (len(centre),):
+        raise ValueError(f"nodes must have shape (n, {len(centre)}), got {tuple(thetas.shape)}")
+    check_limit("nodes", len(thetas))
+    nodes = measure.nodes_at(thetas)
+    if (far := ~measure.is_near(nodes)).any():
+        if far.all():
+            raise ValueError("all nodes lie far outside the measure's mass; are both in the same units?")
+        rows = name_rows(to_numpy(far))
+        warnings.warn(f"nodes in {rows} lie far outside the measure's mass and are not used", stacklevel=4)
+    return nodes, thetas if measure.is_ordered else measure.thetas(nodes)
+
+
+def check_values(
+    name: str, result: Array, count: int, earlier: tuple[int, ...] | None, log: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Values (count,) or (count, m), each shaped like the `earlier` ones, and which rows are usable."""
+    values = to_numpy(as_tensor(name, result, None, finite=False))
+    if values.ndim not in (1, 2) or len(values) != count or not values.size:
+        raise ValueError(f"{name} must have shape ({count},) or ({count}, m), got {values.shape}")
+    if earlier not in (None, values.shape[1:]):
+        raise ValueError(f"{name} must have shape {(count, *earlier)} as before, got {values.shape}")
+    check_limit("columns", values.size // count)
+    usable = values < np.inf if log else np.isfinite(values)
+    return values, usable.reshape(count, -1).all(1)
+
+
+class Evaluations:
+    """Stored records as tensors: the nodes that have values (n, d), the same as θ, and the values (n, m).
+
+    `sampled` counts the nodes that came from the measure's sequence, pending or not.
+    """
+
+    def __init__(self, measure: Measure, records: Sequence[NodeRecord]) -> None:
+        self.measure, self.sampled = measure, sum(record.sampled for record in records)
+        self.pending_numbers = [number for number, record in enumerate(records) if record.value is None]
+        done = [record for record in records if record.value is not None]
+        self.nodes, self.thetas = self._stack(done)
+        self.pending_nodes, self.pending_thetas = self._stack([records[i] for i in self.pending_numbers])
+        self._values = self.nodes.new_tensor(np.array([record.value for record in done]))
+        self.values = self._values if self._values.ndim == 2 else self._values[:, None]
+        # The values' mean is unbiased if their nodes are the start of the sequence, with no gaps.
+        self.is_sample = all(record.sampled and record.value is not None for record in records[: len(done)])
+
+    def _stack(self, records: Sequence[NodeRecord]) -> tuple[Tensor, Tensor]:
+        centre = self.measure.whitening.centre
+        nodes = centre.new_tensor(np.array([record.node for record in records])).view(-1, self.measure.dimension)
+        thetas = centre.new_tensor(np.array([record.theta for record in records])).view(-1, len(centre))
+        return nodes, thetas if self.measure.is_ordered else self.measure.thetas(nodes)
 
     def __len__(self) -> int:
         return len(self.nodes)
 
-    def export(self, tensor: Tensor) -> np.ndarray | Tensor:
-        """A copy, of the kind that the measure was built from."""
-        return tensor.clone() if self.measure.uses_tensors else to_numpy(tensor).copy()
-
     def arrays(self) -> dict[str, np.ndarray | Tensor]:
         """The nodes and values as the user sees them."""
-        values = self.values if self._shape else self.values[:, 0]
-        return {"nodes": self.export(self.thetas), "values": self.export(values)}
+        return {"nodes": export(self.measure, self.thetas), "values": export(self.measure, self._values)}
 
-    def locate(self, given: Array) -> tuple[Tensor, Tensor]:
-        """The nodes and the θ of points that the user gave."""
-        measure = self.measure
-        thetas, size = as_tensor("nodes", given, self.nodes.device), len(measure.whitening.centre)
-        if thetas.ndim == 1 and size == 1:
-            thetas = thetas[:, None]
-        if thetas.shape[1:] != (size,):
-            raise ValueError(f"nodes must have shape (n, {size}), got {tuple(thetas.shape)}")
-        check_limit("nodes", len(thetas))
-        nodes = measure.nodes_at(thetas)
-        if (far := ~measure.is_near(nodes)).any():
-            if far.all():
-                raise ValueError("all nodes lie far outside the measure's mass; are both in the same units?")
-            rows = name_rows(to_numpy(far))
-            warnings.warn(
-                f"nodes in {rows} lie far outside the measure's mass and are not used", stacklevel=3
-            )
-        return nodes, thetas if measure.is_ordered else measure.thetas(nodes)
-
-    def add(self, name: str, nodes: Tensor, thetas: Tensor, result: Array) -> None:
-        """Keep the finite rows of a result. Any other row is then an error."""
-        values, count = as_tensor(name, result, self.nodes.device, finite=False), len(nodes)
-        shape = tuple(values.shape)
-        if values.ndim not in (1, 2) or len(values) != count or not values.numel():
-            raise ValueError(f"{name} must have shape ({count},) or ({count}, m), got {shape}")
-        if self._shape not in (None, shape[1:]):
-            raise ValueError(f"{name} must have shape {(count, *self._shape)} as before, got {shape}")
-        values = values.reshape(count, -1)
-        check_limit("columns", values.shape[1])
-        self._shape, good = shape[1:], values.isfinite().all(1)
-        self.nodes, self.thetas = torch.cat([self.nodes, nodes[good]]), torch.cat([self.thetas, thetas[good]])
-        self.values = torch.cat([self.values.view(-1, values.shape[1]), values[good]])
-        if not good.all():
-            where = f"{name_rows(to_numpy(~good))}, first at θ = {to_numpy(thetas[~good][0])}"
-            raise ValueError(f"{name} has NaN or infinite values in {where}")
-
-    def design(self, noisy: bool, is_sample: bool) -> tuple[Design, Tensor]:
-        """The usable nodes and their values (n, m).
+    def usable_rows(self, noisy: bool) -> tuple[Tensor, bool]:
+        """The rows that a model is given, and whether they are noisy.
 
         Repeats that agree are no further evidence, and are dropped. Repeats that differ prove noise. Far
         nodes are dropped too, since the polynomial trends there would swamp all else.
         """
-        near = self.measure.is_near(self.nodes)
-        nodes, values = self.nodes[near], self.values[near]
-        first = equal(nodes, nodes).argmax(1)
-        slack = 1e-7 * values.amax(0) - 1e-7 * values.amin(0)
+        rows = self.measure.is_near(self.nodes).nonzero()[:, 0]
+        nodes, values = self.nodes[rows], self.values[rows]
+        first, finite = equal(nodes, nodes).argmax(1), values.nan_to_num(neginf=0.0)
+        slack = 1e-7 * finite.amax(0) - 1e-7 * finite.amin(0)
         noisy = noisy or bool(((values - values[first]).abs() > slack).any())
-        if not noisy:
-            nodes, values = nodes[first.unique()], values[first.unique()]
-        return Design(self.measure, nodes, noisy=noisy, is_sample=is_sample), values
+        return rows if noisy else rows[first.unique()], noisy
+
+    def design(self, noisy: bool) -> tuple[Design, Tensor]:
+        """The usable nodes and their values (n, m)."""
+        rows, noisy = self.usable_rows(noisy)
+        return Design(self.measure, self.nodes[rows], noisy=noisy, is_sample=self.is_sample), self.values[rows]

@@ -1,36 +1,24 @@
 """Bayesian quadrature: the mean of a function under a measure, with an error bar."""
 
-import math
+import os
 import warnings
 from collections.abc import Callable
+from concurrent.futures import Executor, Future, as_completed
+from contextlib import suppress
+from functools import partial
 from numbers import Real
 
-import torch
 from torch import Tensor
 
-from bqcp.checks import check_count, check_option
-from bqcp.gp.fitting import gp_mode
+from bqcp.checks import check_count, check_executor
 from bqcp.limits import check_limit
 from bqcp.quadrature.arguments import Array
-from bqcp.quadrature.averaging import FEWEST_SAMPLED, IntegrandModel
-from bqcp.quadrature.base import Measure
-from bqcp.quadrature.candidates import SMOOTHNESS
-from bqcp.quadrature.continuous import GaussianMeasure
-from bqcp.quadrature.evaluations import Evaluations, attach_on_error
-from bqcp.quadrature.kernels import equal
-from bqcp.quadrature.measures import AnyMeasure, as_measure
+from bqcp.quadrature.evaluations import attach_on_error, export
+from bqcp.quadrature.integrator import IntegralState
+from bqcp.quadrature.measures import AnyMeasure
 from bqcp.quadrature.result import Integral
-from bqcp.quadrature.selection import select_nodes
 
-_FEWEST_TO_STOP = 16  # No tolerance is believed on fewer usable values than this.
-# Chosen nodes are no fair sample, and bias the result of a GP that is wrong. So nodes are chosen only when
-# the leave-one-out error is below this share of the values' spread.
-_TRUSTED = 0.1
-_GROWTH = 0.5  # A round adds this share of the nodes so far, and then the GP is fitted again.
-# Under a Gaussian the best nodes lie further out than a sample's, so some candidates are moved out this far.
-_TAIL_REACH = 0.5
-_SPARE_CANDIDATES = 192  # A batch is chosen among this many nodes, and two more for each of its own.
-_MOST_OUTPUTS = 8  # This many of the worst predicted outputs choose the nodes for all.
+_RESULT = "the result of f"
 
 
 def integrate(
@@ -45,6 +33,9 @@ def integrate(
     values: Array | None = None,
     noisy: bool = False,
     kernel: str = "auto",
+    log: bool = False,
+    storage: str | os.PathLike | None = None,
+    executor: Executor | None = None,
 ) -> Integral:
     """Estimate the mean of f(θ) under a measure from few evaluations, by Bayesian quadrature.
 
@@ -52,18 +43,26 @@ def integrate(
         f: maps (n, d) points to (n,) values, or to (n, m) for m outputs. It is given float64 NumPy arrays,
             or tensors if the measure was built from tensors. Under `Indices` it is given (n,) integers.
             With None, only `nodes` and `values` are used.
-        measure: a `Gaussian`, `GaussianMixture`, `Uniform`, `Empirical` or `Indices`.
+        measure: a `Gaussian`, `GaussianMixture`, `Uniform`, `Empirical` or `Indices`; a frozen SciPy
+            distribution; a torch distribution; or a list of independent distributions.
         budget: the most evaluations, those in `nodes` included.
         seed: fixes the nodes, so that a run can be repeated.
-        tolerance: stop once the 95% interval of every output is within this distance of its mean.
-        batch_size: the most rows that `f` is given in one call.
+        tolerance: stop once the 95% interval of every output is within this distance of its mean. With
+            `log`, that is the interval of the log.
+        batch_size: the most rows that `f` is given in one call. With `storage` or `executor` it is 1 by
+            default, and otherwise a whole round.
         nodes, values: evaluations already made, (n, d) and (n,) or (n, m). Nodes without values are
             evaluated first.
         noisy: whether two calls at one θ may differ. The mean of their expectation is then estimated.
         kernel: "auto" averages over "rbf", "matern52", "matern32" and "matern12". Naming one is quicker.
+        log: whether `f` returns the log of a positive integrand, such as a log likelihood. It may return −inf.
+            Use it for any integrand that is sharply peaked, since the nodes then seek the peak.
+        storage: a SQLite file that keeps each value as it arrives. The same call resumes from it.
+        executor: a `concurrent.futures.Executor`, in which the calls of a round run side by side.
 
     Returns:
-        An `Integral`, with `.mean`, `.std`, `.interval(level)`, `.nodes`, `.values` and `.plot()`.
+        An `Integral`, with `.mean`, `.std`, `.interval(level)`, `.covariance`, `.nodes`, `.values`,
+        `.weights` and `.plot()`. With `log`, it also has `.log_mean` and `.log_interval(level)`.
 
     Raises:
         ValueError: if `f` returns NaN or an infinite value. This error, like any that `f` raises, has the
@@ -75,131 +74,74 @@ def integrate(
         >>> round(result.mean, 4)
         0.3333
     """
-    budget, seed = check_count("budget", budget), check_count("seed", seed, minimum=0)
-    batch_size = None if batch_size is None else check_count("batch_size", batch_size)
-    _check_options(budget, tolerance, noisy, kernel)
-    if not callable(f) and (f is not None or values is None):
-        raise TypeError(
-            f"f must be a function, or None if nodes and values are given; got {type(f).__name__}"
-        )
+    budget = check_count("budget", budget)
+    check_limit("nodes", budget)
+    _check_tolerance(tolerance)
+    check_executor(executor)
+    if batch_size is None:
+        batch_size = budget if storage is None and executor is None else 1
+    batch_size = check_count("batch_size", batch_size)
+    if not callable(f) and (f is not None or (values is None and storage is None)):
+        raise TypeError(f"f must be a function, or None if nodes and values are given; got {type(f).__name__}")
     if nodes is None and values is not None:
         raise ValueError("values were given without the nodes that they belong to")
-    run = Quadrature(as_measure(measure), noisy, kernel, seed)
-    seen = run.evaluations
+    state = IntegralState(measure, storage, seed, log, noisy, kernel)
 
-    def evaluate(function: Callable[..., Array], batch: Tensor, thetas: Tensor) -> None:
-        rows = batch_size or len(batch)
-        for some_nodes, some_thetas in zip(batch.split(rows), thetas.split(rows), strict=True):
-            seen.add("the result of f", some_nodes, some_thetas, function(seen.export(some_thetas)))
-
-    with attach_on_error(seen.arrays):
-        if nodes is not None and len((given := seen.locate(nodes))[0]):
-            run.is_sample = False
-            if values is not None:
-                seen.add("values", *given, values)
-            elif f is not None:
-                evaluate(f, *given)
-        if f is None and not len(seen):
+    with attach_on_error(lambda: state.refresh().arrays()):
+        if nodes is not None:
+            state.adopt(nodes, values, skip_known=True)
+        while f is not None:
+            _evaluate_pending(state, f, batch_size, executor)
+            count = state.policy.next_round(budget, tolerance)
+            if not count or not len(state.propose(count, state.policy.first_round(budget, tolerance))):
+                break
+        if not len(state.refresh()):
             raise ValueError("nodes is empty, and there is no f to evaluate")
-        while f is not None and len(batch := run.propose(budget, tolerance)):
-            evaluate(f, batch, run.measure.thetas(batch))
-        if tolerance is not None and (reach := run.half_width()) > tolerance:
-            message = f"was not met in {len(seen)} nodes: the 95% interval is ±{reach:.3g}"
+        if tolerance is not None and (reach := state.policy.half_width()) > tolerance:
+            message = f"was not met in {len(state.evaluations)} nodes: the 95% interval is ±{reach:.3g}"
             warnings.warn(f"tolerance {tolerance:g} {message}", stacklevel=2)
-        return run.result()
+        return state.result(stacklevel=2)
 
 
-def _check_options(budget: int, tolerance: object, noisy: object, kernel: str) -> None:
-    check_limit("nodes", budget)
-    check_option("kernel", kernel, ["auto", *SMOOTHNESS])
-    if not isinstance(noisy, bool):
-        raise TypeError(f"noisy must be True or False, got {noisy!r}")
+def _check_tolerance(tolerance: object) -> None:
     if tolerance is not None and (isinstance(tolerance, bool) or not isinstance(tolerance, Real)):
         raise TypeError(f"tolerance must be a number, got {tolerance!r}")
     if tolerance is not None and not float(tolerance) > 0:
         raise ValueError(f"tolerance must be positive, got {tolerance}")
 
 
-class Quadrature:
-    """The state of one integral. `propose` asks for nodes, and `evaluations.add` tells their values."""
-
-    def __init__(self, measure: Measure, noisy: bool, kernel: str, seed: int) -> None:
-        self.measure, self.noisy, self.seed = measure, noisy, seed
-        self.kernel = kernel if measure.is_ordered else None
-        self.evaluations = Evaluations(measure)
-        self.is_sample = True  # It stays so while every node comes from the measure's sequence, in order.
-        self._device = self.evaluations.nodes.device
-        self._revisits = noisy and measure.count is not None
-        self._models: list[IntegrandModel] = []
-        self._modelled = 0
-
-    def models(self) -> list[IntegrandModel]:
-        """One for each output, given all evaluations so far."""
-        if self._modelled != len(self.evaluations):
-            with gp_mode(self._device), torch.inference_mode():
-                design, values = self.evaluations.design(self.noisy, self.is_sample)
-                self._models = [IntegrandModel(design, column, self.kernel, self.seed) for column in values.T]
-            self._modelled = len(self.evaluations)
-        return self._models
-
-    def result(self) -> Integral:
-        with gp_mode(self._device), torch.inference_mode():
-            posteriors = [model.integral for model in self.models()]
-        return Integral(**self.evaluations.arrays(), _posteriors=posteriors)
-
-    def half_width(self) -> float:
-        """The furthest that any output's 95% interval reaches from its mean."""
-        with gp_mode(self._device), torch.inference_mode():
-            integrals = [model.integral for model in self.models()]
-        return max(abs(end - each.mean) for each in integrals for end in each.interval(0.95))
-
-    def propose(self, budget: int, tolerance: float | None) -> Tensor:
-        """The next round's nodes (n, d). There are none once the run is over."""
-        done = len(self.evaluations)
-        if done >= budget:
-            return self.evaluations.nodes[:0]
-        queue = self._untried(2 * budget + _SPARE_CANDIDATES)
-        if done < (first := _first_round(budget, tolerance)):
-            return queue[: first - done]
-        if not len(queue) or self._has_converged(tolerance):
-            return queue[:0]
-        count = min(budget - done, len(queue), math.ceil(_GROWTH * done))
-        if tolerance is not None and done < _FEWEST_TO_STOP:
-            count = min(count, _FEWEST_TO_STOP - done)
-        if self._revisits:
-            return queue[:count]
-
-        with gp_mode(self._device), torch.inference_mode():
-            varying = sorted((m for m in self.models() if m.unit), key=lambda model: -model.unexplained)
-            if not varying or varying[0].unexplained >= _TRUSTED:
-                return queue[:count]
-            candidates = queue[: 2 * count + _SPARE_CANDIDATES]
-            if isinstance(self.measure, GaussianMeasure):
-                stretch = 1 + _TAIL_REACH / math.sqrt(self.measure.dimension)
-                candidates = torch.cat([candidates, stretch * candidates[: _SPARE_CANDIDATES // 2]])
-            self.is_sample = False
-            return select_nodes(
-                [m.gp for m in varying[:_MOST_OUTPUTS]], candidates[:1, :0], candidates, count
-            )
-
-    def _untried(self, count: int) -> Tensor:
-        """The next `count` nodes of the measure's sequence, or all that are left."""
-        seen = self.evaluations.nodes
-        sequence = self.measure.nodes(count + len(seen), self.seed).to(seen)
-        if self._revisits:
-            return sequence[len(seen) :]
-        sequence = sequence[: self.measure.count]
-        return sequence[~equal(sequence, seen).any(1)]
-
-    def _has_converged(self, tolerance: float | None) -> bool:
-        """Values that are all equal may only have missed a rare event, so they never end a run early."""
-        if tolerance is None or len(self.models()[0].design.nodes) < _FEWEST_TO_STOP:
-            return False
-        return any(model.unit for model in self.models()) and self.half_width() <= tolerance
+def _evaluate_pending(state: IntegralState, f: Callable[..., Array], rows: int, executor: Executor | None) -> None:
+    """Call `f` on every pending node, `rows` at a time, and store each result as it arrives."""
+    seen = state.refresh()
+    starts = range(0, len(seen.pending_numbers), rows)
+    batches = [(seen.pending_numbers[i : i + rows], seen.pending_thetas[i : i + rows]) for i in starts]
+    if executor is None:
+        for numbers, thetas in batches:
+            state.finish(_RESULT, numbers, thetas, f(export(state.measure, thetas)))
+    else:
+        _evaluate_in(executor, state, f, batches)
+    state.refresh()
 
 
-def _first_round(budget: int, tolerance: float | None) -> int:
-    """Half of the budget. A small one keeps only a quarter back, for chosen nodes that check the tails."""
-    soonest = budget if tolerance is None else min(budget, _FEWEST_TO_STOP)
-    small = min(_FEWEST_TO_STOP, math.ceil(0.75 * soonest))
-    return min(budget, max(FEWEST_SAMPLED, small, math.ceil(soonest / 2)))
+def _evaluate_in(
+    executor: Executor, state: IntegralState, f: Callable[..., Array], batches: list[tuple[list[int], Tensor]]
+) -> None:
+    """A failure cancels the calls that have not begun. Those that have are paid for, and so are kept."""
+    running: dict[Future, tuple[list[int], Tensor]] = {}
+
+    def keep(batch: tuple[list[int], Tensor], future: Future) -> None:
+        with suppress(Exception):  # The first failure is the one that is reported.
+            state.finish(_RESULT, *batch, future.result())
+
+    try:
+        for batch in batches:
+            running[executor.submit(f, export(state.measure, batch[1]))] = batch
+        for future in as_completed(running):
+            state.finish(_RESULT, *running[future], future.result())
+    except BaseException as error:
+        for future in [future for future in running if not future.cancel()]:
+            if isinstance(error, Exception):
+                keep(running[future], future)
+            else:  # An interrupt does not wait. The result is stored whenever it comes.
+                future.add_done_callback(partial(keep, running[future]))
+        raise

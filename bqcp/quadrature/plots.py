@@ -23,13 +23,13 @@ def _finish(ax: "Axes", title: str) -> "Figure":
 
 
 def plot_outputs(
-    means: np.ndarray, low: np.ndarray, high: np.ndarray, title: str, ax: "Axes | None"
+    means: np.ndarray, low: np.ndarray, high: np.ndarray, quantity: str, title: str, ax: "Axes | None"
 ) -> "Figure":
     ax, outputs = _axes(ax), np.arange(len(means))
     ax.vlines(outputs, low, high, label="95% interval")
     ax.plot(outputs, means, "o", markersize=4, label="mean")
     ax.locator_params(axis="x", integer=True)
-    ax.set(xlabel="output", ylabel="integral")
+    ax.set(xlabel="output", ylabel=quantity)
     return _finish(ax, title)
 
 
@@ -37,6 +37,7 @@ def plot_density(
     mean: float,
     cdf: Callable[[np.ndarray], np.ndarray],
     interval: Callable[[float], tuple[float, float]],
+    quantity: str,
     title: str,
     ax: "Axes | None",
 ) -> "Figure":
@@ -50,7 +51,7 @@ def plot_density(
         )
     ax.axvline(mean, color="black", linewidth=1, label=f"mean {mean:.6g}")
     ax.locator_params(axis="x", nbins=5)
-    ax.set(xlabel="integral", ylabel="posterior density", ylim=(0, None))
+    ax.set(xlabel=quantity, ylabel="posterior density", ylim=(0, None))
     return _finish(ax, title)
 
 

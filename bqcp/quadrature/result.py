@@ -1,8 +1,9 @@
 """The posterior of an integral, as users see it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
 import numpy as np
 from scipy.optimize import brentq
@@ -10,6 +11,7 @@ from scipy.special import stdtr, stdtrit
 from torch import Tensor
 
 from bqcp.checks import check_probability
+from bqcp.limits import check_limit
 from bqcp.quadrature.plots import plot_density, plot_outputs
 
 if TYPE_CHECKING:
@@ -48,6 +50,8 @@ class StudentMixture:
 
     @property
     def mean(self) -> float:
+        if len(self.locations) == 1:
+            return float(self.locations[0])
         return float(self.locations[0] + self.weights @ (self.locations - self.locations[0]))
 
     @property
@@ -62,6 +66,8 @@ class StudentMixture:
         return stdtr(self.freedoms, standard) @ self.weights
 
     def quantile(self, probability: float) -> float:
+        if np.isinf(self.scales[0]):
+            return math.copysign(math.inf, probability - 0.5)
         each = self.locations + self.scales * stdtrit(self.freedoms, probability)
         low, high = float(each.min()), float(each.max())
         if low == high or self.cdf(low) >= probability:
@@ -73,6 +79,20 @@ class StudentMixture:
 
     def interval(self, level: float) -> tuple[float, float]:
         return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
+
+    def half_width(self, level: float) -> float:
+        """The furthest that an interval reaches from the mean."""
+        if np.isinf(self.locations[0]):
+            return float(self.scales[0])
+        return max(abs(end - self.mean) for end in self.interval(level))
+
+
+class Estimate(NamedTuple):
+    """One output's posterior, with a weight (n,) for each node and how far leaving it out moves the mean."""
+
+    posterior: StudentMixture
+    weights: Tensor
+    moves: Tensor
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -87,6 +107,9 @@ class Integral:
     nodes: np.ndarray | Tensor
     values: np.ndarray | Tensor
     _posteriors: list[StudentMixture] = field(kw_only=True)
+    _weights: np.ndarray = field(kw_only=True)  # (n, m)
+    _moves: np.ndarray = field(kw_only=True)  # (n, m)
+    _quantity: ClassVar[str] = "integral"
 
     def _shaped(self, numbers: Sequence[float]) -> Summary:
         return float(numbers[0]) if self.values.ndim == 1 else np.array(numbers)
@@ -100,6 +123,24 @@ class Integral:
     def std(self) -> Summary:
         """The posterior standard deviation. The tails are heavy, so prefer `interval` to a multiple of it."""
         return self._shaped([posterior.std for posterior in self._posteriors])
+
+    @property
+    def weights(self) -> np.ndarray:
+        """The weight of each value, shaped like `values`. They sum to 1, and `mean` is the weighted sum."""
+        return self._weights.reshape(self.values.shape).copy()
+
+    @property
+    def covariance(self) -> np.ndarray:
+        """(m, m), the posterior covariance of the outputs' integrals, with `std` squared on its diagonal.
+
+        Two outputs are as correlated as the moves that leaving out each node makes in their means.
+        """
+        lengths, stds = np.linalg.norm(self._moves, axis=0), np.atleast_1d(self.std)
+        check_limit("cells", len(stds) ** 2)
+        directions = self._moves / np.where(lengths > 0, lengths, 1)
+        correlation = directions.T @ directions
+        np.fill_diagonal(correlation, 1)
+        return np.where(correlation == 0, 0, stds[:, None]) * correlation * np.where(correlation == 0, 0, stds)
 
     def interval(self, level: float = 0.95) -> tuple[Summary, Summary]:
         """The central credible interval.
@@ -133,11 +174,79 @@ class Integral:
             >>> from bqcp import Uniform, integrate
             >>> figure = integrate(lambda x: np.exp(x[:, 0]), Uniform(0, 1), budget=12).plot()
         """
-        title, first = f"Integral from {len(self.values)} nodes", self._posteriors[0]
+        title, first = f"{self._quantity.capitalize()} from {len(self.values)} nodes", self._posteriors[0]
         if self.values.ndim == 1:
-            return plot_density(first.mean, first.cdf, first.interval, title, ax)
-        means, low, high = np.array([self.mean, *self.interval(0.95)])
-        return plot_outputs(means, low, high, title, ax)
+            return plot_density(first.mean, first.cdf, first.interval, self._quantity, title, ax)
+        means, low, high = np.array([(each.mean, *each.interval(0.95)) for each in self._posteriors]).T
+        return plot_outputs(means, low, high, self._quantity, title, ax)
 
     def __repr__(self) -> str:
         return f"Integral(mean={self.mean!r}, std={self.std!r}, from {len(self.values)} nodes)"
+
+
+class LogIntegral(Integral):
+    """What `integrate(log=True)` returns. `values` are logs, and `plot` draws the log of the integral.
+
+    `mean`, `std`, `interval` and `covariance` describe the integral itself, and can round to 0 or infinity.
+    `weights` are the derivatives of `log_mean` by the values.
+    """
+
+    _quantity = "log integral"
+
+    def _exp(self, logs: Summary) -> Summary:
+        with np.errstate(over="ignore"):
+            return self._shaped(np.exp(np.atleast_1d(logs)).tolist())
+
+    @property
+    def log_mean(self) -> Summary:
+        """The estimate of the log of the integral, such as a log evidence."""
+        return super().mean
+
+    @property
+    def mean(self) -> Summary:
+        """The exponential of `log_mean`."""
+        return self._exp(self.log_mean)
+
+    @property
+    def std(self) -> Summary:
+        """The standard deviation of the log, times `mean`. It is meaningful while it is the smaller."""
+        with np.errstate(divide="ignore", invalid="ignore"):
+            spreads = np.array([each.scales[0] if np.isinf(each.mean) else each.std for each in self._posteriors])
+            return self._exp(np.where(np.isinf(spreads), np.inf, self.log_mean + np.log(spreads)))
+
+    def log_interval(self, level: float = 0.95) -> tuple[Summary, Summary]:
+        """The central credible interval of the log of the integral.
+
+        Args:
+            level: its posterior probability.
+
+        Returns:
+            The lower and the upper end.
+
+        Example:
+            >>> from bqcp import Gaussian, integrate
+            >>> result = integrate(lambda x: x[:, 0] - 900, Gaussian(0, 1), log=True, budget=8)
+            >>> [round(end, 2) for end in result.log_interval(0.9)]
+            [-899.5, -899.5]
+        """
+        return super().interval(level)
+
+    def interval(self, level: float = 0.95) -> tuple[Summary, Summary]:
+        """The exponential of `log_interval`, which is never below 0.
+
+        Args:
+            level: its posterior probability.
+
+        Returns:
+            The lower and the upper end.
+
+        Example:
+            >>> from bqcp import Indices, integrate
+            >>> integrate(lambda i: 0.0 * i, Indices(2), log=True).interval()
+            (1.0, 1.0)
+        """
+        low, high = self.log_interval(level)
+        return self._exp(low), self._exp(high)
+
+    def __repr__(self) -> str:
+        return f"LogIntegral(log_mean={self.log_mean!r}, from {len(self.values)} nodes)"

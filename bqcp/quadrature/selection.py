@@ -1,11 +1,36 @@
-"""Where to evaluate next: a batch of the nodes that most reduce the variance of integrals."""
+"""Where to evaluate next: the sequence of a measure, or the nodes that most reduce the variance of integrals."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from bqcp.quadrature.base import Measure
+from bqcp.quadrature.continuous import GaussianMeasure
 from bqcp.quadrature.integrated import IntegratedGP
+
+_MATCHED_DIMENSIONS = range(9, 129)  # With fewer, a GP learns a quadratic from the first nodes.
+_SMALLEST_BLOCK = 64
+
+
+def sample_nodes(measure: Measure, count: int, seed: int) -> Tensor:
+    """(count, d), the start of the sequence that `integrate` samples. It is the measure's own, as a rule.
+
+    In many dimensions a quadratic has more coefficients than there are nodes, and Sobol points integrate it
+    no better than random ones. So under a Gaussian, each block of them is moved as little as possible to have
+    exactly the measure's mean and covariance (moment matching). The blocks double in size.
+    """
+    d = measure.dimension
+    if not isinstance(measure, GaussianMeasure) or d not in _MATCHED_DIMENSIONS:
+        return measure.nodes(count, seed)
+    sizes = [max(_SMALLEST_BLOCK, 2 ** (2 * d - 1).bit_length())]
+    while sum(sizes) < count:
+        sizes.append(sum(sizes))
+    blocks = []
+    for block in measure.nodes(sum(sizes), seed).split(sizes):
+        left, _, right = torch.linalg.svd(block - block.mean(0), full_matrices=False)
+        blocks.append(len(block) ** 0.5 * left @ right)
+    return torch.cat(blocks)[:count]
 
 
 def select_nodes(gps: Sequence[IntegratedGP], x: Tensor, candidates: Tensor, count: int) -> Tensor:

@@ -142,11 +142,12 @@ class Product(Transport):
 
 
 class TransportedMeasure(GaussianMeasure):
-    """Its `whitening` only tells the length of θ and the device. The transport does the mapping."""
+    """Its `whitening` only tells the rough centre and scale of θ. The transport does the mapping."""
 
     def __init__(self, transport: Transport, device: torch.device | None) -> None:
-        centre = torch.tensor(transport.thetas(np.zeros((1, transport.dimension)))[0], device=device or "cpu")
-        super().__init__(transport.dimension, Whitening(centre, torch.ones_like(centre)))
+        steps = np.outer([-1.0, 0.0, 1.0], np.ones(transport.dimension))
+        below, centre, above = torch.tensor(transport.thetas(steps), device=device or "cpu")
+        super().__init__(transport.dimension, Whitening(centre, (above - below).abs() / 2))
         self.transport = transport
 
     def thetas(self, nodes: Tensor) -> Tensor:

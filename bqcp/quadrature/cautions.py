@@ -1,0 +1,56 @@
+"""Warnings for the integrands whose intervals are known to be too narrow, each with its cause."""
+
+import torch
+from torch import Tensor
+
+from bqcp.quadrature.averaging import IntegrandModel
+from bqcp.quadrature.candidates import has_steps
+from bqcp.quadrature.log_model import LogIntegrandModel
+
+_FEWEST = 16  # Fewer values say nothing about a tail.
+_WELL_PREDICTED = 0.1  # A GP is believed, whatever the tails, if it predicts the extremes to this share.
+_PEAK_SHARE = 0.85  # An integrand is peaked if a tenth of its nodes hold this share of the values' sum.
+_HEAVY_SHAPE = 0.35  # The variance is infinite from a shape of 0.5, but a few values understate the shape.
+
+
+def tail_shape(sizes: Tensor) -> float:
+    """The shape of a generalised Pareto fit to the largest quarter of sizes (n,), by weighted moments."""
+    largest = sizes.sort().values[-(len(sizes) // 4) - 1 :]
+    excesses, count = largest[1:] - largest[0], len(largest) - 1
+    above = 1 - (torch.arange(1, count + 1).to(sizes) - 0.35) / count
+    mean, weighted = float(excesses.mean()), float((above * excesses).mean())
+    return 2 - mean / (mean - 2 * weighted) if mean > 2 * weighted else 0.0
+
+
+def caution_about_values(model: IntegrandModel) -> str | None:
+    """A few large values that the GP cannot predict from the rest suggest that larger ones were missed."""
+    sizes = model.values.abs()  # The values are centred on their median.
+    if not model.fits or len(sizes) < _FEWEST or has_steps(sizes[sizes > 1e-12]) or model.design.noisy:
+        return None
+    largest, rows = sizes.topk(max(2, len(sizes) // 10))
+    if model.gp.posterior.leave_one_out()[0][rows].abs().sum() < _WELL_PREDICTED * largest.sum():
+        return None
+    is_positive = model.centre + model.unit * float(model.values.min()) >= -1e-12 * model.unit
+    if is_positive and largest.sum() > _PEAK_SHARE * sizes.sum():
+        return (
+            f"the integrand is sharply peaked or has heavy tails: {len(rows)} of {len(sizes)} nodes hold "
+            f"{float(largest.sum() / sizes.sum()):.0%} of its sum, so the interval may miss the truth. "
+            "For a likelihood, return its log and pass log=True"
+        )
+    if tail_shape(sizes) > _HEAVY_SHAPE:
+        return (
+            "the integrand's values have heavy tails, so rare large values may hold much of the integral, "
+            "and the interval may miss the truth"
+        )
+    return None
+
+
+def caution_about_logs(model: LogIntegrandModel) -> str | None:
+    count, finite = len(model.values), int(model.positive.sum())
+    if model.design.is_exact:
+        return None
+    if model.surrogate is None and finite < count:
+        return f"the log integrand is −inf at {count - finite} of {count} nodes, so its mass may have been missed"
+    if model.estimate.posterior.half_width(0.95) > 2:
+        return f"the integrand's peak is not resolved by {count} nodes, so the estimate is rough; add more"
+    return None
