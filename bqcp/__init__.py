@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from bqcp.predictors.regressor import ConformalRegressor
     from bqcp.quadrature.curve import risk_curve
     from bqcp.quadrature.integrate import integrate
+    from bqcp.quadrature.integrator import Integrator
     from bqcp.quadrature.measures import Empirical, Gaussian, GaussianMixture, Indices, Uniform
     from bqcp.search.space import Choice, Integer, Real
     from bqcp.search.study import Study
@@ -38,6 +39,7 @@ __all__ = [
     "GaussianMixture",
     "Indices",
     "Integer",
+    "Integrator",
     "Posterior",
     "PyroPosterior",
     "Real",
@@ -69,6 +71,7 @@ _MODULES = {
     "predictors.assembly": ["load"],
     "quadrature.curve": ["risk_curve"],
     "quadrature.integrate": ["integrate"],
+    "quadrature.integrator": ["Integrator"],
     "quadrature.measures": ["Empirical", "Gaussian", "GaussianMixture", "Indices", "Uniform"],
     "search.space": ["Choice", "Integer", "Real"],
     "search.study": ["Study"],

@@ -48,7 +48,9 @@ def wsabi(problem: Problem, seed: int) -> Estimate:
     logs = problem.f(nodes)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        gp = GPy.models.GPRegression(nodes, np.exp(logs - logs.max())[:, None], GPy.kern.RBF(d, lengthscale=0.5))
+        gp = GPy.models.GPRegression(
+            nodes, np.exp(logs - logs.max())[:, None], GPy.kern.RBF(d, lengthscale=0.5)
+        )
         base = create_emukit_model_from_gpy_model(gp, measure=GaussianMeasure(np.zeros(d), 1.0))
         model = WSABIL(base, gp.X, gp.Y)
         while True:
@@ -57,7 +59,9 @@ def wsabi(problem: Problem, seed: int) -> Estimate:
                 gp.optimize(max_iters=30)
             if len(nodes) == BUDGET:
                 break
-            around = nodes[logs.argsort()[-10:]].repeat(20, 0) + rng.normal(size=(200, d)) * rng.uniform(0, 0.5, (200, 1))
+            around = nodes[logs.argsort()[-10:]].repeat(20, 0) + rng.normal(size=(200, d)) * rng.uniform(
+                0, 0.5, (200, 1)
+            )
             candidates = np.vstack([rng.normal(size=(200, d)), around])
             node = candidates[[UncertaintySampling(model).evaluate(candidates).argmax()]]
             nodes, logs = np.vstack([nodes, node]), np.append(logs, problem.f(node))
@@ -72,7 +76,7 @@ def vbmc(problem: Problem, seed: int) -> Estimate:
     def log_joint(theta):
         return float(problem.f(np.atleast_2d(theta))[0] + norm.logpdf(theta).sum())
 
-    np.random.seed(seed)  # noqa: NPY002
+    np.random.seed(seed)
     ones, settings = np.ones((1, problem.dimension)), {"max_fun_evals": BUDGET, "display": "off"}
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")

@@ -104,11 +104,17 @@ class LaplaceApproximation:
         return self.mode + offset, self.log_posterior - 0.5 * float(normal @ normal)
 
 
-def successive_halving(fits: list[LaplaceApproximation]) -> list[LaplaceApproximation]:
-    """Optimise in rounds, and drop the kernels that cannot catch up with the best. The best comes first."""
+def successive_halving(
+    fits: list[LaplaceApproximation], *, best_only: bool = False
+) -> list[LaplaceApproximation]:
+    """Optimise in rounds, and drop the kernels that cannot catch up with the best. The best comes first.
+
+    With `best_only`, one that is behind is dropped as soon as its next step is not expected to catch up.
+    """
     for _ in range(_ROUNDS):
         for fit in fits:
             fit.optimize(_STEPS)
         best = max(fit.log_evidence for fit in fits)
-        fits = [fit for fit in fits if fit.log_evidence + 2 * fit.expected_gain >= best - _LAG]
+        hope, lag = (1, 0.0) if best_only else (2, _LAG)
+        fits = [fit for fit in fits if fit.log_evidence + hope * fit.expected_gain >= best - lag]
     return sorted(fits, key=lambda fit: -fit.log_evidence)

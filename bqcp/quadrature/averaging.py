@@ -25,19 +25,29 @@ _MARGIN = 1.5  # Nodes chosen to shrink a GP's variance shrink it more than they
 
 
 class IntegrandModel:
-    """One output of an integrand, given its values (n,). With `kernel` None, no GP is fitted."""
+    """One output of an integrand, given its values (n,). With `kernel` None, no GP is fitted.
 
-    def __init__(self, design: Design, values: Tensor, kernel: str | None, seed: int) -> None:
+    `best_only` is quicker, and is enough for choosing nodes, which uses only the most probable kernel.
+    """
+
+    def __init__(
+        self, design: Design, values: Tensor, kernel: str | None, seed: int, *, best_only: bool = False
+    ) -> None:
         self.design, self.seed = design, seed
         self.values, self.centre, self.unit = standardize(values)
         self.fits: list[LaplaceApproximation] = []
-        if not kernel or not self.unit or design.is_exact or (design.is_sample and len(values) < FEWEST_SAMPLED):
+        if (
+            not kernel
+            or not self.unit
+            or design.is_exact
+            or (design.is_sample and len(values) < FEWEST_SAMPLED)
+        ):
             return
         nodes, values = design.nodes, self.values
         if len(values) > _FITTING_NODES:  # A stride would pick one corner of a Sobol sequence.
             rows = torch.from_numpy(np.random.default_rng(0).permutation(len(values))[:_FITTING_NODES])
             nodes, values = nodes[rows], values[rows]
-        self.fits = select_kernels(design, nodes, values, kernel)
+        self.fits = select_kernels(design, nodes, values, kernel, best_only)
 
     def _condition(self, fit: LaplaceApproximation) -> IntegratedGP:
         assert isinstance(fit.kernel, IntegrandKernel)
@@ -83,7 +93,10 @@ class IntegrandModel:
         # The GP corrects the quasi-Monte Carlo mean only as far as the correction stands out from its error.
         if self.design.is_sample and (gap := plain.location - fitted.mean):
             shrinkage = min(1.0, fitted.std / abs(gap)) ** 2
-            fitted, node_weights = fitted.shifted(gap * shrinkage), node_weights.lerp(plain_weights, shrinkage)
+            fitted, node_weights = (
+                fitted.shifted(gap * shrinkage),
+                node_weights.lerp(plain_weights, shrinkage),
+            )
         return Estimate(fitted.rescaled(self.centre, self.unit), node_weights, moves)
 
     def _draw_integrals(
@@ -176,4 +189,6 @@ def sample_mean(design: Design, values: Tensor) -> tuple[StudentT, Tensor]:
         if mass.any():
             variance += within * float((mass * (mass + 2 * unseen * shares) / repeats).sum())
         freedom = min(freedom, spare)
-    return StudentT(location, math.sqrt(variance), max(freedom, 1)), ((mass + unseen * shares) / repeats)[rows]
+    return StudentT(location, math.sqrt(variance), max(freedom, 1)), ((mass + unseen * shares) / repeats)[
+        rows
+    ]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -125,7 +125,9 @@ def _forecast_error(fit: LaplaceApproximation, start: int) -> float:
     return float(errors[start:].square().mean())
 
 
-def select_kernels(design: Design, nodes: Tensor, values: Tensor, name: str) -> list[LaplaceApproximation]:
+def select_kernels(
+    design: Design, nodes: Tensor, values: Tensor, name: str, best_only: bool
+) -> list[LaplaceApproximation]:
     """The kernels worth averaging over, best first and each at its mode, for values (n,) at nodes (n, d).
 
     A direction has d free numbers, enough to fit chance, which Laplace's method does not fully charge for.
@@ -135,11 +137,12 @@ def select_kernels(design: Design, nodes: Tensor, values: Tensor, name: str) -> 
     def start(candidates: Iterator[Candidate], x: Tensor, y: Tensor) -> list[LaplaceApproximation]:
         return [LaplaceApproximation(integrand_kernel(design, c), x, y, c.log_prior) for c in candidates]
 
-    fits = successive_halving(start(axis_candidates(design, nodes, values, name), nodes, values))
+    halve = partial(successive_halving, best_only=best_only)
+    fits = halve(start(axis_candidates(design, nodes, values, name), nodes, values))
     seen = 3 * len(values) // 4
     part = nodes[:seen], values[:seen]
     if not (rivals := start(direction_candidates(*part, name), *part)):
         return fits
-    refits = [LaplaceApproximation(rival.kernel, nodes, values) for rival in successive_halving(rivals)]
+    refits = [LaplaceApproximation(rival.kernel, nodes, values) for rival in halve(rivals)]
     bar = _HELD_OUT_SHARE * _forecast_error(fits[0], seen)
-    return successive_halving(fits + [fit for fit in refits if _forecast_error(fit, seen) < bar])
+    return halve(fits + [fit for fit in refits if _forecast_error(fit, seen) < bar])

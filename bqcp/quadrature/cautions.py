@@ -6,10 +6,13 @@ from torch import Tensor
 from bqcp.quadrature.averaging import IntegrandModel
 from bqcp.quadrature.candidates import has_steps
 from bqcp.quadrature.log_model import LogIntegrandModel
+from bqcp.quadrature.transport import TransportedMeasure
 
 _FEWEST = 16  # Fewer values say nothing about a tail.
 _WELL_PREDICTED = 0.1  # A GP is believed, whatever the tails, if it predicts the extremes to this share.
 _PEAK_SHARE = 0.85  # An integrand is peaked if a tenth of its nodes hold this share of the values' sum.
+_CONSEQUENCE = "so rare large values may hold much of the integral, and the interval may miss the truth"
+_UNBOUNDED_SHAPE = 0.1  # Values with a bound have a negative shape.
 _HEAVY_SHAPE = 0.35  # The variance is infinite from a shape of 0.5, but a few values understate the shape.
 
 
@@ -25,8 +28,15 @@ def tail_shape(sizes: Tensor) -> float:
 def caution_about_values(model: IntegrandModel) -> str | None:
     """A few large values that the GP cannot predict from the rest suggest that larger ones were missed."""
     sizes = model.values.abs()  # The values are centred on their median.
-    if not model.fits or len(sizes) < _FEWEST or has_steps(sizes[sizes > 1e-12]) or model.design.noisy:
+    if not model.fits or len(sizes) < _FEWEST or model.design.noisy:
         return None
+    if len(sizes.unique()) == 2 or has_steps(
+        sizes[sizes > 0]
+    ):  # Steps are bounded, but zeros may be underflow.
+        return None
+    measure, shape = model.design.measure, tail_shape(sizes)
+    if isinstance(measure, TransportedMeasure) and shape > _UNBOUNDED_SHAPE and measure.has_heavy_tails:
+        return f"the measure has heavy tails and the integrand grows in them, {_CONSEQUENCE}"
     largest, rows = sizes.topk(max(2, len(sizes) // 10))
     if model.gp.posterior.leave_one_out()[0][rows].abs().sum() < _WELL_PREDICTED * largest.sum():
         return None
@@ -37,11 +47,8 @@ def caution_about_values(model: IntegrandModel) -> str | None:
             f"{float(largest.sum() / sizes.sum()):.0%} of its sum, so the interval may miss the truth. "
             "For a likelihood, return its log and pass log=True"
         )
-    if tail_shape(sizes) > _HEAVY_SHAPE:
-        return (
-            "the integrand's values have heavy tails, so rare large values may hold much of the integral, "
-            "and the interval may miss the truth"
-        )
+    if shape > _HEAVY_SHAPE:
+        return f"the integrand's values have heavy tails, {_CONSEQUENCE}"
     return None
 
 
@@ -50,7 +57,7 @@ def caution_about_logs(model: LogIntegrandModel) -> str | None:
     if model.design.is_exact:
         return None
     if model.surrogate is None and finite < count:
-        return f"the log integrand is −inf at {count - finite} of {count} nodes, so its mass may have been missed"
+        return f"the log integrand is −inf at {count - finite} of {count} nodes, so its mass may be missed"
     if model.estimate.posterior.half_width(0.95) > 2:
         return f"the integrand's peak is not resolved by {count} nodes, so the estimate is rough; add more"
     return None

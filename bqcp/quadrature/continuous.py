@@ -186,7 +186,9 @@ class MixtureMeasure(Measure):
     def log_density(self, points: Tensor) -> Tensor:
         roots, singular = torch.linalg.cholesky_ex(self.covs.to(points))
         if singular.any():
-            raise ValueError("log=True needs a density, but a component of the mixture has a singular covariance")
+            raise ValueError(
+                "log=True needs a density, but a component of the mixture has a singular covariance"
+            )
         parts = normal_log_densities(self.means.to(points), roots, points)
         return (parts + self.weights.to(points).log()[:, None]).logsumexp(0)
 
@@ -214,7 +216,9 @@ class MixtureMeasure(Measure):
 
 def normal_log_densities(means: Tensor, roots: Tensor, points: Tensor) -> Tensor:
     """Means (J, d), lower Cholesky factors (J, d, d) and points (n, d) -> (J, n)."""
-    volumes = roots.diagonal(dim1=1, dim2=2).log().sum(1, keepdim=True) + means.shape[1] * math.log(2 * math.pi) / 2
+    volumes = (
+        roots.diagonal(dim1=1, dim2=2).log().sum(1, keepdim=True) + means.shape[1] * math.log(2 * math.pi) / 2
+    )
     squares = [
         torch.linalg.solve_triangular(roots, (block - means[:, None]).mT, upper=False).square().sum(1)
         for block in row_blocks(points, means.numel())

@@ -102,7 +102,9 @@ class Evaluations:
 
     def _stack(self, records: Sequence[NodeRecord]) -> tuple[Tensor, Tensor]:
         centre = self.measure.whitening.centre
-        nodes = centre.new_tensor(np.array([record.node for record in records])).view(-1, self.measure.dimension)
+        nodes = centre.new_tensor(np.array([record.node for record in records])).view(
+            -1, self.measure.dimension
+        )
         thetas = centre.new_tensor(np.array([record.theta for record in records])).view(-1, len(centre))
         return nodes, thetas if self.measure.is_ordered else self.measure.thetas(nodes)
 
@@ -129,4 +131,6 @@ class Evaluations:
     def design(self, noisy: bool) -> tuple[Design, Tensor]:
         """The usable nodes and their values (n, m)."""
         rows, noisy = self.usable_rows(noisy)
-        return Design(self.measure, self.nodes[rows], noisy=noisy, is_sample=self.is_sample), self.values[rows]
+        return Design(self.measure, self.nodes[rows], noisy=noisy, is_sample=self.is_sample), self.values[
+            rows
+        ]

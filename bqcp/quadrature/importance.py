@@ -51,7 +51,9 @@ class ImportanceSample(WeightedNodes):
         total = super().log_mean(logs)[0]
         shares = (self.log_weights + logs - total).exp()
         rows = systematic_sample(shares, _FITTING_POINTS)
-        if (gaussian := _fit_gaussian(self.points[rows], (self.log_densities + logs - total)[rows])) is not None:
+        if (
+            gaussian := _fit_gaussian(self.points[rows], (self.log_densities + logs - total)[rows])
+        ) is not None:
             own = (self.log_weights - self.log_densities + gaussian.log_densities(self.points)[0]).exp()
             own -= 1 / len(own)
             shares = shares - own * float((shares @ own / (own @ own)).clamp(0, 1))

@@ -55,7 +55,7 @@ def integrate(
             evaluated first.
         noisy: whether two calls at one θ may differ. The mean of their expectation is then estimated.
         kernel: "auto" averages over "rbf", "matern52", "matern32" and "matern12". Naming one is quicker.
-        log: whether `f` returns the log of a positive integrand, such as a log likelihood. It may return −inf.
+        log: whether `f` returns the log of a positive integrand, such as a log likelihood. It may be −inf.
             Use it for any integrand that is sharply peaked, since the nodes then seek the peak.
         storage: a SQLite file that keeps each value as it arrives. The same call resumes from it.
         executor: a `concurrent.futures.Executor`, in which the calls of a round run side by side.
@@ -82,7 +82,9 @@ def integrate(
         batch_size = budget if storage is None and executor is None else 1
     batch_size = check_count("batch_size", batch_size)
     if not callable(f) and (f is not None or (values is None and storage is None)):
-        raise TypeError(f"f must be a function, or None if nodes and values are given; got {type(f).__name__}")
+        raise TypeError(
+            f"f must be a function, or None if nodes and values are given; got {type(f).__name__}"
+        )
     if nodes is None and values is not None:
         raise ValueError("values were given without the nodes that they belong to")
     state = IntegralState(measure, storage, seed, log, noisy, kernel)
@@ -110,7 +112,9 @@ def _check_tolerance(tolerance: object) -> None:
         raise ValueError(f"tolerance must be positive, got {tolerance}")
 
 
-def _evaluate_pending(state: IntegralState, f: Callable[..., Array], rows: int, executor: Executor | None) -> None:
+def _evaluate_pending(
+    state: IntegralState, f: Callable[..., Array], rows: int, executor: Executor | None
+) -> None:
     """Call `f` on every pending node, `rows` at a time, and store each result as it arrives."""
     seen = state.refresh()
     starts = range(0, len(seen.pending_numbers), rows)

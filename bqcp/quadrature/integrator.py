@@ -25,9 +25,18 @@ class IntegralState:
     """The settings and the store of one integral. `integrate` and `Integrator` both drive it."""
 
     def __init__(
-        self, measure: AnyMeasure, storage: str | os.PathLike | None, seed: int, log: bool, noisy: bool, kernel: str
+        self,
+        measure: AnyMeasure,
+        storage: str | os.PathLike | None,
+        seed: int,
+        log: bool,
+        noisy: bool,
+        kernel: str,
     ) -> None:
-        self.seed, self.kernel = check_count("seed", seed, minimum=0), check_option("kernel", kernel, ["auto", *SMOOTHNESS])
+        self.seed, self.kernel = (
+            check_count("seed", seed, minimum=0),
+            check_option("kernel", kernel, ["auto", *SMOOTHNESS]),
+        )
         for name, flag in {"log": log, "noisy": noisy}.items():
             if not isinstance(flag, bool):
                 raise TypeError(f"{name} must be True or False, got {flag!r}")
@@ -37,9 +46,13 @@ class IntegralState:
         self.measure, self.log, self.noisy = as_measure(stated), log, noisy
         if log:
             if kernel != "auto":
-                raise ValueError(f"log=True has a kernel of its own, so kernel must be 'auto', got {kernel!r}")
+                raise ValueError(
+                    f"log=True has a kernel of its own, so kernel must be 'auto', got {kernel!r}"
+                )
             check_limit("dimensions for log=True", self.measure.dimension)
-            self.measure.relative_log_density(self.measure.nodes(1, 0))  # It refuses a measure with no density.
+            self.measure.relative_log_density(
+                self.measure.nodes(1, 0)
+            )  # It refuses a measure with no density.
         identity = {"measure": storage and measure_identity(stated), "log": log, "seed": self.seed}
         self.store = NodeStore(storage, identity, self.measure.dimension, len(self.measure.whitening.centre))
         self._policy: Policy | None = None
@@ -92,22 +105,32 @@ class IntegralState:
             return
         with self.store.database.transaction():
             self.refresh()
-            told = None if values is None else check_values("values", values, len(nodes), self.store.value_shape(), self.log)
-            numbers = self._match(to_numpy(nodes), to_numpy(thetas).reshape(len(nodes), -1), told and told[0], skip_known)
+            told = (
+                None
+                if values is None
+                else check_values("values", values, len(nodes), self.store.value_shape(), self.log)
+            )
+            numbers = self._match(
+                to_numpy(nodes), to_numpy(thetas).reshape(len(nodes), -1), told and told[0], skip_known
+            )
             check_limit("nodes", max(numbers) + 1)
             if told is not None:
                 self.store.finish(np.array(numbers)[told[1]].tolist(), told[0][told[1]])
         if told is not None and not told[1].all():
             self.finish("values", numbers, thetas, told[0])
 
-    def _match(self, nodes: np.ndarray, thetas: np.ndarray, values: np.ndarray | None, skip_known: bool) -> list[int]:
+    def _match(
+        self, nodes: np.ndarray, thetas: np.ndarray, values: np.ndarray | None, skip_known: bool
+    ) -> list[int]:
         """The number of each point, which is a new one unless a stored node is the same up to rounding."""
         stored = np.array([record.theta for record in self.records]).reshape(-1, thetas.shape[1])
         slack = _ROUNDING * (to_numpy(self.measure.whitening.scale) + 0.1 * np.abs(stored)) + 1e-300
         is_free, numbers = np.ones(len(stored), dtype=bool), []
         for row, theta in enumerate(thetas):
             gaps = (np.abs(stored - theta) / slack).max(1)
-            for number in np.argsort(gaps, kind="stable")[: np.sum((gaps <= 1) & (self.measure.is_ordered | (gaps == 0)))]:
+            for number in np.argsort(gaps, kind="stable")[
+                : np.sum((gaps <= 1) & (self.measure.is_ordered | (gaps == 0)))
+            ]:
                 known = self.records[number].value
                 is_repeat = skip_known and (values is None or np.array_equal(known, values[row]))
                 if is_free[number] and (known is None or is_repeat):
@@ -194,7 +217,9 @@ class Integrator:
             >>> integrator.result.mean
             3.0
         """
-        self._state.adopt(nodes, as_tensor("values", values, None, finite=False), skip_known=not self._state.noisy)
+        self._state.adopt(
+            nodes, as_tensor("values", values, None, finite=False), skip_known=not self._state.noisy
+        )
 
     @property
     def pending(self) -> np.ndarray | Tensor:

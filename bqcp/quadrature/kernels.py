@@ -138,7 +138,9 @@ class SumKernel(ThetaKernel):
         assert self.stationary is not None
         shares, fixed = self.shares, self.fixed.matrices(nodes, nodes)
         own, others = float(shares[0]), shares[1:]
-        stationary, stationary_derivatives = self.stationary.linearize(nodes[:, self.columns])
+        stationary, stationary_derivatives = self.stationary.linearize(
+            nodes if len(self.columns) == nodes.shape[1] else nodes[:, self.columns]
+        )
         matrix = (others @ fixed.flatten(1)).view_as(stationary).add_(stationary, alpha=own)
 
         def derivatives(weights: Tensor) -> Tensor:

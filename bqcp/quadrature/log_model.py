@@ -16,7 +16,9 @@ from bqcp.quadrature.result import Estimate, StudentMixture, StudentT
 
 FEWEST_POSITIVE = 4  # A GP needs this many finite values.
 _AS_ZERO = 1e15  # A log this far below the largest stands for −∞, as −1e300 does in some programs.
-_SAMPLE = 128  # The final sample has this many points for each component and replicate.
+# The final sample has this many points for each component and replicate. In up to three dimensions its error
+# is larger than the GP's, and so it has more.
+_SAMPLE, _SAMPLE_IN_FEW = 128, 512
 _REPRESENTATIVES = 512  # The GP's error is averaged over this many draws from the mass.
 _MARGIN = 1.5  # Nodes chosen to shrink a GP's variance shrink it more than they shrink the error.
 
@@ -51,7 +53,9 @@ class LogIntegrandModel:
         """(m, d) -> (m,), the chance that the integrand is not 0. It rises across the classifier's margin."""
         if self.positive.all():
             return nodes.new_ones(len(nodes))
-        return torch.from_numpy(0.5 + 0.5 * self._boundary.decision_function(self._standard(nodes))).clamp(0, 1)
+        return torch.from_numpy(0.5 + 0.5 * self._boundary.decision_function(self._standard(nodes))).clamp(
+            0, 1
+        )
 
     def log_integrand(self, nodes: Tensor) -> Tensor:
         """(m, d) -> (m,), the predicted logs less the largest value."""
@@ -67,17 +71,22 @@ class LogIntegrandModel:
         """Its posterior is that of the log of the integral, and its weights are that log's derivatives."""
         if (gp := self.surrogate) is None:
             return self._sample_mean()
-        measure = self.measure
-        sample = all_points(measure) if isinstance(measure, DiscreteMeasure) else self.sampler.sample(_SAMPLE)
+        measure, size = self.measure, _SAMPLE if self.measure.dimension > 3 else _SAMPLE_IN_FEW
+        sample = all_points(measure) if isinstance(measure, DiscreteMeasure) else self.sampler.sample(size)
         mean, inside = gp.cautious_mean(sample.nodes), self.inside(sample.nodes)
         logs = mean + inside.clamp_min(1e-30).log()
         total, sampling_error, freedom = sample.log_mean(logs)
-        doubtful = float((sample.log_weights + mean + inside.minimum(1 - inside).log() - total).logsumexp(0).exp())
+        doubtful = float(
+            (sample.log_weights + mean + inside.minimum(1 - inside).log() - total).logsumexp(0).exp()
+        )
 
         # To first order, the error of the log integral is the GP's error averaged over the mass.
         nodes = sample.nodes[systematic_sample((sample.log_weights + logs).softmax(0), _REPRESENTATIVES)]
         cross = gp.cross(nodes)
-        weights, (errors, variances) = gp.posterior.target_weights(cross.mean(0)), gp.posterior.leave_one_out()
+        weights, (errors, variances) = (
+            gp.posterior.target_weights(cross.mean(0)),
+            gp.posterior.leave_one_out(),
+        )
         moves, expected = weights * errors, gp.signal * weights.square() @ variances
         jackknife = max(1.0, float(moves @ moves / expected.clamp_min(1e-300)))
         covariance = _MARGIN**2 * jackknife * gp.covariance(nodes, cross)
@@ -87,7 +96,9 @@ class LogIntegrandModel:
         unresolved = min(gp.frame.shortfall, 3 * float(covariance.diagonal().clamp_min(0).mean().sqrt()))
         scale = math.hypot(first_order, second_order, unresolved, sampling_error, doubtful, 1e-9)
         student = StudentT(gp.highest + total, scale, min(freedom, float(effective_freedom(moves.square()))))
-        weights, moves = (torch.zeros_like(self.values).masked_scatter(self.positive, x) for x in (weights, moves))
+        weights, moves = (
+            torch.zeros_like(self.values).masked_scatter(self.positive, x) for x in (weights, moves)
+        )
         return Estimate(StudentMixture.of([1.0], [student]), weights, moves)
 
     def _sample_mean(self) -> Estimate:

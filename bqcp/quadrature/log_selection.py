@@ -1,4 +1,4 @@
-"""Where to evaluate a positive integrand next: climb to its peak, cover its mass, and look for other peaks."""
+"""Where to evaluate a positive integrand next: climb to its peak, cover its mass, and seek other peaks."""
 
 import math
 
@@ -50,7 +50,9 @@ class _Selector:
         moves = frame.steps(self.normals[:_POPULATION], (0.3, 0.5, 0.8))
         self.near = self.measure.clip(origins.repeat(_POPULATION // 4, 1) + moves)
         self.doubt = max(1.0, float(self.gp.predict(self.near)[1].median()) / 2)
-        self.temperature = max(self.doubt, 1 + frame.shortfall / peak_depth(len(frame.centre))) if frame.shortfall else 1.0
+        self.temperature = (
+            max(self.doubt, 1 + frame.shortfall / peak_depth(len(frame.centre))) if frame.shortfall else 1.0
+        )
 
     def _log_prior(self, nodes: Tensor) -> Tensor:
         return self.measure.relative_log_density(nodes)
@@ -90,7 +92,10 @@ class _Selector:
         covariance = gp.covariance(nodes, cross) / self.temperature**2
         logs = (gp.posterior.mean(cross) if is_climbing else gp.cautious_mean(nodes)) / self.temperature
         logs += self._log_prior(nodes) + inside.clamp_min(1e-30).log()
-        variances, noise = covariance.diagonal().clamp_min(1e-300), gp.signal * gp.kernel.noise / self.temperature**2
+        variances, noise = (
+            covariance.diagonal().clamp_min(1e-300),
+            gp.signal * gp.kernel.noise / self.temperature**2,
+        )
         on_edge, standard = 2 * inside.minimum(1 - inside), gp.frame(nodes)[:, : nodes.shape[1]]
 
         is_open = self.measure.is_near(nodes) & (torch.arange(len(nodes)) >= len(pending))

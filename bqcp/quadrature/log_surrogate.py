@@ -39,7 +39,9 @@ class PeakFrame:
     def __init__(self, nodes: Tensor, log_densities: Tensor) -> None:
         count, d = nodes.shape
         self.depths = log_densities.max() - log_densities - peak_depth(d)
-        depths, rows = self.depths.topk(min(count, max(int((self.depths < 0).sum()), 3 * d + 3)), largest=False)
+        depths, rows = self.depths.topk(
+            min(count, max(int((self.depths < 0).sum()), 3 * d + 3)), largest=False
+        )
         self.best, self.shortfall = nodes[rows], max(float(depths[-1]), 0.0)
         self.centre = self.best.mean(0)
         offsets = self.best - self.centre
@@ -73,7 +75,9 @@ class PeakKernel(DifferentiableKernel):
         self.d = d = len(directions)
         log_rate = -math.log(3 * math.sqrt(d))
         # These are the log inverse lengthscales of each axis, of the whitened distance, and of the Matérn.
-        self.log_rates = Hyperparameter(normal_prior([log_rate] * d + [log_rate, 0.0], [1.0] * (d + 2), shared_std=1.5))
+        self.log_rates = Hyperparameter(
+            normal_prior([log_rate] * d + [log_rate, 0.0], [1.0] * (d + 2), shared_std=1.5)
+        )
         self.directions = Hyperparameter(normal_prior([0.0] * directions.numel(), 0.3))
         self.directions.value.copy_(directions.flatten())
         # These are the log variances of all quadratic forms, the RBF, the Matérn and the three noises.
@@ -108,7 +112,9 @@ class PeakKernel(DifferentiableKernel):
             return total + (smooth + rough)
         distances = torch.cdist(self._scaled(x1), self._scaled(x2))
         total.add_(value_and_log_slope(RBF, distances)[0], alpha=smooth)
-        return total.add_(value_and_log_slope(2.5, distances * self.log_rates.value[-1].exp())[0], alpha=rough)
+        return total.add_(
+            value_and_log_slope(2.5, distances * self.log_rates.value[-1].exp())[0], alpha=rough
+        )
 
     def gram(self, x: Tensor) -> Tensor:
         return self.linearize(x)[0]

@@ -45,6 +45,7 @@ class Policy(ABC):
         self.evaluations, self.measure = evaluations, evaluations.measure
         self.noisy, self.kernel, self.seed = noisy, kernel, seed
         self.device, self._revisits = evaluations.nodes.device, noisy and self.measure.count is not None
+        self._checked_tolerance = False  # If so, the full models exist, and there is no need for quick ones.
 
     @property
     @abstractmethod
@@ -83,7 +84,9 @@ class Policy(ABC):
         for column, estimate in enumerate(self.estimates):
             weights[rows, column], moves[rows, column] = estimate.weights.cpu(), estimate.moves.cpu()
         posteriors = [estimate.posterior for estimate in self.estimates]
-        return self.result_type(**seen.arrays(), _posteriors=posteriors, _weights=weights.numpy(), _moves=moves.numpy())
+        return self.result_type(
+            **seen.arrays(), _posteriors=posteriors, _weights=weights.numpy(), _moves=moves.numpy()
+        )
 
     def half_width(self) -> float:
         """The furthest that any output's 95% interval reaches from its mean."""
@@ -126,6 +129,7 @@ class Policy(ABC):
         values = self.evaluations.values[self.evaluations.usable_rows(self.noisy)[0]]
         if tolerance is None or len(values) < _FEWEST_TO_STOP or (values == values[0]).all():
             return False
+        self._checked_tolerance = True
         return self.half_width() <= tolerance
 
 
@@ -134,13 +138,18 @@ class PlainPolicy(Policy):
 
     @cached_property
     def models(self) -> list[IntegrandModel]:
+        return self._fit(best_only=False)
+
+    def _fit(self, best_only: bool) -> list[IntegrandModel]:
         kernel = self.kernel if self.measure.is_ordered else None
         with self._computing():
             design, values = self.evaluations.design(self.noisy)
-            return [IntegrandModel(design, column, kernel, self.seed) for column in values.T]
+            return [
+                IntegrandModel(design, column, kernel, self.seed, best_only=best_only) for column in values.T
+            ]
 
     def first_round(self, budget: int, tolerance: float | None) -> int:
-        """Half of the budget. A small one keeps only a quarter back, for chosen nodes that check the tails."""
+        """Half of the budget. A small one keeps only a quarter back, for nodes that check the tails."""
         soonest = budget if tolerance is None else min(budget, _FEWEST_TO_STOP)
         small = min(_FEWEST_TO_STOP, math.ceil(0.75 * soonest))
         return min(budget, max(FEWEST_SAMPLED, small, math.ceil(soonest / 2)))
@@ -149,7 +158,8 @@ class PlainPolicy(Policy):
         return _GROWTH
 
     def choose(self, count: int, pending: Tensor, queue: Tensor) -> Tensor | None:
-        varying = sorted((model for model in self.models if model.unit), key=lambda model: -model.unexplained)
+        models = self.models if self._checked_tolerance else self._fit(best_only=True)
+        varying = sorted((model for model in models if model.unit), key=lambda model: -model.unexplained)
         if not varying or varying[0].unexplained >= _TRUSTED:
             return None
         candidates = queue[: 2 * count + _SPARE_CANDIDATES]
@@ -160,6 +170,8 @@ class PlainPolicy(Policy):
         return select_nodes(gps, candidates[:1, :0], candidates, count)
 
     def caution(self) -> str | None:
+        if not self.evaluations.values.any() and self.measure.count is None:
+            return "every value is 0. If a likelihood is too small for a float, give its log with log=True"
         with self._computing():
             return next(filter(None, map(caution_about_values, self.models)), None)
 
@@ -193,7 +205,9 @@ class LogPolicy(Policy):
         models, chosen = [model for model in self.models if model.surrogate], pending.cpu()
         for place in range(min(count, len(models))):
             model = models[(place + len(self.evaluations)) % len(models)]
-            chosen = torch.cat([chosen, select_log_nodes(model, len(range(place, count, len(models))), chosen)])
+            chosen = torch.cat(
+                [chosen, select_log_nodes(model, len(range(place, count, len(models))), chosen)]
+            )
         return chosen[len(pending) :]
 
     def caution(self) -> str | None:

@@ -140,7 +140,9 @@ class Integral:
         directions = self._moves / np.where(lengths > 0, lengths, 1)
         correlation = directions.T @ directions
         np.fill_diagonal(correlation, 1)
-        return np.where(correlation == 0, 0, stds[:, None]) * correlation * np.where(correlation == 0, 0, stds)
+        return (
+            np.where(correlation == 0, 0, stds[:, None]) * correlation * np.where(correlation == 0, 0, stds)
+        )
 
     def interval(self, level: float = 0.95) -> tuple[Summary, Summary]:
         """The central credible interval.
@@ -211,7 +213,9 @@ class LogIntegral(Integral):
     def std(self) -> Summary:
         """The standard deviation of the log, times `mean`. It is meaningful while it is the smaller."""
         with np.errstate(divide="ignore", invalid="ignore"):
-            spreads = np.array([each.scales[0] if np.isinf(each.mean) else each.std for each in self._posteriors])
+            spreads = np.array(
+                [each.scales[0] if np.isinf(each.mean) else each.std for each in self._posteriors]
+            )
             return self._exp(np.where(np.isinf(spreads), np.inf, self.log_mean + np.log(spreads)))
 
     def log_interval(self, level: float = 0.95) -> tuple[Summary, Summary]:

@@ -1,4 +1,4 @@
-"""Where to evaluate next: the sequence of a measure, or the nodes that most reduce the variance of integrals."""
+"""Where to evaluate next: a measure's sequence, or the nodes that most reduce an integral's variance."""
 
 from collections.abc import Sequence
 

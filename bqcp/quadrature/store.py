@@ -1,4 +1,4 @@
-"""An integral's nodes and values in SQLite. Each change is one transaction, so a kill loses no stored value."""
+"""An integral's nodes and values in SQLite. Each change is one transaction, so a kill loses none of them."""
 
 import os
 from collections.abc import Sequence
@@ -41,7 +41,9 @@ class NodeStore:
     A node has `dimension` coordinates and a θ has `size`.
     """
 
-    def __init__(self, path: str | os.PathLike | None, identity: dict[str, object], dimension: int, size: int) -> None:
+    def __init__(
+        self, path: str | os.PathLike | None, identity: dict[str, object], dimension: int, size: int
+    ) -> None:
         self.database = Database(path, "integral", VERSION, _SCHEMA, identity)
         self._dimension, self._size = dimension, size
 
@@ -83,7 +85,10 @@ class NodeStore:
         with self.database.transaction() as connection:
             connection.executemany(
                 "UPDATE integral_nodes SET value = ?, is_vector = ? WHERE number = ? AND value IS NULL",
-                [(_blob(value), values.ndim - 1, number) for number, value in zip(numbers, values, strict=True)],
+                [
+                    (_blob(value), values.ndim - 1, number)
+                    for number, value in zip(numbers, values, strict=True)
+                ],
             )
 
     def _read(self, expected: int, row: tuple) -> NodeRecord:

@@ -153,6 +153,13 @@ class TransportedMeasure(GaussianMeasure):
     def thetas(self, nodes: Tensor) -> Tensor:
         return self.whitening.centre.new_tensor(self.transport.thetas(to_numpy(nodes)))
 
+    @property
+    def has_heavy_tails(self) -> bool:
+        """Whether some coordinate of θ has a tail like that of a t with 7 degrees of freedom or fewer."""
+        steps = np.outer([-7.0, 7.0, -3.5, 3.5], np.ones(self.dimension))
+        far, near = (self.thetas(torch.from_numpy(steps)) - self.whitening.centre).abs().chunk(2)
+        return bool(((far > 15 * near) & (near > 0)).any())
+
     def nodes_at(self, thetas: Tensor) -> Tensor:
         nodes = self.transport.nodes(to_numpy(thetas))
         if (outside := ~np.isfinite(nodes).all(1)).any():

@@ -9,6 +9,7 @@ from functools import partial
 from time import monotonic, sleep
 from typing import Any
 
+from bqcp.checks import check_executor as check_executor  # TRANSITIONAL
 from bqcp.search.state import StudyState
 from bqcp.search.trials import Trial, TrialRecord, TrialResult, check_returned
 
@@ -16,15 +17,6 @@ from bqcp.search.trials import Trial, TrialRecord, TrialResult, check_returned
 _FAILURES_BEFORE_GIVING_UP = 20
 _POLL_SECONDS = 0.2
 _ERROR_CHARACTERS = 2_000  # of an exception's message that are stored
-
-
-def check_executor(executor: object) -> None:
-    """Refuse anything but None or a `concurrent.futures.Executor`."""
-    if executor is not None and not isinstance(executor, Executor):
-        raise TypeError(
-            f"executor must be a concurrent.futures.Executor, got {executor!r}; "
-            "for Dask, pass client.get_executor(pure=False)"
-        )
 
 
 def count_workers(executor: Executor) -> int:

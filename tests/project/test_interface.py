@@ -29,6 +29,7 @@ RETURNED = [
     "models.simulators.usage.Usage",
     "quadrature.curve.RiskCurve",
     "quadrature.result.Integral",
+    "quadrature.result.LogIntegral",
     "report.report.Report",
     "search.trials.Best",
     "search.trials.Trial",

@@ -1,0 +1,134 @@
+import pickle
+import shutil
+import sqlite3
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from bqcp import Empirical, Gaussian, Indices, Integrator, Uniform, integrate
+
+PLANE = Gaussian([0, 0], 1)
+FIXTURE = Path(__file__).parent.parent / "fixtures" / "integral_v1.sqlite"
+
+
+def wave(theta):
+    return np.cos(theta[:, 0] - theta[:, 1] / 2)
+
+
+def test_values_may_be_told_late_rounded_twice_and_in_any_order(tmp_path):
+    integrator = Integrator(PLANE, storage=tmp_path / "run")
+    first = integrator.ask(20)
+    rounded = first.round(6)[::-1]
+    for _ in range(2):
+        integrator.tell(rounded[:18], wave(rounded[:18]))
+    reopened = Integrator(PLANE, storage=tmp_path / "run")
+    assert np.array_equal(reopened.pending, first[:2]) and len(reopened.result.values) == 18
+    later = np.vstack([reopened.ask(4), integrator.ask(4), first[:2]])
+    assert len(np.unique(later.round(3), axis=0)) == 10
+    reopened.tell(later, wave(later))
+    assert not len(integrator.pending) and integrator.result.mean == pytest.approx(np.exp(-0.625), abs=1e-3)
+    assert pickle.loads(pickle.dumps(integrator)).result.mean == integrator.result.mean
+
+
+def test_a_nan_that_is_told_stays_pending_and_the_rest_is_kept():
+    integrator = Integrator(Indices(3))
+    with pytest.raises(ValueError, match="no result before"):
+        _ = integrator.result
+    assert sorted(integrator.ask(5)) == [0, 1, 2] and not len(integrator.ask())
+    with pytest.raises(ValueError, match="NaN or infinite values in row 1"):
+        integrator.tell([0, 1, 2], [3, np.nan, 6])
+    assert integrator.pending.tolist() == [1]
+    integrator.tell([1], [0])
+    assert integrator.result.interval() == pytest.approx((3, 3))
+
+
+@pytest.mark.parametrize(("log", "crash"), [(False, 5), (False, 19), (True, 13)])
+def test_a_resumed_run_pays_for_no_value_twice_and_ends_as_an_unbroken_one(tmp_path, log, crash):
+    calls, options = [], {"budget": 24, "log": log, "nodes": [[0.1, 0.2]]}
+
+    def f(theta):
+        calls.append(len(theta))
+        if len(calls) == crash:
+            raise KeyboardInterrupt
+        return wave(theta)
+
+    with pytest.raises(KeyboardInterrupt):
+        integrate(f, PLANE, storage=tmp_path / "run", **options)
+    resumed, unbroken = (
+        integrate(f, PLANE, storage=tmp_path / "run", **options),
+        integrate(wave, PLANE, **options),
+    )
+    assert sum(calls) == 25 and np.array_equal(resumed.nodes, unbroken.nodes)
+    assert resumed.interval() == unbroken.interval()
+
+
+def test_an_executor_changes_nothing_and_keeps_the_calls_that_outlast_a_failure():
+    begun = []
+
+    def f(theta):
+        begun.append(theta)
+        if len(begun) == 3:
+            raise KeyError
+        time.sleep(0.05)
+        return wave(theta)
+
+    with ThreadPoolExecutor(3) as pool:
+        assert integrate(wave, PLANE, budget=20, executor=pool).mean == integrate(wave, PLANE, budget=20).mean
+        with pytest.raises(KeyError) as caught:
+            integrate(f, PLANE, executor=pool)
+    assert 2 <= len(caught.value.values) == len(begun) - 1
+
+
+def test_the_first_stored_format_opens_and_goes_on(tmp_path):
+    path, prior = shutil.copy(FIXTURE, tmp_path), [stats.gamma(3), stats.norm()]
+    stored = Integrator(prior, storage=path)
+    assert stored.result.values.shape == (12, 2) and len(stored.pending) == 2
+    assert stored.result.values == pytest.approx(stored.result.nodes)
+    assert integrate(lambda t: t, prior, storage=path, budget=20).mean == pytest.approx([3, 0], abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        ("SELECT 1", {"log": True}, "another job: log"),
+        ("SELECT 1", {"measure": Gaussian([0, 0], 2)}, "another job: measure.cov"),
+        ("UPDATE formats SET version = 99", {}, "newer"),
+        ("DELETE FROM integral_nodes WHERE number = 1", {}, "damaged at node 1"),
+        ("UPDATE integral_nodes SET value = x'00'", {}, "damaged at node 0"),
+    ],
+)
+def test_storage_of_another_job_or_with_damage_is_refused(tmp_path, change, options, message):
+    Integrator(PLANE, storage=tmp_path / "run").ask(3)
+    with closing(sqlite3.connect(tmp_path / "run")) as connection, connection:
+        connection.execute(change)
+    with pytest.raises(ValueError, match=message):
+        Integrator(**{"measure": PLANE, "storage": tmp_path / "run"} | options)
+
+
+@pytest.mark.parametrize(
+    "measure", [PLANE, Empirical(np.random.default_rng(0).normal(size=(900, 2))), Indices(50)], ids=repr
+)
+def test_the_weights_give_the_mean_and_the_covariance_follows_the_outputs(measure):
+    def f(theta):
+        first = np.sin(theta.reshape(len(theta), -1).sum(1)) ** 2
+        return np.column_stack([first, 1 - 2 * first, np.ones_like(first)])
+
+    result = integrate(f, measure, budget=16)
+    assert result.weights.sum(0) == pytest.approx(1) and (result.weights * result.values).sum(
+        0
+    ) == pytest.approx(result.mean)
+    expected = result.std[0] ** 2 * np.array([[1, -2, 0], [-2, 4, 0], [0, 0, 0]])
+    assert result.covariance == pytest.approx(expected, rel=0.05)
+
+
+def test_asking_in_logs_finds_a_peak():
+    integrator = Integrator(Uniform([-5, -5], 5), log=True)
+    for count in (18, 6, 6, 6):
+        nodes = integrator.ask(count)
+        integrator.tell(nodes, stats.norm.logpdf(nodes, 1, 0.01).sum(1))
+    assert integrator.result.log_mean == pytest.approx(-np.log(100), abs=0.01)
