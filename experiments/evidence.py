@@ -69,7 +69,7 @@ def against_vbmc(repeats: int, cache: Path | None) -> list[dict]:
 
 
 def main(argv=None):
-    parser = options(__doc__, repeats=5)
+    parser = options(__doc__, repeats=3)
     parser.add_argument("--wsabi-repeats", type=int, default=3, help="default: %(default)s")
     parser.add_argument("--vbmc-repeats", type=int, default=0, help="needs pyvbmc; default: %(default)s")
     parser.add_argument("--cache", type=Path, help="a JSON file that keeps finished runs")

@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from bqcp.quadrature import averaging, candidates, design, integrate, trends
+from bqcp.quadrature import averaging, candidates, design, policies, trends
 from bqcp.quadrature.result import StudentMixture
 from experiments import quadrature_problems as problems
 from experiments.common import mean_and_error, options, publish
@@ -38,8 +38,8 @@ HEURISTICS = {
     "quadratic trend": (without_trend(trends.quadratic), "miscoverage", 4, 32),
     "Hermite trends": (without_trend(trends.hermite), "miscoverage", 2, 16),
     "radial trend": (without_trend(trends.radial), "bell", 2, 16),
-    "chosen nodes": (patch.object(integrate, "_TRUSTED", 0), "miscoverage", 2, 16),
-    "candidates in the tails": (patch.object(integrate, "_TAIL_REACH", 0), "bell", 2, 16),
+    "chosen nodes": (patch.object(policies, "_TRUSTED", 0), "miscoverage", 2, 16),
+    "candidates in the tails": (patch.object(policies, "_TAIL_REACH", 0), "bell", 2, 16),
     "shrinking to the Sobol mean": (patch.object(StudentMixture, "shifted", lambda s, _: s), "step", 2, 16),
     "hyperparameter draws": (patch.object(averaging, "_DRAWS", 0), "hinge", 1, 16),
     "jackknife": (patch.object(averaging, "_jackknife", lambda *_: 0), "step", 2, 16),

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 
 import torch
@@ -19,6 +19,9 @@ from bqcp.quadrature.kernels import SumKernel, informative_columns, typical_leng
 SMOOTHNESS = {"rbf": RBF, "matern52": 2.5, "matern32": 1.5, "matern12": 0.5}
 _MOST_PRODUCT_AXES = 8  # A product kernel costs a matrix for each axis.
 _MOST_LENGTHSCALES = 24  # With more coordinates than this, all share one lengthscale.
+# Polynomials can take over an even function before its direction is found, and are then wrong in the tails.
+# So one direction starts with the trends at these log odds.
+_WITHOUT_TRENDS = -7.0
 _HELD_OUT_SHARE = 0.25  # A direction must cut the squared error on held-out nodes to this share.
 
 
@@ -29,6 +32,7 @@ class Candidate:
     stationary: StationaryKernel
     columns: list[int] | None = None
     log_prior: float = 0.0
+    log_odds: float = -3.0  # The trends start at these odds against it, and so are in play.
 
 
 def has_steps(values: Tensor) -> bool:
@@ -96,12 +100,18 @@ def direction_candidates(nodes: Tensor, values: Tensor, name: str) -> Iterator[C
         return
     centred, values = nodes - nodes.mean(0), values - values.mean()
     slope = torch.linalg.solve(centred.T @ centred + torch.eye(d).to(nodes), centred.T @ values)
-    spectrum, axes = torch.linalg.eigh(centred.T * (values - centred @ slope) @ centred)
+    # A ridge regression on all quadratic forms gives the curvature, wherever the nodes were put.
+    forms = (centred @ centred.T).square()
+    forms = forms - forms.mean(0) - forms.mean(1, keepdim=True) + forms.mean()
+    ridge = (0.1 * forms.diagonal().mean() + 1e-12) * torch.eye(count).to(nodes)
+    spectrum, axes = torch.linalg.eigh(
+        centred.T * torch.linalg.solve(forms + ridge, values - centred @ slope) @ centred
+    )
     slope, curvature = slope / slope.norm().clamp_min(1e-300), axes[:, spectrum.abs().argmax()]
     for smoothness in _among(name, RBF, 1.5):
         yield _projection(smoothness, slope)
     for smoothness in _among(name, RBF):
-        yield _projection(smoothness, curvature)
+        yield replace(_projection(smoothness, curvature), log_odds=_WITHOUT_TRENDS)
 
 
 def integrand_kernel(design: Design, candidate: Candidate) -> IntegrandKernel:
@@ -114,7 +124,7 @@ def integrand_kernel(design: Design, candidate: Candidate) -> IntegrandKernel:
     # Each fixed kernel is probably negligible, but the prior is wide enough for any of them to dominate.
     prior = _prior((-5.0,) * trends + (-9.0,), (5.0,) * trends + (6.0,), 4.0, design.nodes.device)
     theta = SumKernel(candidate.stationary, columns, support, design.fixed, prior)
-    theta.log_odds.value.copy_(torch.tensor([-3.0] * trends + [-4.0]))  # Fitting starts with all in play.
+    theta.log_odds.value.copy_(torch.tensor([candidate.log_odds] * trends + [candidate.log_odds - 1]))
     return IntegrandKernel(theta, design.noisy)
 
 

@@ -171,6 +171,12 @@ def test_one_direction_among_sixteen_is_found():
     assert result.mean == pytest.approx(np.sin(1) * np.exp(-direction @ direction / 2), abs=1e-3)
 
 
+def test_a_quadratic_with_more_coefficients_than_nodes_is_integrated():
+    root = np.random.default_rng(0).normal(size=(16, 16))
+    result = integrate(lambda x: np.square(x @ root).sum(1), Gaussian(np.zeros(16), 1), kernel="rbf")
+    assert result.mean == pytest.approx(np.square(root).sum(), rel=0.002)
+
+
 def test_many_dimensions_are_no_worse_than_sobol():
     errors = []
     for seed in range(8):
@@ -250,7 +256,7 @@ def test_a_nan_keeps_every_other_value_and_the_run_can_go_on():
     error = caught.value
     assert len(error.values) == 63 and error.values == pytest.approx(wave(error.nodes))
     result = integrate(f, PLANE, nodes=error.nodes, values=error.values)
-    assert sum(sizes) == 65 and result.mean == pytest.approx(np.exp(-0.625), abs=1e-3)
+    assert sum(sizes) == 65 and holds(result, np.exp(-0.625))
 
 
 @pytest.mark.parametrize(("kind", "calls"), [(KeyError, 2), (KeyboardInterrupt, 1), (OSError, 0)])
