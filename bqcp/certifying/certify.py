@@ -16,7 +16,7 @@ from bqcp.certifying.result import Certificate, conclude
 from bqcp.certifying.search import open_study, run_search
 from bqcp.certifying.store import CallStore
 from bqcp.certifying.testing import follow_path
-from bqcp.search.run import check_executor
+from bqcp.checks import check_executor
 from bqcp.search.space import Dimension
 from bqcp.tables.containers import TableLike
 

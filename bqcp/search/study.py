@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bqcp.checks import check_count, check_option
+from bqcp.checks import check_count, check_executor, check_option
 from bqcp.limits import check_limit
 from bqcp.quadrature.measures import AnyMeasure, as_measure, measure_identity
 from bqcp.search.frame import trials_frame
@@ -19,7 +19,7 @@ from bqcp.search.plots import plot_study
 from bqcp.search.problem import Problem
 from bqcp.search.recommendation import recommend
 from bqcp.search.reuse import convert_trials
-from bqcp.search.run import TrialLoop, check_executor
+from bqcp.search.run import TrialLoop
 from bqcp.search.space import Dimension, Space
 from bqcp.search.state import StudyState
 from bqcp.search.store import TrialStore
