@@ -17,7 +17,6 @@ LIMITS = {
     "risks": 100,
     "nodes": 2_048,
     "dimensions": 10_000,  # of θ, whose covariance is a square matrix
-    "dimensions for log=True": 30,  # whose quadratic then has 496 coefficients
     "inducing points": 4_096,
     "hidden units": 1_024,
     "components": 256,

@@ -18,6 +18,7 @@ from bqcp.quadrature.result import Integral
 from bqcp.quadrature.store import NodeStore
 
 _FIRST_SAMPLE = 16  # `ask` gives the measure's own nodes until this many values, and 2 a dimension, are told.
+_MOST_LOG_DIMENSIONS = 30  # The quadratic in a log integrand then has 496 coefficients.
 _ROUNDING = 1e-4  # A told θ is taken for a pending one if no coordinate differs by more than this share.
 
 
@@ -49,7 +50,8 @@ class IntegralState:
                 raise ValueError(
                     f"log=True has a kernel of its own, so kernel must be 'auto', got {kernel!r}"
                 )
-            check_limit("dimensions for log=True", self.measure.dimension)
+            if (d := self.measure.dimension) > _MOST_LOG_DIMENSIONS:
+                raise ValueError(f"{d} is past the limit of {_MOST_LOG_DIMENSIONS} dimensions for log=True")
             self.measure.relative_log_density(
                 self.measure.nodes(1, 0)
             )  # It refuses a measure with no density.
