@@ -7,9 +7,10 @@ import numpy as np
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils import get_tags
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
 from bqcp.conformal.outputs import Outputs
+from bqcp.models.bagging import is_bagged, members_with_rows
 from bqcp.models.precomputed import finite_vector, read_logits, read_probabilities
 from bqcp.models.protocols import UserModel
 from bqcp.tables.containers import TableLike
@@ -18,7 +19,7 @@ from bqcp.tables.containers import TableLike
 Reader = Callable[[TableLike, str], np.ndarray]
 
 _USE_PRECOMPUTED = "or pass its outputs as X, with model='precomputed'"
-_SCORES_WITH_A_SCALE = ("normalized", "density", "quantile")
+SCORES_WITH_A_SCALE = ("normalized", "density", "quantile")
 
 
 def estimator_task(model: UserModel) -> str | None:
@@ -44,10 +45,10 @@ def regressor_outputs(
         raise TypeError(f"a regression model needs a predict method, which {name} lacks; {_USE_PRECOMPUTED}")
     scale = None
     if score != "absolute":
-        model, X = _last_step(model, X)
+        model, X = last_step(model, X)
     if score != "absolute" and _takes_return_std(model):
         prediction, scale = model.predict(X, return_std=True)
-    elif score in _SCORES_WITH_A_SCALE and _is_bagged(model):
+    elif score in SCORES_WITH_A_SCALE and is_bagged(model):
         prediction, scale = _mean_and_std_of_members(model, X, read)
     else:
         prediction = model.predict(X)
@@ -124,36 +125,25 @@ def _estimator_type(model: UserModel) -> str:
         return ""
 
 
-def _last_step(model: UserModel, X: TableLike) -> tuple[UserModel, TableLike]:
+def last_step(model: UserModel, X: TableLike) -> tuple[UserModel, TableLike]:
     """The estimator inside any frozen wrappers, pipelines and searches, with the rows as it gets them."""
     if isinstance(model, FrozenEstimator):
-        return _last_step(model.estimator, X)
+        return last_step(model.estimator, X)
     if type(model) is Pipeline:  # A subclass may treat its steps differently.
         check_is_fitted(model)
         for _, step in model.steps[:-1]:
             X = X if step is None or step == "passthrough" else step.transform(X)
-        return _last_step(model[-1], X)
+        return last_step(model[-1], X)
     if hasattr(model, "best_estimator_"):
-        return _last_step(model.best_estimator_, X)
+        return last_step(model.best_estimator_, X)
     return model, X
-
-
-def _is_bagged(model: UserModel) -> bool:
-    # Importing the ensembles is slow, and only a score with a scale needs them.
-    from sklearn.ensemble import BaggingRegressor, ExtraTreesRegressor, RandomForestRegressor
-
-    return isinstance(model, BaggingRegressor | ExtraTreesRegressor | RandomForestRegressor)
 
 
 def _mean_and_std_of_members(model: UserModel, X: TableLike, read: Reader) -> tuple[np.ndarray, np.ndarray]:
     """Welford's algorithm over an ensemble's members, so that memory does not grow with their number."""
-    check_is_fitted(model)
-    columns = getattr(model, "estimators_features_", None)
-    dtype = np.float32 if columns is None else None
-    X = validate_data(model, X, reset=False, dtype=dtype, accept_sparse="csr", ensure_all_finite=False)
     mean = squares = np.zeros(())
-    for index, member in enumerate(model.estimators_):
-        values = read(member.predict(X if columns is None else X[:, columns[index]]), "a prediction")
+    for index, (member, rows) in enumerate(members_with_rows(model, X)):
+        values = read(member.predict(rows), "a prediction")
         step = values - mean
         mean = mean + step / (index + 1)
         squares = squares + step * (values - mean)

@@ -113,8 +113,9 @@ class ConformalPredictor(BaseEstimator):
             by: (n,) groups that each get the guarantee, or "class" for each class.
             clusters: (n,) labels of rows that belong together. One row of each cluster is scored.
             method: "split" needs rows that the model has not seen. "cv+" fits `folds` clones on these rows,
-                for a weaker guarantee. "full" is full conformal Bayes, on the rows that the posterior was
-                fitted on. "credible" gives the model's own credible sets, which have no guarantee.
+                for a weaker guarantee. "jackknife+ab" does much the same for a bagged model with no further
+                fit, and "full" is full conformal Bayes; both take the rows that the model was fitted on.
+                "credible" gives the model's own credible sets, which have no guarantee.
             weights: (n,) likelihood ratios of test rows to these rows, for a known covariate shift.
             folds: the number of folds of "cv+", or a scikit-learn splitter that holds out each row once.
 

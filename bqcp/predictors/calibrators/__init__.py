@@ -3,6 +3,7 @@
 from bqcp.checks import check_option
 from bqcp.conformal.targets import target_names
 from bqcp.predictors.calibrators.bayes import CredibleCalibrator, FullBayesCalibrator
+from bqcp.predictors.calibrators.bootstrap import BootstrapCalibrator
 from bqcp.predictors.calibrators.cross import CrossCalibrator
 from bqcp.predictors.calibrators.split import RiskCalibrator, SplitCalibrator
 from bqcp.predictors.parts import Batch, Calibrator, Parts
@@ -11,6 +12,7 @@ _ALL: tuple[type[Calibrator], ...] = (
     SplitCalibrator,
     RiskCalibrator,
     CrossCalibrator,
+    BootstrapCalibrator,
     FullBayesCalibrator,
     CredibleCalibrator,
 )
