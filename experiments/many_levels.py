@@ -44,7 +44,7 @@ def seconds(job: Callable[[], object], repeats: int) -> float:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args, lines = options(__doc__, repeats=5, data=True).parse_args(argv), []
+    args, lines = options(__doc__, repeats=3, data=True).parse_args(argv), []
     for name, predictor, X, y, new in jobs(args.data):
         calibrating = seconds(partial(predictor.conformalize, X, y), args.repeats)
         one, nine = (

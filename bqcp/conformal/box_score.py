@@ -16,7 +16,7 @@ from bqcp.conformal.support import REALS, Support
 BOX_SCORES = ("absolute", "normalized", "quantile")
 BOX_FIELDS = ("prediction", "scale", "lower", "upper")  # of the outputs; each is (n, k) for k targets
 
-_RATIO = {"range": (0.5, 2.0, True), "most": np.inf}
+_RATIO_RANGE = (0.5, 2.0, True)
 # A target's unit is the root mean square of its scores, once they are capped at twice their 0.9 quantile.
 # Normal errors hardly reach that cap, and without it a few outliers would decide the unit.
 _CAP_FACTOR, _CAP_QUANTILE = 2, 0.9
@@ -44,7 +44,7 @@ class BoxScore(Score):
 
     @property
     def knobs(self) -> Knobs:
-        return self._sides[0].knobs | dict.fromkeys(self._ratio_names(), _RATIO["range"])  # type: ignore[arg-type]
+        return self._sides[0].knobs | dict.fromkeys(self._ratio_names(), _RATIO_RANGE)
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         return self._sides[0].get_params() | dict(
@@ -53,7 +53,9 @@ class BoxScore(Score):
 
     def set_params(self, **params: Any) -> Self:
         names, current = self._ratio_names(), self.get_params() | params
-        ratios = [self._check(name, current.pop(name), _RATIO) for name in names]
+        ratios = [
+            self._check(name, current.pop(name), {"range": _RATIO_RANGE, "most": np.inf}) for name in names
+        ]
         for side in self._sides:
             side.set_params(**current)
         self._ratios = np.array([1.0, *ratios])

@@ -142,7 +142,7 @@ class Calibration:
         self._check_options(groups, weights)
         if self.by == "class":
             return positions([plain(label) for label in outputs.labels], self.labels)
-        if self.by == "group":
+        if groups is not None:
             return self._group_codes(groups, len(outputs), warn)
         return np.zeros(len(outputs), dtype=np.intp)
 

@@ -50,12 +50,12 @@ def p_values(
     codes = calibration.codes_for(outputs, groups, weights)
     weights = np.ones(len(outputs)) if weights is None else weights
     if isinstance(score, LabelScore) and (y is None or outputs.multilabel):
-        cells = np.broadcast_arrays(
+        scores, codes, weights = np.broadcast_arrays(
             score.label_scores(outputs, seed),
             codes if calibration.by == "class" else codes[:, None],
             weights[:, None],
         )
-        table = ranked.p_values(*(part.ravel() for part in cells)).reshape(cells[0].shape)
+        table = ranked.p_values(scores.ravel(), codes.ravel(), weights.ravel()).reshape(scores.shape)
         return table if y is None else table.min(axis=1, where=y, initial=1)
     assert y is not None
     if isinstance(score, TwoTailed) and ranked.scores.shape[1] == 2:

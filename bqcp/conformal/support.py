@@ -51,7 +51,7 @@ class Support:
         if self == REALS or not (outside := ~self.contains(y)).any():
             return
         raise ValueError(
-            f"y is {y[outside][0]:g} in {name_rows(outside.reshape(len(y), -1).any(axis=1))}, which is "
+            f"y is {y[outside][0]:g} in {name_rows(outside.reshape(len(y), -1).max(axis=1))}, which is "
             f"outside the support: {'whole numbers' if self.whole else 'numbers'} from {self.low:g} to "
             f"{self.high:g}"
         )

@@ -176,7 +176,7 @@ class ConformalPredictor(BaseEstimator):
         parts, calibrator, batch = self._prepare(X, by, weights)
         batch = replace(batch, confidences=check_confidences(confidence, parts.guarantee))
         each = calibrator.sets(parts, batch)
-        return each if np.ndim(confidence) else each[0]
+        return each if confidence is not None and np.ndim(confidence) else each[0]
 
     def p_value(
         self,
@@ -333,8 +333,8 @@ class ConformalPredictor(BaseEstimator):
     def _become(self, fitted: FittedModel | None, calibrated: Parts | None = None) -> None:
         """Replace all that was learned. The report and the study describe what was there before."""
         self._fitted, self._calibrated = fitted, calibrated
-        vars(self).pop("report", None)
-        vars(self).pop("_study", None)
+        self.__dict__.pop("report", None)
+        self.__dict__.pop("_study", None)
 
     def _discard_after(self, parameter: str) -> None:
         self._become(None if parameter == "model" or isinstance(self._fitted, FoldModels) else self._fitted)

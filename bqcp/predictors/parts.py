@@ -180,7 +180,7 @@ class Parts:
         """How the model differs from the one that was calibrated, if it does."""
         if isinstance(self.probe, AttributeSums):
             return self.probe.difference(self.model.estimator)
-        return self.probe and self.probe.difference(self.probe_outputs)
+        return None if self.probe is None else self.probe.difference(self.probe_outputs)
 
     def _score_choice(self) -> ScoreChoice:
         if self.resolved_score is not None:

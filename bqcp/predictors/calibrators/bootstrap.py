@@ -169,7 +169,7 @@ def _warn_if_wrapped(estimator: UserModel, ensemble: UserModel) -> None:
 
 def _rows_left_out(unseen: np.ndarray) -> np.ndarray:
     """(n,) whether some member never saw each row. The draws ignore the data, so others can be skipped."""
-    is_left_out = unseen.any(axis=1)
+    is_left_out = unseen.max(axis=1)
     if not is_left_out.any():
         raise ValueError("every member saw every row, so none can be scored; set bootstrap=True")
     if not is_left_out.all():

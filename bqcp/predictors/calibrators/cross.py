@@ -20,6 +20,7 @@ from bqcp.conformal.sets import IntervalSets, LabelSets, Sets, join_intervals
 from bqcp.conformal.targets import check_targets, encode_targets
 from bqcp.conformal.threshold import check_scores, checked_rank
 from bqcp.models.adapt import adapt
+from bqcp.models.protocols import UserModel
 from bqcp.predictors.arguments import table_length
 from bqcp.predictors.calibrators.folds import assign_folds
 from bqcp.predictors.fitted_model import FittedModel, FoldModels
@@ -47,7 +48,8 @@ class CrossCalibrator:
         task, seed, confidence = parts.task, parts.guarantee.seed, parts.guarantee.confidence
         X, y = batch.X, check_targets(batch.y, task)
         classes = np.unique(y) if task == "classification" else None
-        estimators, held_out, residuals = [], [], []
+        estimators: list[UserModel] = []
+        held_out, residuals = [], []
         for fitting, scored in assign_folds(batch, y, seed):
             estimator = template.fit(
                 take_rows(X, fitting), y[fitting], task, seed=seed, confidence=confidence
@@ -119,6 +121,7 @@ class CrossCalibrator:
         total = np.zeros((table_length(X), len(parts.classes)))
 
         def label_scores(outputs: Outputs) -> np.ndarray:
+            assert outputs.probabilities is not None
             total[:] += outputs.probabilities
             return score.label_scores(outputs, parts.guarantee.seed)
 
