@@ -26,6 +26,7 @@ SELF_CONTAINED = [
     "calibration_speed",
     "calibration_speed --growth",
     "labelling_speed",
+    "certify_validity",
 ]
 ON_TABLES = [
     "published",
@@ -44,6 +45,9 @@ ON_TABLES = [
     "labelling_designs",
     "time_coverage",
     "time_costs",
+    "labelling_proxy",
+    "certify_cost",
+    "certify_text",
     "cli_speed",
     "cli_speed --large",
 ]

@@ -56,7 +56,7 @@ def rate(events) -> str:
 
 
 def main(argv=None):
-    args = options(__doc__, repeats=200).parse_args(argv)
+    args = options(__doc__, repeats=100).parse_args(argv)
     warnings.simplefilter("ignore")
     rows = []
     for name, is_misled in [

@@ -1,5 +1,6 @@
 """The picture of a certificate."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -25,7 +26,7 @@ def plot_path(
         _, ax = plt.subplots(figsize=(7, 4.5), layout="constrained")
     scale = limits if len(limits) > 1 else np.ones(1)
 
-    def draw(points: list[tuple[ArrayLike | None, float | None]], **style: object) -> None:
+    def draw(points: Sequence[tuple[ArrayLike | None, float | None]], **style: object) -> None:
         known = [(np.max(np.asarray(risk) / scale), size) for risk, size in points if risk is not None]
         if known:
             ax.plot(*zip(*known, strict=True), **style)

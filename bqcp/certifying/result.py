@@ -108,10 +108,10 @@ def conclude(
     )
     return Certificate(
         certified=best is not None,
-        params=best and dict(best.params),
-        size=best and best.size,
-        risk=best and best.risk,
-        risk_bound=best and job.as_risk(limits.copy()),
+        params=None if best is None else dict(best.params),
+        size=None if best is None else best.size,
+        risk=None if best is None else best.risk,
+        risk_bound=None if best is None else job.as_risk(limits.copy()),
         assurance=job.assurance,
         calls=calls,
         path=records,

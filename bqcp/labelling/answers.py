@@ -1,7 +1,7 @@
 """A user's answers: checked, stored as plain values, and scored in the order of drawing."""
 
 from collections.abc import Container, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -52,7 +52,7 @@ def check_labels(labels: Any, count: int, pool: Pool) -> list[Label]:
         ) from error
     if layout.probabilities is None or layout.multilabel:
         return encoded.astype(int if layout.multilabel else float).tolist()
-    return [plain(label) for label in layout.labels[encoded]]
+    return cast(list[Label], [plain(label) for label in layout.labels[encoded]])
 
 
 def new_answers(

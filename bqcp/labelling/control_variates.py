@@ -33,7 +33,7 @@ def rows_of_blocks(earlier: RowDraws, new: RowDraws, sampler: RowSampler) -> np.
     if not sampler.settings.pool_only:
         return sampler.order[earlier.rows_seen : new.rows_seen]
     draws, uniform = earlier + new, len(earlier) + np.flatnonzero(new.variance_ratio == 1)
-    return np.concatenate([new.row, *(_block_of_undrawn(draws, number, sampler) for number in uniform)])
+    return np.concatenate([new.row, *(_block_of_undrawn(draws, number, sampler) for number in uniform.tolist())])
 
 
 def block_offsets(predicted: np.ndarray, max_estimate: float) -> np.ndarray:
@@ -59,7 +59,7 @@ def _adjust(draws: RowDraws, start: int, sampler: RowSampler, model: LossModel) 
             continue
         places = np.flatnonzero(is_uniform & (sizes == size))
         if pool_only:
-            blocks = np.array([_block_of_undrawn(draws, start + place, sampler) for place in places])
+            blocks = np.array([_block_of_undrawn(draws, start + place, sampler) for place in places.tolist()])
         else:
             blocks = sampler.order[new.seen[places, None] + np.arange(-size, 0)]
         new.offset[places] = block_offsets(model.predict(blocks), bound)[:, -1]

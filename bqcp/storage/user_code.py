@@ -47,7 +47,7 @@ def used_by(owner: FunctionType | type) -> dict[str, object]:
     if isinstance(owner, type):
         members = {name: member for base in owner.__mro__[::-1] for name, member in vars(base).items()}
         functions = {
-            name: inspect.unwrap(getattr(member, "__func__", member))
+            name: inspect.unwrap(member if isinstance(member, FunctionType) else member.__func__)
             for name, member in members.items()
             if isinstance(member, FunctionType | staticmethod | classmethod)
         }
