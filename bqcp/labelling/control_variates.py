@@ -33,7 +33,9 @@ def rows_of_blocks(earlier: RowDraws, new: RowDraws, sampler: RowSampler) -> np.
     if not sampler.settings.pool_only:
         return sampler.order[earlier.rows_seen : new.rows_seen]
     draws, uniform = earlier + new, len(earlier) + np.flatnonzero(new.variance_ratio == 1)
-    return np.concatenate([new.row, *(_block_of_undrawn(draws, number, sampler) for number in uniform.tolist())])
+    return np.concatenate(
+        [new.row, *(_block_of_undrawn(draws, number, sampler) for number in uniform.tolist())]
+    )
 
 
 def block_offsets(predicted: np.ndarray, max_estimate: float) -> np.ndarray:
