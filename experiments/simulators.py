@@ -171,10 +171,10 @@ def overheads():
 
 
 def main():
-    parser = options(__doc__, repeats=30)
+    parser = options(__doc__, repeats=20)
     parser.add_argument("--only", choices=["sizes", "tuning", "overhead"], help="default: all three tables")
     parser.add_argument("--simulators", nargs="+", choices=PROBLEMS, default=list(PROBLEMS))
-    parser.add_argument("--tuning-repeats", type=int, default=5, help="default: %(default)s")
+    parser.add_argument("--tuning-repeats", type=int, default=3, help="default: %(default)s")
     args = parser.parse_args()
     tables = {
         "overhead": overheads(),

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from bqcp.conformal.outputs import Outputs
 from bqcp.models.adapt import adapt
 from bqcp.search.study import state_of
 from bqcp.tuning.data import TuningData
@@ -21,16 +22,22 @@ def count_calls(rows: LabelledRows, data: TuningData, selection: Selection) -> d
         return {"fits": len(data.fits) + trials * bool(data.settings.candidates.model_space)}
     if model.is_precomputed:
         return {}
-    if (solves := rows.outputs.solves) is not None:
-        return {
-            "solves": int(solves.counts.sum()),
-            "solves_per_row": float(solves.counts.mean()),
-            "draws": len(solves.model.draws),
-            "emulator_error": float(np.mean(solves.errors)),
-            "plain_share": float(solves.is_plain.mean()),
-        }
+    if rows.outputs.solves is not None:
+        return count_solves(rows.outputs)
     # A trial under the posterior runs the model once more on its rows, at one θ.
     in_trials = trials * len(selection.objective.sample.weights) * (data.settings.risk == "posterior")
     if model.draws_per_row is None:
         return {"predictions": len(rows) + in_trials}
     return {"solves": len(rows) * model.draws_per_row + in_trials, "solves_per_row": model.draws_per_row}
+
+
+def count_solves(*parts: Outputs) -> dict[str, float]:
+    """The `cost` of the outputs of an emulated model."""
+    solves = type(parts[0].solves).concatenate([part.solves for part in parts])
+    return {
+        "solves": int(solves.counts.sum()),
+        "solves_per_row": float(solves.counts.mean()),
+        "draws": len(solves.model.draws),
+        "emulator_error": float(np.mean(solves.errors)),
+        "plain_share": float(solves.is_plain.mean()),
+    }
