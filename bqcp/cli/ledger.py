@@ -165,7 +165,7 @@ class Ledger:
                 for row, *key in connection.execute(query, [time]):
                     issued[RowKey(*key)].append(row)
         numbers = np.array([issued[key].pop() if issued.get(key) else -1 for key in keys], dtype=np.int64)
-        others = defaultdict(list)
+        others: dict[tuple, list[int]] = defaultdict(list)
         for key, rows in issued.items():
             others[key[:2]] += rows
         return numbers, others

@@ -64,5 +64,5 @@ def _cross_scores(parts: Parts) -> EarlierScores:
     if not isinstance(calibrator, CrossCalibrator):
         return EarlierScores()
     folds = calibrator.residuals if parts.task == "regression" else calibrator.held_out
-    values = np.concatenate(folds or [[]])
+    values = np.concatenate(folds or [np.empty(0)])
     return EarlierScores(np.random.default_rng(parts.guarantee.seed).permutation(values))
