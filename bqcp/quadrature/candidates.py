@@ -22,6 +22,9 @@ _MOST_LENGTHSCALES = 24  # With more coordinates than this, all share one length
 # Polynomials can take over an even function before its direction is found, and are then wrong in the tails.
 # So one direction starts with the trends at these log odds.
 _WITHOUT_TRENDS = -7.0
+# Held-out nodes in the tails can fail a true direction. So one is also kept if it leads in log evidence by
+# this much for each of its numbers, which is far more than chance gives.
+_DECISIVE_LEAD = 10.0
 _HELD_OUT_SHARE = 0.25  # A direction must cut the squared error on held-out nodes to this share.
 
 
@@ -155,4 +158,6 @@ def select_kernels(
         return fits
     refits = [LaplaceApproximation(rival.kernel, nodes, values) for rival in halve(rivals)]
     bar = _HELD_OUT_SHARE * _forecast_error(fits[0], seen)
-    return halve(fits + [fit for fit in refits if _forecast_error(fit, seen) < bar])
+    decisive = fits[0].log_evidence + _DECISIVE_LEAD * (nodes.shape[1] + 1)
+    kept = [fit for fit in refits if _forecast_error(fit, seen) < bar or fit.log_evidence > decisive]
+    return halve(fits + kept)
