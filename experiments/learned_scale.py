@@ -3,6 +3,7 @@
 import warnings
 
 import numpy as np
+import pandas as pd
 from crepes import ConformalRegressor
 from crepes.extras import DifficultyEstimator
 from lightgbm import LGBMRegressor
@@ -16,8 +17,19 @@ RECIPES = ["distance", "targets", "residuals"]
 NEIGHBOURS, OFFSETS = (10, 25), (0.01, 0.1, 0.5)
 
 
+class Model(LGBMRegressor):
+    """Remembers its rows, so that the peers can be given the very split that `tune` made."""
+
+    def fit(self, X, y):
+        self.rows_ = getattr(X, "index", None)
+        return super().fit(np.asarray(X), y)
+
+    def predict(self, X):
+        return super().predict(np.asarray(X))
+
+
 def model():
-    return LGBMRegressor(n_estimators=60, learning_rate=0.15, min_child_samples=5, n_jobs=1, verbose=-1)
+    return Model(n_estimators=60, learning_rate=0.15, min_child_samples=5, n_jobs=1, verbose=-1)
 
 
 def crepes_sizes(X, y, X_test, fitting):
@@ -44,7 +56,9 @@ def one_split(X, y, seed):
     order = np.random.default_rng(seed).permutation(len(y))[:1200]
     labelled, test = np.split(order, [3 * len(order) // 4])
     X, calibrating = (X - X[labelled].mean(axis=0)) / X[labelled].std(axis=0), len(labelled) // 3
-    predictor = bqcp.tune(model(), X[labelled], y[labelled], calibration_size=calibrating, seed=seed)
+    rows = pd.DataFrame(X[labelled], index=labelled)
+    predictor = bqcp.tune(model(), rows, y[labelled], calibration_size=calibrating, seed=seed)
+    labelled = np.concatenate([predictor.model_.rows_, np.setdiff1d(labelled, predictor.model_.rows_)])
     sets = predictor.predict_set(X[test])
     peers = crepes_sizes(X[labelled], y[labelled], X[test], len(labelled) - calibrating)
     return sets.size.mean(), sets.contains(y[test]).mean(), predictor.score_.name == "normalized", peers

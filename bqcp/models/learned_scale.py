@@ -11,9 +11,11 @@ from bqcp.conformal.outputs import Outputs
 from bqcp.models.encoding import TableEncoder
 from bqcp.models.stack.forest import Forest, fit_forest
 from bqcp.models.stack.training import TrainingSet
-from bqcp.tables.containers import TableLike
+from bqcp.tables.containers import TableLike, as_frame
+from bqcp.tables.datasets import is_dataset
 
 _TREES, _LEAF_ROWS = 120, 8
+_MOST_SPARSE_COLUMNS = 512  # A wider matrix, such as counts of words, is not made dense.
 _FLOOR = 0.02  # of the mean error, so that no row's interval shrinks to a point
 
 
@@ -41,8 +43,8 @@ class LearnedScale:
         Each of these comes from trees that did not see the row, so they can be used to judge the scale.
         """
         encoder = None
-        if len(getattr(X, "shape", ())) == 2 and not sparse.issparse(X):
-            with suppress(TypeError, ValueError):  # The user's model may read cells that the encoder cannot.
+        if not (is_dataset(X) or (sparse.issparse(X) and X.shape[1] > _MOST_SPARSE_COLUMNS)):
+            with suppress(TypeError, ValueError):  # The user's model may read rows that are no table.
                 encoder = TableEncoder().fit(X)
         centre, errors = float(np.median(prediction)), np.abs(y - prediction)
         spread = float(np.abs(prediction - centre).mean()) or 1.0
@@ -70,4 +72,8 @@ class LearnedScale:
 
 def _inputs(encoder: TableEncoder | None, X: TableLike, prediction: np.ndarray) -> np.ndarray:
     column = np.clip(prediction, -1e30, 1e30)[:, None]
-    return column if encoder is None else np.hstack([column, encoder.dense(X)])
+    if encoder is None:
+        return column
+    if encoder.columns and isinstance(X, list) and isinstance(X[0], dict):  # Records may leave keys out.
+        X = as_frame(X).rename(columns=str).reindex(columns=encoder.columns)
+    return np.hstack([column, encoder.dense(X)])

@@ -1,11 +1,16 @@
 """A learned scale for point models, and the tuning of a pair of quantile models."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
 from sklearn.base import clone
 from sklearn.ensemble import GradientBoostingRegressor
+from sklearn.feature_extraction import DictVectorizer
+from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LinearRegression, Ridge
+from sklearn.pipeline import make_pipeline
 
 import bqcp
 from bqcp.models.learned_scale import LearnedScale
@@ -72,6 +77,29 @@ def test_rows_that_are_no_table_get_a_scale_from_the_prediction():
     predictor = bqcp.tune(Trend(), X, 3 * X[:, 0, 0] + X[:, 0, 0] ** 3 * rng.normal(size=800))
     size = predictor.predict_set(np.array([0.1, 0.9])[:, None, None] * np.ones((2, 2))).size
     assert size[1] > 4 * size[0]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("as_records", [False, True])
+def test_texts_and_records_with_missing_keys_get_a_scale(as_records):
+    X, y = draw(300)
+    rows = [{"trend": trend, f"tag{index % 3}": 1.0} for index, trend in enumerate(X["trend"])]
+    rows = (
+        rows
+        if as_records
+        else [f"trend{int(10 * trend)} row{index}" for index, trend in enumerate(X["trend"])]
+    )
+    model = make_pipeline(DictVectorizer() if as_records else CountVectorizer(), Ridge())
+    predictor = bqcp.tune(model, rows[:240], y[:240], conformity_score="normalized", budget=2)
+    np.testing.assert_allclose(
+        predictor.predict_interval(rows[240:241]), predictor.predict_interval(rows[240:])[:1]
+    )
+
+
+def test_a_stored_scale_gives_the_intervals_that_it_gave():
+    folder = Path(__file__).parents[1] / "fixtures" / "learned-scale-2"
+    found = bqcp.load(folder, model=Trend()).predict_interval(draw(5, 1)[0])
+    np.testing.assert_allclose(found, np.loadtxt(folder / "intervals.txt"))
 
 
 def test_calibration_rows_never_reach_the_scale_and_coverage_is_nominal(monkeypatch):
