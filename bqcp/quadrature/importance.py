@@ -68,7 +68,7 @@ def systematic_sample(shares: Tensor, count: int) -> Tensor:
     return torch.searchsorted(shares.cumsum(0), places * shares.sum())
 
 
-def _fit_gaussian(points: Tensor, logs: Tensor) -> "Proposal | None":
+def _fit_gaussian(points: Tensor, logs: Tensor) -> "MixtureProposal | None":
     """The Gaussian of the least-squares quadratic through logs (m,) at points (m, d), if that has a peak."""
     d, centre, scale = points.shape[1], points.mean(0), points.std(0).clamp_min(1e-100)
     x, (first, second) = (points - centre) / scale, torch.triu_indices(d, d)
@@ -80,11 +80,11 @@ def _fit_gaussian(points: Tensor, logs: Tensor) -> "Proposal | None":
         return None
     cov = axes / spectrum @ axes.T
     mean = centre + scale * (cov @ coefficients[len(first) : -1])
-    return Proposal(mean[None], (scale[:, None] * torch.linalg.cholesky(cov))[None])
+    return MixtureProposal(mean[None], (scale[:, None] * torch.linalg.cholesky(cov))[None])
 
 
 @dataclass(frozen=True)
-class Proposal:
+class MixtureProposal:
     """Gaussians with means (K, d) and Cholesky factors (K, d, d), which each propose equally many points."""
 
     means: Tensor
@@ -128,7 +128,7 @@ class ImportanceSampler:
 
     def __init__(self, measure: Measure, log_function: LogFunction, seed: int) -> None:
         self.measure, self.seed, d = measure, seed, measure.dimension
-        self.proposal = Proposal(
+        self.proposal = MixtureProposal(
             0.5 * torch.special.ndtri(sobol(_COMPONENTS, d, seed)),
             torch.eye(d, dtype=torch.float64).expand(_COMPONENTS, d, d),
         )
@@ -153,7 +153,7 @@ class ImportanceSampler:
         d = self.measure.dimension
         return torch.special.ndtri(sobol(components * count, d, seed)).view(components, count, d)
 
-    def _propose(self, proposal: Proposal, normals: Tensor) -> tuple[Tensor, Tensor]:
+    def _propose(self, proposal: MixtureProposal, normals: Tensor) -> tuple[Tensor, Tensor]:
         points = proposal.sample(normals)
         log_ratios = self.measure.log_density(points) - proposal.log_densities(points).logsumexp(0)
         return points, log_ratios - math.log(len(points))
@@ -161,7 +161,9 @@ class ImportanceSampler:
     def sample(self, count: int) -> ImportanceSample:
         """`count` points for each component and replicate. Wider copies of the components guard the tails."""
         means, roots = self.proposal.means, self.proposal.roots
-        wide = Proposal(means.repeat(2, 1), torch.cat([roots, roots * (1 + self.measure.dimension**-0.5)]))
+        wide = MixtureProposal(
+            means.repeat(2, 1), torch.cat([roots, roots * (1 + self.measure.dimension**-0.5)])
+        )
         seeds = range(_REPLICATES * self.seed + 1, _REPLICATES * (self.seed + 1) + 1)
         parts = [self._propose(wide, self._normals(count, seed, len(wide.means))) for seed in seeds]
         points, log_weights = (torch.cat(each) for each in zip(*parts, strict=True))
