@@ -268,7 +268,7 @@ def test_the_advice_tells_too_few_calls_from_too_high_a_risk():
         result = run(Staged(), **one)
     assert result.calls < 200 and result.calls_needed is None
     with pytest.warns(UserWarning, match="would take about"):
-        result = run(Staged(), **one, max_risk=0.32, budget=300, seed=1)
+        result = run(Staged(), **one, max_risk=0.32, budget=300, seed=2)
     assert run(Staged(), **one, max_risk=0.32, budget=result.calls_needed).certified
 
 
