@@ -72,7 +72,9 @@ def check_fit_params(
         reason = "is built in" if adapter.is_builtin else "is kept as it is"
         raise ValueError(f"fit_params are for your own model's fit, but the model {adapter.name!r} {reason}")
 
-    shared, per_row, shares = {}, {}, {}
+    shared: Params = {}
+    per_row: Params = {}
+    shares: dict[str, float] = {}
     for name, value in given.items():
         if _unprefixed(name) not in _VALIDATION_ARGUMENTS:
             (per_row if _is_per_row(value, count_rows(X)) else shared)[name] = value

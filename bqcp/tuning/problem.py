@@ -10,7 +10,7 @@ import numpy as np
 from bqcp.conformal.scores import Score
 from bqcp.models.learned_scale import LearnedScale
 from bqcp.models.protocols import Params, UserModel
-from bqcp.quadrature.measures import Measure
+from bqcp.quadrature.measures import MeasureLike
 from bqcp.search.space import Dimension
 from bqcp.search.study import Study, state_of
 from bqcp.tuning.objective import Objective
@@ -38,7 +38,7 @@ class SearchProblem:
 
     title: str  # for the progress display
     space: dict[str, Dimension]
-    measure: Measure
+    measure: MeasureLike
     evaluate: Callable[[Any, Params], Any]  # as in `Study.optimize`; it may be sent to a worker process
     start: list[Params]  # tried first, beginning with the user's default
     budget: int

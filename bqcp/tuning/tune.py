@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -145,7 +146,7 @@ def tune(
     seed = check_count("seed", seed, 0)
     table = check_table(X)
     task = infer_task(model, table, y, conformity_score, task)
-    given = [] if start is None else start if isinstance(start, list | tuple) else [start]
+    given: Sequence[Any] = [] if start is None else start if isinstance(start, list | tuple) else [start]
     if support is not None and task != "regression":
         raise ValueError(f"support is for regression, but the task is {task}")
     if time is None and np.any(delay):
