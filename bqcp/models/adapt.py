@@ -228,7 +228,8 @@ class NetworkAdapter(Adapter):
 
         found = run_network(self.model, X)
         fields: dict = found if isinstance(found, dict) else {"prediction": found}
-        return Outputs(**{name: finite_table(fields[name], name, width=len(targets)) for name in fields})
+        fields = {name: finite_table(table, name, width=len(targets)) for name, table in fields.items()}
+        return Outputs(**fields)
 
 
 class EstimatorAdapter(Adapter):

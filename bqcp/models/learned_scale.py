@@ -67,7 +67,7 @@ class LearnedScale:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
         encoder = state["encoder"] and TableEncoder.from_state(state["encoder"])
-        return cls(**state | {"forest": Forest(**state["forest"]), "encoder": encoder})
+        return cls(Forest(**state["forest"]), encoder, state["centre"], state["spread"], state["power"])
 
 
 def _inputs(encoder: TableEncoder | None, X: TableLike, prediction: np.ndarray) -> np.ndarray:

@@ -34,7 +34,7 @@ def run_network(module: nn.Module, X: TableLike) -> np.ndarray | dict[str, np.nd
         tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, order="C"))
         return tensor.to(device, dtype if tensor.is_floating_point() else None, copy=True)
 
-    results = []
+    results: list = []
     with _evaluating(module), torch.no_grad():
         for batch in _batches(X):
             if isinstance(batch, Mapping):

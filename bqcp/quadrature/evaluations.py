@@ -80,7 +80,7 @@ def check_values(
         raise ValueError(f"{name} must have shape {(count, *earlier)} as before, got {values.shape}")
     check_limit("columns", values.size // count)
     usable = values < np.inf if log else np.isfinite(values)
-    return values, usable.reshape(count, -1).all(1)
+    return values, np.asarray(usable.reshape(count, -1).all(1))
 
 
 class Evaluations:

@@ -55,7 +55,11 @@ class IntegralState:
             self.measure.relative_log_density(
                 self.measure.nodes(1, 0)
             )  # It refuses a measure with no density.
-        identity = {"measure": storage and measure_identity(stated), "log": log, "seed": self.seed}
+        identity: dict[str, object] = {
+            "measure": storage and measure_identity(stated),
+            "log": log,
+            "seed": self.seed,
+        }
         self.store = NodeStore(storage, identity, self.measure.dimension, len(self.measure.whitening.centre))
         self._policy: Policy | None = None
         self.refresh()

@@ -49,7 +49,7 @@ def exhausted_params(problem: Problem, records: list[TrialRecord]) -> set[Codes]
     They were tried at every θ, or they come from an earlier study that lacked one of the knobs.
     """
     groups = group_by_codes(records)
-    incomplete = problem.space.left_to_default(list(groups)).any(axis=1)
+    incomplete = np.asarray(problem.space.left_to_default(list(groups)).any(axis=1))
     return {
         codes
         for (codes, group), lacks_knob in zip(groups.items(), incomplete, strict=True)

@@ -51,9 +51,8 @@ def maximize(
         parents = points[np.argsort(-values[len(tried) :], kind="stable")[:_PARENTS]]
         first, second = parents[rng.integers(_PARENTS, size=(2, _CHILDREN))]
         bases = parents[(rng.geometric(0.5, _CHILDREN) - 1) % _PARENTS]
-        multiples = np.exp(rng.uniform(*np.log(_MULTIPLES), (_CHILDREN, 1))) * rng.uniform(
-            0.7, 1.3, first.shape
-        )
+        least, most = np.log(_MULTIPLES)
+        multiples = np.exp(rng.uniform(least, most, (_CHILDREN, 1))) * rng.uniform(0.7, 1.3, first.shape)
         children = (bases + multiples * (first - second)).clip(low, high)
         points, codes = np.vstack([points, children]), np.vstack([codes, space.from_unit(children)])
         values = np.concatenate([values, score(codes[-_CHILDREN:])])

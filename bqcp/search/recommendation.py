@@ -50,5 +50,5 @@ def _is_beaten(surrogate: StudySurrogate, start: Codes, winner: Codes) -> bool:
         mean[row] = surrogate.size.transform(prediction.size_mean[row])
         covariance[row] = covariance[:, row] = 0
     variance = max(float(covariance.trace() - 2 * covariance[0, 1]), 0)
-    is_distinct = not np.isclose(*prediction.size_mean, rtol=_ROUNDING, atol=0)
+    is_distinct = not np.isclose(prediction.size_mean[0], prediction.size_mean[1], rtol=_ROUNDING, atol=0)
     return is_distinct and float(mean[0] - mean[1]) > ndtri(_BEATS_START) * np.sqrt(variance)

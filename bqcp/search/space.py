@@ -311,7 +311,7 @@ def _describe(option: object) -> str:
         option = option.item()
     if option is None or type(option) in (bool, int, float, str, StoredOption):
         return repr(option)
-    if type(option) in (tuple, list):
+    if isinstance(option, tuple | list) and type(option) in (tuple, list):  # and no subclass
         return f"{type(option).__name__}({', '.join(map(_describe, option))})"
     return f"<{type(option).__name__} {fingerprint(option)[:16]}>"
 

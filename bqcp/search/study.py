@@ -74,9 +74,9 @@ class Study:
         knobs = Space(space)
         limits = None if max_risk is None else as_numbers("max_risk", max_risk)
         if limits is not None and not np.isfinite(limits).all():
-            raise ValueError(f"max_risk must be finite, got {max_risk}")
+            raise ValueError(f"max_risk must be finite, got {limits}")
         check_option("constraint", constraint, ("mean", "worst"))
-        given = [] if start is None else list(start) if isinstance(start, list | tuple) else [start]
+        given: list = [] if start is None else list(start) if isinstance(start, list | tuple) else [start]
         given = [part for item in given for part in (item.trials if isinstance(item, Study) else [item])]
         starts = list(
             dict.fromkeys(knobs.encode(item, "start") for item in given if not isinstance(item, Trial))
