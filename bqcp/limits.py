@@ -9,6 +9,7 @@ LIMITS = {
     "columns": 300_000,  # a file of precomputed outputs has one for each class
     "classes": 300_000,  # above ImageNet-21k and the vocabularies of language models
     "groups": 300_000,
+    "slices": 200,  # each is a column of booleans, and a constraint on every trial
     "confidences": 10_000,
     "targets": 100,  # each has a knob, and the volume of more would leave the range of floats
     "trials": 2_000,

@@ -15,11 +15,14 @@ from bqcp.cli.output import write_json
 from bqcp.cli.workers import workers
 from bqcp.limits import LIMITS
 from bqcp.tables.reading import Reading
-from bqcp.tables.spelling import quote_all
+from bqcp.tables.spelling import quote, quote_all
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from bqcp.predictors.base import ConformalPredictor
     from bqcp.tables.labelled import LabelledTable
+    from bqcp.tables.table import Table
 
 # How often workers are started. A trial counts as failed once it has killed two pools of workers, so this
 # gets past one such trial and one accident.
@@ -38,6 +41,15 @@ _POOLS = 4
 @options.assurance_option
 @options.support_option
 @options.by_option
+@click.option(
+    "--slice", "slices", multiple=True, metavar="COL", help="Watch coverage in each value of it. Repeatable."
+)
+@click.option(
+    "--min-slice-coverage",
+    type=click.FloatRange(0, 1, max_open=True),
+    metavar="P",
+    help="Aim to cover this share of every slice. Only --by guarantees a group.",
+)
 @options.cluster_option
 @options.time_option
 @click.option(
@@ -67,6 +79,7 @@ def tune(
     out: Path,
     task: str | None,
     by: str | None,
+    slices: tuple[str, ...],
     cluster: str | None,
     time: str | None,
     drop: tuple[str, ...],
@@ -89,10 +102,12 @@ def tune(
     if settings["delay"] and time is None:
         raise click.UsageError("--delay needs --time")
     with recorded_warnings() as warned:
-        names = [name for name in (*target, by, cluster, time, *drop, *categorical) if name]
+        names = [name for name in (*target, by, cluster, time, *slices, *drop, *categorical) if name]
         table = read_table(data, reading, names)
         if time is not None:
             settings |= {"time": read_times(table, time), "time_column": table.find(time)}
+        if slices:
+            settings["slices"] = _read_slices(table, slices)
         rows = with_features(table, Roles.find(table, target, by, cluster, drop), task, categorical)
     del table
     note(_describe(rows))
@@ -153,6 +168,7 @@ def _tune(
     """Call `bqcp.tune`, and resume it with new workers if one dies."""
     settings |= {"task": rows.task, "by": rows.by, "clusters": rows.clusters}
     simulates = model == "bayes" and rows.y.ndim == 1 and "time" not in settings
+    simulates &= not settings.get("min_slice_coverage")  # which is measured on held-out targets
     settings |= {"risk": "posterior" if simulates else "data", "progress": True}
     pools = 0
     while True:
@@ -164,6 +180,20 @@ def _tune(
             if not isinstance(error, BrokenExecutor) or pools == _POOLS:
                 raise click.ClickException(str(error)) from error
             note("A worker died, perhaps for lack of memory; resuming with new workers")
+
+
+def _read_slices(table: "Table", columns: Sequence[str]) -> dict[str, "np.ndarray"]:
+    """A slice for each value of each column. Empty cells form one too."""
+    slices = {}
+    for column in dict.fromkeys(map(table.find, columns)):
+        cells = table.groups(column, required=False)
+        if len(slices) + len(values := sorted(set(cells))) > LIMITS["slices"]:
+            raise ValueError(
+                f"--slice {quote(column)} has {len(values):,} different values, but there can be at most "
+                f"{LIMITS['slices']} slices in all; name a column of a few categories"
+            )
+        slices |= {f"{column}={value}": cells == value for value in values}
+    return slices
 
 
 def _describe(rows: "LabelledTable") -> str:

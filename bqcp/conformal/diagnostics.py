@@ -194,14 +194,18 @@ def note_on_classes(
     )
 
 
+def coverage_interval(hits: float, rows: float, tail: float = 0.025) -> tuple[float, float]:
+    """Clopper and Pearson's interval for a share, each of whose ends is wrong with probability `tail`."""
+    low = betaincinv(hits, rows - hits + 1, tail) if hits else 0.0
+    high = betaincinv(hits + 1, rows - hits, 1 - tail) if hits < rows else 1.0
+    return float(low), float(high)
+
+
 def _measure(covered: np.ndarray, size: np.ndarray) -> Coverage:
-    """With Clopper and Pearson's interval."""
     n, hits = len(covered), int(covered.sum())
     if not n:
         return Coverage(0, np.nan, (0.0, 1.0), np.nan)
-    low = betaincinv(hits, n - hits + 1, 0.025) if hits else 0.0
-    high = betaincinv(hits + 1, n - hits, 0.975) if hits < n else 1.0
-    return Coverage(n, hits / n, (float(low), float(high)), float(size.mean()))
+    return Coverage(n, hits / n, coverage_interval(hits, n), float(size.mean()))
 
 
 def _by_group(sets: Sets, y: ArrayLike, truth: np.ndarray | None, by: ArrayLike, covered: np.ndarray) -> dict:

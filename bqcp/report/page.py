@@ -8,19 +8,26 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
+from bqcp.report.glossary import CAPTIONS, glossary
 from bqcp.report.plots import FIGURE, draw
+from bqcp.report.tables import TextTable
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
-table { border-collapse: collapse } svg { width: 100%; height: auto; overflow: visible }
+table { border-collapse: collapse } svg { width: 100%; min-width: 40rem; height: auto; margin-top: 1rem }
 th, td { text-align: left; padding: .2rem 1.2rem .2rem 0; border-bottom: 1px solid #ddd; vertical-align: top }
+td { max-width: 46rem; overflow-wrap: break-word } li, .pairs td { overflow-wrap: anywhere }
+h2 { margin: 2rem 0 .3rem } .wide { overflow-x: auto } .caption { color: #4a5568; margin: .4rem 0 }
+.promise, .notes { padding: .8rem 1rem; border-left: 4px solid #2b6cb0; background: #ebf4ff }
+.promise { font-size: 1.2rem } .notes { padding-left: 2rem; border-color: #dd6b20; background: #fffaf0 }
 """
+_ROWS_SHOWN = 10
 # With a fixed salt and no date, the same report gives the same page.
 _SVG_SETTINGS: dict[Any, Any] = {"svg.fonttype": "none", "svg.hashsalt": "bqcp", "text.usetex": False}
 _NO_METADATA = dict.fromkeys(["Creator", "Date", "Format", "Type"])
 _EXCHANGEABLE = (
-    "Sizes and coverage are those of the calibration rows. The guarantee is for new rows that are "
-    "exchangeable with them, and says nothing about one row or about sets of one size."
+    "Sizes and coverage are those of the calibration rows. The guarantee is about new rows taken together, "
+    "and says nothing about one row."
 )
 _IN_TIME = (
     "Sizes and coverage are those of a stream that was replayed on the latest rows, which no search saw."
@@ -28,24 +35,36 @@ _IN_TIME = (
 
 
 def page(
-    lines: dict[str, str],
-    tables: dict[str, list[dict[str, Any]]],
+    sentence: str,
+    result: dict[str, str],
+    method: dict[str, str],
+    tables: dict[str, TextTable],
     notes: list[str],
     pictures: dict[str, Any],
     in_time: bool,
 ) -> str:
+    """What the reader must know comes first, and how it was found comes last. Every text is escaped."""
+    items = "".join(f"<li>{escape(note)}</li>" for note in notes)
+    sections = {title: _section(title, rows) for title, rows in tables.items() if rows}
+    search = [sections.pop(title, "") for title in ("Which knobs mattered", "Trials")]
+    knobs = " ".join(row["knobs"] for row in tables["Trials"][:1])
+    terms = glossary(" ".join([sentence, knobs, *result, *method, *method.values()]))
     parts = [
         '<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>bqcp report</title>',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<style>{_STYLE}</style>",
-        "<h1>Prediction sets</h1><table>",
-        *(f"<tr><th>{escape(name)}</th><td>{escape(text)}</td></tr>" for name, text in lines.items()),
-        "</table>",
-        *(f"<p>{escape(note)}</p>" for note in notes),
-        f'<p role="img" aria-label="Size, coverage, trials and some sets">{_svg(pictures)}</p>',
-        *(f"<h2>{title}</h2>{_table(rows)}" for title, rows in tables.items() if rows),
-        f"<p>{_IN_TIME if in_time else _EXCHANGEABLE}</p></html>\n",
+        f'<h1>Prediction sets</h1><p class="promise">{escape(sentence)}</p>',
+        _pairs(result),
+        f'<p class="caption">{_IN_TIME if in_time else _EXCHANGEABLE} '
+        '<a href="#terms">The terms are explained below.</a></p>',
+        f'<h2>What deserves a look</h2><ul class="notes">{items}</ul>' if notes else "",
+        *sections.values(),
+        f"<h2>How the sets were made</h2>{_pairs(method)}",
+        f'<div class="wide" role="img" aria-label="Size, coverage, trials and some sets">{_svg(pictures)}</div>',
+        *search,
+        f'<h2 id="terms">Terms</h2>{_pairs(terms)}</html>\n',
     ]
-    return "\n".join(parts)
+    return "\n".join(filter(None, parts))
 
 
 def _svg(pictures: dict[str, Any]) -> str:
@@ -59,10 +78,19 @@ def _svg(pictures: dict[str, Any]) -> str:
     return start + rest
 
 
-def _table(rows: list[dict[str, Any]]) -> str:
-    def cell(value: object) -> str:
-        return f"{value:.4g}" if isinstance(value, float) else escape(str(value))
+def _pairs(lines: dict[str, str]) -> str:
+    rows = (f"<tr><th>{escape(name)}</th><td>{escape(text)}</td></tr>" for name, text in lines.items())
+    return f'<table class="pairs">{"".join(rows)}</table>'
 
-    head = "".join(f"<th>{escape(name.replace('_', ' '))}</th>" for name in rows[0])
-    body = "".join(f"<tr>{''.join(f'<td>{cell(value)}</td>' for value in row.values())}</tr>" for row in rows)
-    return f"<table><tr>{head}</tr>{body}</table>"
+
+def _section(title: str, rows: TextTable) -> str:
+    """A table under its heading. The rows after the first few are folded away."""
+    shown, folded = rows[:_ROWS_SHOWN], rows[_ROWS_SHOWN:]
+    more = f"<details><summary>{len(folded):,} more</summary>{_table(folded)}</details>" if folded else ""
+    return f'<h2>{title}</h2><p class="caption">{escape(CAPTIONS[title])}</p>{_table(shown)}{more}'
+
+
+def _table(rows: TextTable) -> str:
+    head = "".join(f"<th>{escape(name)}</th>" for name in rows[0])
+    body = "".join(f"<tr>{''.join(f'<td>{escape(text)}</td>' for text in row.values())}</tr>" for row in rows)
+    return f'<div class="wide"><table><tr>{head}</tr>{body}</table></div>'

@@ -21,7 +21,7 @@ def draw(figure: Figure, pictures: dict[str, Any]) -> Figure:
         draw_history((coverage, size), pictures["rolling"])
     else:
         _against_threshold(size, coverage, pictures["curve"])
-    _progress(progress, pictures["progress"])
+    _progress(progress, pictures["progress"], "interval score" if "rolling" in pictures else "mean size")
     (_label_sets if "mask" in pictures["sets"] else _intervals)(sets, pictures["sets"])
     for ax in figure.axes:
         ax.spines[["top", "right"]].set_visible(False)
@@ -39,33 +39,33 @@ def _against_threshold(size: Axes, coverage: Axes, curve: dict[str, Any]) -> Non
     size.plot(grid, curve["size"], color=_BLUE)
     coverage.plot(grid, shown(curve["searched_risk"]), color=_BLUE, label=curve["source"])
     coverage.plot(grid, shown(curve["calibration_risk"]), color=_GREY, label="calibration rows")
-    coverage.axhline(shown(curve["target"]), color="black", linestyle=":", linewidth=1)
+    coverage.axhline(shown(curve["target"]), color="black", linestyle=":", linewidth=1, label="asked for")
     feasible = grid[curve["feasible"]]
     for ax, searched, corrected in (
         (size, curve["size"], curve["size"]),
         (coverage, shown(curve["searched_risk"]), shown(curve["calibration_risk"])),
     ):
         if len(feasible):
-            ax.axvspan(feasible[0], grid[-1], color=_GREEN, alpha=0.12, lw=0, label="feasible in the search")
-        for name, values, marker, colour in (
-            ("searched", searched, "o", _BLUE),
-            ("corrected", corrected, "D", _ORANGE),
+            ax.axvspan(feasible[0], grid[-1], color=_GREEN, alpha=0.12, lw=0, label="enough, by the search")
+        for name, values, marker, colour, label in (
+            ("searched", searched, "o", _BLUE, "expected by the search"),
+            ("corrected", corrected, "D", _ORANGE, "in use, after calibration"),
         ):
             if np.isfinite(curve[name]):
-                ax.plot(curve[name], np.interp(curve[name], grid, values), marker, color=colour, label=name)
+                ax.plot(curve[name], np.interp(curve[name], grid, values), marker, color=colour, label=label)
         ax.set_xlabel(curve["axis"])
-    what = "risk" if is_loss else "coverage"
+    what = "mean loss" if is_loss else "coverage"
     size.set(title="Size against the threshold", ylabel="mean size")
     coverage.set(title=f"{what.capitalize()} against the threshold", ylabel=what)
 
 
-def _progress(ax: Axes, progress: dict[str, Any]) -> None:
+def _progress(ax: Axes, progress: dict[str, Any], objective: str) -> None:
     sizes, feasible, chosen = progress["size"], progress["feasible"], progress["chosen"]
     step, done = np.arange(1, len(sizes) + 1), np.isfinite(sizes)
-    ax.plot(step[done & feasible], sizes[done & feasible], "o", color=_BLUE, ms=4, label="one evaluation")
+    ax.plot(step[done & feasible], sizes[done & feasible], "o", color=_BLUE, ms=4, label="one trial")
     if (done & ~feasible).any():
         over = done & ~feasible
-        ax.plot(step[over], sizes[over], "o", color=_GREY, mfc="none", ms=4, label="risk too high at its θ")
+        ax.plot(step[over], sizes[over], "o", color=_GREY, mfc="none", ms=4, label="missed too often in this trial")
     if not done.all():
         ax.plot(
             step[~done],
@@ -75,11 +75,11 @@ def _progress(ax: Axes, progress: dict[str, Any]) -> None:
             label="failed",
             transform=ax.get_xaxis_transform(),
         )
-    ax.axhline(chosen, color=_ORANGE, linewidth=1, label="chosen, mean over θ")
+    ax.axhline(chosen, color=_ORANGE, linewidth=1, label="expected of the chosen knobs")
     if done.any() and 0 < _LOG_SCALE_RATIO * np.min(sizes[done]) < np.max(sizes[done]):
         ax.set_yscale("log")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    ax.set(title="The search", xlabel="evaluation", ylabel="size")
+    ax.set(title="The search", xlabel="trial", ylabel=objective)
 
 
 def _intervals(ax: Axes, sets: dict[str, Any]) -> None:

@@ -5,13 +5,14 @@ from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from bqcp.models.simulators.usage import describe_emulator
+from bqcp.report.tables import TextTable, aligned, as_text, coverage_table, params_as_text, percent, printable, trial_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 TableRow = dict[str, Any]  # one line of a table, by column name
 PlotData = dict[str, Any]  # the arrays and labels of one plot, by name
-_MOST_THRESHOLDS_PRINTED = 6
+_MOST_ROWS_PRINTED = 6  # of each table
 _LEAST_SHARE = 0.05  # A knob of less importance is not printed.
 
 
@@ -52,6 +53,14 @@ class Report:
             estimates it. It is empty with one knob, or with too few trials to tell.
         replay: with `time`, the "rows", "coverage", "interval_score" and "untuned_interval_score" of a stream
             that was replayed on the calibration rows. The sizes are then that stream's. Otherwise None.
+        promise: the guarantee as one plain sentence. It is None in reports of earlier versions, in which the
+            tables below are empty.
+        by_slice: the rows, size and coverage of each slice, the worst first. "coverage_from" and
+            "coverage_to" give a 95% interval, and "untuned_coverage" is there if tuning changed the score
+            alone. With a loss, each has its mean "loss" instead.
+        by_class: the same for each true class, whose coverage is the share of its rows whose set holds it.
+        min_slice_coverage: the floor that the search kept the slices above, or None.
+        trials: the "number", "params", "size" and "error" of each finished trial.
 
     Example:
         >>> import bqcp
@@ -84,6 +93,11 @@ class Report:
     cost: dict[str, float] | None = None
     importance: dict[str, float] = field(default_factory=dict)
     replay: dict[str, float] | None = None
+    promise: str | None = None
+    by_slice: list[TableRow] = field(default_factory=list)
+    by_class: list[TableRow] = field(default_factory=list)
+    min_slice_coverage: float | None = None
+    trials: list[TableRow] = field(default_factory=list)
 
     def summary(self) -> dict[str, Any]:
         """Every field, in a form that `json.dumps` accepts.
@@ -131,44 +145,76 @@ class Report:
         """
         from bqcp.report.page import page
 
-        knobs = [{"knob": name, "share": f"{share:.0%}"} for name, share in self.importance.items()]
-        tables = {"Which knobs mattered": knobs, "By group": self.by_group, "By set size": self.by_size}
-        return page(self._lines(), tables, self.notes, self._pictures, self.replay is not None)
+        tables = self._tables() | {
+            "By set size": coverage_table(self.by_size),
+            "Which knobs mattered": [
+                {"knob": name, "share": f"{share:.0%}"} for name, share in self.importance.items()
+            ],
+            "Trials": trial_table(self.trials, "mean size" if self.replay is None else "interval score"),
+        }
+        lines = self._result_lines(), self._method_lines()
+        return page(self._sentence(), *lines, tables, self.notes, self._pictures, self.replay is not None)
 
     def __repr__(self) -> str:
-        lines = self._lines()
-        width = max(map(len, lines))
-        return "\n".join([f"{name:<{width}}  {text}" for name, text in lines.items()] + self.notes)
+        sections = self._result_lines(), self._method_lines()
+        width = max(len(name) for lines in sections for name in lines)
+        result, method = ([f"{name:<{width}}  {text}" for name, text in lines.items()] for lines in sections)
+        blocks = [[self._sentence()], result]
+        for table in filter(None, self._tables().values()):
+            hidden = len(table) - _MOST_ROWS_PRINTED
+            blocks.append(aligned(table[:_MOST_ROWS_PRINTED]) + [f"and {hidden:,} more"] * (hidden > 0))
+        blocks += [method, self.notes]
+        return "\n\n".join("\n".join(map(printable, block)) for block in blocks if block)
 
-    def _lines(self) -> dict[str, str]:
-        failures = f", of which {self.failures} failed" if self.failures else ""
-        lines = {
-            "guarantee": self.guarantee,
-            "model": f"{self.model}, {self.score} score",
-            "knobs": ", ".join(f"{name}={_text(value)}" for name, value in self.params.items()) or "defaults",
-            "rows": f"{self.tuning_rows:,} to fit and tune, {self.calibration_rows:,} to calibrate",
-            "evaluations": f"{self.evaluations}{failures}",
-            "searched threshold": f"{_text(self.searched_threshold)} (risk from the {self.risk})",
-            "corrected threshold": _text(self.threshold),
-        }
-        if self.replay is not None:  # a stream's thresholds move, so there is none to show
-            del lines["searched threshold"], lines["corrected threshold"]
-        mattered = [f"{name} {share:.0%}" for name, share in self.importance.items() if share >= _LEAST_SHARE]
-        if mattered:
-            lines["knobs that mattered"] = ", ".join(mattered)
-        change = ""
+    def _sentence(self) -> str:
+        return self.promise or f"The guarantee is {self.guarantee}."
+
+    def _tables(self) -> dict[str, TextTable]:
+        """The tables that say who is covered."""
+        tables = {"By slice": self.by_slice, "By class": self.by_class, "By group": self.by_group}
+        return {title: coverage_table(rows) for title, rows in tables.items()}
+
+    def _result_lines(self) -> dict[str, str]:
+        """How large the sets are, and where they miss the most."""
+        lines, change = {}, ""
         if not (self.untuned_is_estimate or math.isnan(self.untuned_size)):
-            lines["mean size, untuned"] = _text(self.untuned_size)
+            lines["mean size, untuned"] = as_text(self.untuned_size)
             if 0 < self.untuned_size < math.inf:
                 change = f" ({self.size / self.untuned_size - 1:+.1%})"
-        lines["mean size, tuned"] = _text(self.size) + change
-        lines["empty sets"] = f"{self.empty_share:.1%}"
+        lines["mean size, tuned"] = as_text(self.size) + change
+        for kind, table in {"slice": self.by_slice, "class": self.by_class}.items():
+            if table:
+                lines[f"worst {kind}"] = _describe_worst(table[0], kind)
+        if self.min_slice_coverage is not None:
+            lines["floor for slices"] = (
+                f"{percent(self.min_slice_coverage)}, an aim on the tuning rows; only by= guarantees a group"
+            )
+        lines["empty sets"] = percent(self.empty_share)
         if self.replay is not None:
             lines |= _replay_lines(self.replay)
         if self.coverage_range is not None:
             low, high = self.coverage_range
-            reach, share = (f"at least {low:.3f}", 95) if high == 1 else (f"{low:.3f} to {high:.3f}", 90)
+            reach, share = (f"at least {low:.1%}", 95) if high == 1 else (f"{low:.1%} to {high:.1%}", 90)
             lines["true coverage"] = f"{reach}, for {share}% of calibration samples of this size"
+        return lines
+
+    def _method_lines(self) -> dict[str, str]:
+        """How the sets were made, and what that cost."""
+        failures = f", of which {self.failures} failed" if self.failures else ""
+        lines = {
+            "guarantee": self.guarantee,
+            "model": f"{self.model}, {self.score} score",
+            "knobs": params_as_text(self.params),
+            "rows": f"{self.tuning_rows:,} to fit and tune, {self.calibration_rows:,} to calibrate",
+            "evaluations": f"{self.evaluations}{failures}",
+        }
+        if self.replay is None:  # a stream's thresholds move, so there is none to show
+            source = "the tuning rows" if self.risk == "data" else "the model's posterior"
+            lines["searched threshold"] = f"{as_text(self.searched_threshold)} (expected from {source})"
+            lines["corrected threshold"] = f"{as_text(self.threshold)} (in use, from the calibration rows)"
+        mattered = [f"{name} {share:.0%}" for name, share in self.importance.items() if share >= _LEAST_SHARE]
+        if mattered:
+            lines["knobs that mattered"] = ", ".join(mattered)
         return lines if self.cost is None else lines | _cost_lines(self.cost)
 
 
@@ -192,12 +238,20 @@ def report_from_state(state: dict[str, Any]) -> Report:
     return Report(**state)
 
 
+def _describe_worst(line: TableRow, kind: str) -> str:
+    where = f"of {line['rows']:,} rows: {line[kind]}"
+    if "loss" in line:
+        return f"mean loss {as_text(line['loss'])} {where}"
+    untuned = f" (untuned {percent(line['untuned_coverage'])})" if "untuned_coverage" in line else ""
+    return f"covered in {percent(line['coverage'])}{untuned} {where}"
+
+
 def _replay_lines(replay: dict[str, float]) -> dict[str, str]:
     untuned = replay["untuned_interval_score"]
     return {
-        "interval score": _text(replay["interval_score"])
-        + ("" if math.isnan(untuned) else f", untuned {_text(untuned)}"),
-        "coverage": f"{replay['coverage']:.3f}, in a stream replayed on the latest {replay['rows']:,} rows",
+        "interval score": as_text(replay["interval_score"])
+        + ("" if math.isnan(untuned) else f", untuned {as_text(untuned)}"),
+        "coverage": f"{replay['coverage']:.1%}, in a stream replayed on the latest {replay['rows']:,} rows",
     }
 
 
@@ -217,13 +271,6 @@ def _cost_lines(cost: dict[str, float]) -> dict[str, str]:
         lines["a new row costs"] += f" on average, which stand for {cost['draws']:,} draws"
         lines["emulator"] = describe_emulator(cost["emulator_error"], cost["plain_share"])
     return lines
-
-
-def _text(value: object) -> str:
-    if isinstance(value, dict):
-        shown = [f"{label}: {_text(number)}" for label, number in value.items()][:_MOST_THRESHOLDS_PRINTED]
-        return ", ".join(shown) + (f" and {len(value) - len(shown)} more" if len(value) > len(shown) else "")
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
 def _json(value: object) -> object:

@@ -10,9 +10,10 @@ data.py, fits.py     the tuning rows, which are all that a search sees, and the 
 problem.py           what a search is given and what it returns
 model_search.py, score_search.py, posterior_search.py    one kind of search each
 objective.py         the size and the risk of sets on some rows
+slices.py, slice_finding.py, slice_floor.py    the user's slices, those found, and the constraint on them
 execution.py         the budget, the clock, the workers and the progress display
 store.py, identity.py    what is stored, and which calls may resume from it
 correction.py        split conformal calibration
 in_time/             the same steps for rows in time order, with blocks of time as θ
-reporting.py, notes.py, plot_data.py    the figures, notes and plots of the report
+reporting.py, breakdown.py, promise.py, notes.py, plot_data.py    the report's figures, words and plots
 """

@@ -28,9 +28,10 @@ def find_notes(
         )
     elif calibration.weighted is not None and np.isposinf(sets.size).any():
         notes.append("Rows of a large weight get full sets: too few calibration rows weigh as much.")
+    notes += _slice_notes(selection)
     if measured.settings.correction == "widen" and np.isin(calibration.table, selection.thresholds).any():
         notes.append("The searched threshold was the larger and is kept, so coverage is higher than needed.")
-    if weighted_mean(sets.size, measured.sample.weights) > _NOTABLE_GROWTH * untuned_size:
+    if weighted_mean(sets.size, measured.sample.weights) > _NOTABLE_GROWTH * untuned_size and not measured.settings.min_slice_coverage:
         notes.append(
             "The tuned sets are the larger on these calibration rows, whose sampling error can outweigh a "
             "small gain. Choosing by them would void the guarantee."
@@ -41,6 +42,22 @@ def find_notes(
         notes += _poorly_covered_classes(measured, sets)
     if state_of(selection.study).interrupted:
         notes.append("The search was interrupted. The guarantee holds; the sets may not be the smallest.")
+    return notes
+
+
+def _slice_notes(selection: Selection) -> list[str]:
+    """What the constraint on slices did to the search."""
+    notes = []
+    if selection.raised_confidence is not None:
+        notes.append(
+            f"To bring every slice up to the floor, all sets were made larger: they aim to cover "
+            f"{selection.raised_confidence:.1%} of all rows. A threshold for each group, with by=, may cost less."
+        )
+    if selection.is_held_back:
+        notes.append(
+            "Knobs with smaller sets were passed over, because they covered the worst slice less often than "
+            "the defaults do. min_slice_coverage sets a floor of your own, and 0 sets none."
+        )
     return notes
 
 

@@ -165,6 +165,17 @@ class Objective:
         """(P, T) quantiles of each stratum's scores at (P, T) levels; infinite for one with no rows."""
         return self._quantiles_of(self.scores(score), levels)
 
+    def ranks(self, score: Score) -> np.ndarray:
+        """(S, n) the share of a target's stratum with a lower score. Any higher coverage includes it."""
+        scores = self.scores(score)
+        values, weights = scores.ravel(), np.broadcast_to(self.sample.weights, scores.shape).ravel()
+        ranks = np.zeros(len(values))
+        for members in self.members:
+            ordered = members[np.argsort(values[members])]
+            below = np.concatenate([[0], np.cumsum(weights[ordered])])
+            ranks[members] = below[np.searchsorted(values[ordered], values[members])] / (below[-1] or 1)
+        return ranks.reshape(scores.shape)
+
     def sets(self, score: Score, thresholds: np.ndarray) -> Sets:
         """The sets at (P,) thresholds."""
         return self.guarantee.sets(score, self.sample.outputs, self.by_row(thresholds))

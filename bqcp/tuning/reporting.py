@@ -13,12 +13,14 @@ from bqcp.report.report import Report, TableRow
 from bqcp.search.importance import knob_importances
 from bqcp.search.study import Study, state_of
 from bqcp.tuning import plot_data
+from bqcp.tuning.breakdown import Measured
 from bqcp.tuning.calls import count_calls
 from bqcp.tuning.correction import Correction
 from bqcp.tuning.data import TuningData
 from bqcp.tuning.notes import find_notes
 from bqcp.tuning.objective import Objective, weighted_mean
 from bqcp.tuning.problem import Selection
+from bqcp.tuning.promise import describe_guarantee, describe_promise
 from bqcp.tuning.rows import LabelledRows
 
 _SIZE_BINS = 5
@@ -34,19 +36,23 @@ def build_report(
     sample, trials = measured.sample, selection.study.trials
     sets = _sets(measured, selection.score, calibration)
     losses = measured.losses(sets, sample.targets)[0]
-    size, untuned_size = weighted_mean(sets.size, sample.weights), np.nan
+    size, untuned_size, untuned_losses = weighted_mean(sets.size, sample.weights), np.nan, None
     if correction.untuned is calibration:
         untuned_size = size
     elif correction.untuned is not None:
         untuned = _sets(measured, selection.default_score, correction.untuned)
         untuned_size = weighted_mean(untuned.size, sample.weights)
+        untuned_losses = measured.losses(untuned, sample.targets)[0]
+    breakdown = Measured(data.settings, sets, losses, sample.weights, untuned_losses)
+    slices = selection.slices.masks(correction.rows[kept], measured)
     overcovers = _may_overcover(selection, calibration, measured)
     return Report(
         task=data.settings.task,
         model=adapt(selection.model).name,
         score=selection.score.name,
         params={name: storable(value) for name, value in selection.params.items()},
-        guarantee=_describe_guarantee(data),
+        guarantee=describe_guarantee(data.settings, data.rows),
+        promise=describe_promise(data.settings, data.rows),
         risk=data.settings.risk,
         tuning_rows=len(data.rows),
         calibration_rows=len(correction.rows),
@@ -61,7 +67,11 @@ def build_report(
         empty_share=weighted_mean(sets.empty, sample.weights),
         by_group=_by_group(measured, calibration, sets, losses, overcovers),
         by_size=_by_size(measured, sets, losses),
-        notes=find_notes(selection, calibration, measured, sets, untuned_size),
+        by_slice=breakdown.by_slice(slices),
+        by_class=breakdown.by_class(sample.targets[0]),
+        min_slice_coverage=data.settings.min_slice_coverage or None,
+        trials=list_trials(selection.study),
+        notes=find_notes(selection, calibration, measured, sets, untuned_size) + breakdown.slice_notes(slices),
         cost=count_calls(rows, data, selection),
         importance=knob_importance(data, selection.study),
         _pictures={
@@ -70,6 +80,20 @@ def build_report(
             "sets": plot_data.example_sets(sets, sample, correction.rows[kept].X),
         },
     )
+
+
+def list_trials(study: Study) -> list[TableRow]:
+    """The finished trials, as plain values."""
+    return [
+        {
+            "number": trial.number,
+            "params": {name: storable(value) for name, value in trial.params.items()},
+            "size": trial.size,
+            "error": trial.error,
+        }
+        for trial in study.trials
+        if trial.state != "pending"
+    ]
 
 
 def knob_importance(data: TuningData, study: Study) -> dict[str, float]:
@@ -101,24 +125,6 @@ def storable_labels(thresholds: float | dict) -> float | dict:
     return thresholds
 
 
-def _describe_guarantee(data: TuningData) -> str:
-    settings, guarantee = data.settings, data.settings.guarantee
-    text, assurance = f"coverage at least {guarantee.confidence:g}", guarantee.assurance
-    if guarantee.loss is not None:
-        text = f"expected loss at most {guarantee.target:g}"
-        assurance = None if guarantee.risk_method == "crc" else guarantee.risk_rule[2]
-    if settings.by is not None and not settings.pooled:
-        text += f" in each {settings.by}"
-    if data.rows.clusters is not None:
-        text += " for a row of a new cluster"
-    if data.rows.weights is not None:
-        text += " under the given shift"
-    if assurance is None:
-        return f"{text}, on average over calibration samples"
-    is_credible = guarantee.loss is not None and guarantee.risk_method == "bq"
-    return f"{text}, with {'posterior probability' if is_credible else 'probability'} {assurance:g}"
-
-
 def _is_one_rank(guarantee: Guarantee, calibration: Calibration) -> bool:
     """Whether each threshold is one order statistic of the scores. Its coverage is then beta distributed."""
     return guarantee.loss is None and calibration.weighted is None and calibration.table.shape[1] == 1
@@ -141,11 +147,11 @@ def _overall_coverage_range(
 def _may_overcover(selection: Selection, calibration: Calibration, measured: Objective) -> np.ndarray:
     """(P,) whether each stratum's coverage can be far above its rank's, which then only bounds it below.
 
-    It is so if the threshold was widened or is infinite, if scores tie at it, or if empty sets were filled.
+    It is so if the threshold was raised or is infinite, if scores tie at it, or if empty sets were filled.
     """
     settings, score, found = measured.settings, selection.score, calibration.thresholds
     thresholds = np.array([found] if measured.labels is None else [found[label] for label in measured.labels])
-    overcovers = np.isinf(thresholds)
+    overcovers = np.isinf(thresholds) | (selection.raised_confidence is not None)
     if settings.correction == "widen":
         overcovers |= np.isin(thresholds, selection.thresholds)
 

@@ -23,6 +23,7 @@ from bqcp.tables.containers import TableLike, count_rows, take_rows
 from bqcp.tables.suspects import find_suspects
 from bqcp.tuning.candidates import check_score_keys
 from bqcp.tuning.settings import Settings
+from bqcp.tuning.slices import SlicesLike, check_slices
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class LabelledRows:
     outputs: Outputs | None = None  # those of a frozen model
     fit_params: Params | None = None  # the arguments of the model's `fit` that have a value for each row
     schedule: np.ndarray | None = None  # (n, 2) for rows in time: when each is predicted, and labelled
+    slices: pd.DataFrame | None = None  # the user's, as a column of booleans for each
 
     def __len__(self) -> int:
         return len(self.y)
@@ -90,6 +92,7 @@ def check_rows(
     weights: ArrayLike | None,
     fit_params: Params,
     schedule: np.ndarray | None = None,
+    slices: SlicesLike = None,
 ) -> LabelledRows:
     """The arguments of `tune` as rows. This precedes the split, so that errors name the user's own rows."""
     model = adapt(settings.candidates.model)
@@ -109,6 +112,7 @@ def check_rows(
         weights=None if weights is None else _check_weights(weights, count, settings),
         fit_params=fit_params or None,
         schedule=schedule,
+        slices=check_slices(slices, count),
     )
     if model.is_frozen:
         rows = replace(rows, outputs=_frozen_outputs(settings, rows))

@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from bqcp.checks import check_count, check_option
+from bqcp.checks import check_count, check_option, check_probability
 from bqcp.conformal.guarantee import Guarantee
 from bqcp.limits import check_limit
 from bqcp.models.adapt import adapt
@@ -37,6 +37,7 @@ class Settings:
     by: Grouping
     pooled: bool
     calibration_size: float | int | None
+    min_slice_coverage: float | None = None
 
     risk: str
     constraint: str
@@ -53,6 +54,7 @@ class Settings:
         self._check_execution()
         self._check_calibration()
         self._check_search()
+        self._check_slice_floor()
 
     def __getstate__(self) -> dict[str, object]:
         """A worker process is sent the settings without what it has no use for and may not be pickled."""
@@ -87,6 +89,15 @@ class Settings:
             raise ValueError("a loss cannot be controlled by class, since it depends on the whole set")
         if self.pooled and self.by is None:
             raise ValueError("pooled=True shifts the thresholds of groups or classes, so it needs by")
+
+    def _check_slice_floor(self) -> None:
+        if self.min_slice_coverage is None or self.min_slice_coverage == 0:
+            return
+        vars(self)["min_slice_coverage"] = check_probability("min_slice_coverage", self.min_slice_coverage)
+        if self.guarantee.loss is not None:
+            raise ValueError("min_slice_coverage is about coverage, so it cannot be combined with a loss")
+        if self.risk != "data":
+            raise ValueError("min_slice_coverage is measured on held-out targets, so it needs risk='data'")
 
     def _check_search(self) -> None:
         if self.earlier and not self.candidates.model_space:

@@ -229,3 +229,12 @@ def test_a_study_file_of_the_users_is_refused_and_kept(run, write, tmp_path, tun
 def test_free_text_alone_is_refused(run, write, tmp_path):
     path = write("text,site,y\n" + "".join(f"where is card {i},1,{'abc'[i % 3]}\n" for i in range(90)))
     assert "no usable feature" in run("tune", path, "--target", "y", "--out", tmp_path / "o", status=2).stderr
+
+
+def test_slices_come_from_columns_and_may_overlap(run, tmp_path):
+    simulate(160, 0).to_csv(tmp_path / "t.csv", index=False)
+    flags = ["--slice", "code", "--slice", "FLAG", "--min-slice-coverage", 0.8, "--json"]
+    report = json.loads(run("tune", tmp_path / "t.csv", *QUICK, "--out", tmp_path / "out", *flags).stdout)
+    names = {"code=007", "code=7", "code=NA", "flag=True", "flag=False"}
+    assert {line["slice"] for line in report["by_slice"]} == names and report["min_slice_coverage"] == 0.8
+    assert sum(line["rows"] for line in report["by_slice"]) == 2 * report["calibration_rows"]

@@ -1,5 +1,6 @@
 """What the report and the terminal tell the user."""
 
+import re
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -103,3 +104,45 @@ def test_the_report_shows_which_knobs_mattered(tmp_path):
     assert list(report.importance) == ["alpha", "tol"] and report.importance["alpha"] > 0.8
     assert "knobs that mattered  alpha" in repr(report) and "Which knobs mattered" in report.html()
     assert tune(Ridge(), X, y, space=space, budget=3).report.importance == {}
+
+
+@pytest.mark.parametrize(
+    ("targets", "options", "words"),
+    [
+        (y, {}, "On average, at least 90% of new rows get a set that holds the true value, as long as"),
+        (y, {"assurance": 0.8, "by": X[:, 1] > 0}, "With 80% probability, at least 90% of new rows in each group"),
+        (np.column_stack([y, X[:, 1] + y]), {}, "a box that holds all 2 true values at once"),
+        (y, {"time": np.arange(200)}, "In the long run, 90% of new rows"),
+        (y, {"loss": lambda sets, y: 1.0 - sets.contains(y)}, "the mean loss is at most 0.1 for new rows"),
+    ],
+)
+def test_the_report_opens_with_the_guarantee_and_shows_the_worst_slice(targets, options, words):
+    side = np.where(X[:, 0] > 0, "<b>right", "left\x1b[2J")
+    report = tune(Ridge(), X, targets, space={}, slices=side, budget=1, **options).report
+    text, page = repr(report), report.html()
+    assert words in text.splitlines()[0] and words in page
+    assert "worst slice" in text and "&lt;b&gt;right" in page and "<b>" not in page and "\x1b" not in text
+    assert not set("λθ") & set(text + page)
+    measured = report.calibration_rows if report.replay is None else report.replay["rows"]
+    assert sum(line["rows"] for line in report.by_slice) == measured
+
+
+def test_coverage_by_class_is_that_of_the_predictors_sets():
+    table = pd.DataFrame({"common": [0.95] * 400, "rare": 0.05})
+    report = tune("precomputed", table, ["rare"] * 16 + ["common"] * 384, space={}).report
+    assert [(line["class"], line["coverage"]) for line in report.by_class] == [("rare", 0), ("common", 1)]
+    assert sum(line["rows"] for line in report.by_class) == report.calibration_rows
+    assert re.search(r"worst class +covered in 0.0% of \d+ rows: rare", repr(report))
+
+
+class Failing(Ridge):
+    def fit(self, X, y):
+        if self.alpha != 1:
+            raise ValueError("<i>no</i>")
+        return super().fit(X, y)
+
+
+def test_the_page_lists_the_trials_with_their_errors():
+    report = tune(Failing(), X, y, space=SPACE, budget=3).report
+    assert [trial["number"] for trial in report.trials] == [0, 1, 2] and report.trials[0]["params"] == {"alpha": 1}
+    assert report.html().count("&lt;i&gt;no&lt;/i&gt;</td>") == report.failures > 0

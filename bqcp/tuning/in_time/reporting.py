@@ -13,13 +13,16 @@ from bqcp.report.report import Report, TableRow
 from bqcp.search.study import Study
 from bqcp.streaming.history import History
 from bqcp.tuning import plot_data
+from bqcp.tuning.breakdown import Measured
 from bqcp.tuning.candidates import with_params
 from bqcp.tuning.in_time.backtest import Backtest, backtest
 from bqcp.tuning.in_time.blocks import calibration_block
 from bqcp.tuning.in_time.search import TimeSearch
 from bqcp.tuning.objective import Sample
-from bqcp.tuning.reporting import knob_importance, storable, storable_labels
+from bqcp.tuning.promise import describe_guarantee, describe_promise
+from bqcp.tuning.reporting import knob_importance, list_trials, storable, storable_labels
 from bqcp.tuning.rows import LabelledRows
+from bqcp.tuning.slices import masks_of
 
 _NEEDS_UPDATES = (
     "The promise is kept by predictor.stream(), or by bqcp predict with bqcp update, as long as labels are "
@@ -52,13 +55,15 @@ def report_in_time(
     is_default = settings.candidates.model_params(best.params) == settings.candidates.default_params()
     untuned = replayed(search.defaults) if is_default else None
     sample = Sample(found.outputs, found.targets[None], None, np.ones(len(found.missed)))
-    where = f" in each {settings.by}" if settings.by else ""
+    breakdown = Measured(settings, found.sets, found.missed.astype(float), sample.weights)
+    slices = masks_of(rows[block.replayed].slices)
     return Report(
         task=settings.task,
         model=adapt(model).name,
         score=score.name,
         params={name: storable(value) for name, value in best.params.items()},
-        guarantee=f"long-run miss rate {settings.guarantee.target:g}{where}, for any sequence of labels",
+        guarantee=describe_guarantee(settings, rows),
+        promise=describe_promise(settings, rows),
         risk=settings.risk,
         tuning_rows=len(search.data.rows),
         calibration_rows=len(rows),
@@ -73,6 +78,9 @@ def report_in_time(
         empty_share=float(found.sets.empty.mean()),
         by_group=_by_group(found) if settings.by else [],
         by_size=[],
+        by_slice=breakdown.by_slice({name: mask for name, mask in slices.items() if mask.any()}),
+        by_class=breakdown.by_class(found.targets),
+        trials=list_trials(study),
         notes=[_NEEDS_UPDATES],
         cost=_cost(search, study, len(rows)),
         importance=knob_importance(search.data, study),

@@ -99,6 +99,7 @@ def _check_options(settings: Settings, rows: LabelledRows) -> None:
         "weights": rows.weights is not None,
         "an assurance": guarantee.assurance is not None,
         "a loss": guarantee.loss is not None,
+        "min_slice_coverage": bool(settings.min_slice_coverage),
         "pooled=True": settings.pooled,
         "risk='posterior'": settings.risk == "posterior",
         "correction='widen'": settings.correction == "widen",

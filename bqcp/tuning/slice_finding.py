@@ -1,0 +1,123 @@
+"""Find slices on held-out tuning rows, as rules that can be read, and applied to other rows.
+
+Tuning for mean size moves misses to the rows with wide sets. A model also has rows that it covers badly from
+the start. So slices are the fifths of rows with the smallest and the largest sets, and the leaves of two
+small trees over the features: one predicts a row's set size, and the other its score.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+from sklearn.tree import DecisionTreeRegressor
+
+from bqcp.conformal.nested import Score
+from bqcp.conformal.slab import read_features
+from bqcp.tables.containers import TableLike, as_frame, column_names
+from bqcp.tuning.objective import Objective
+from bqcp.tuning.rows import LabelledRows
+from bqcp.tuning.slices import Masks, Range, masks_of
+
+_SMALLEST_SHARE, _FEWEST_ROWS = 0.1, 50  # of a slice that is found
+_LEAVES = 5
+_MOST_COLUMNS = 200  # A wider table holds pixels, words or embeddings, whose ranges tell a reader nothing.
+# Among many splits of pure noise, some leaf is covered badly. This is the chance that a tree makes one.
+_FALSE_SPLIT_RATE, _CUTS_PER_FEATURE = 0.05, 20
+_SIZE = "set size"
+
+
+@dataclass(frozen=True)
+class SliceRules:
+    """Says which slices some rows are in. The user's slices come with the rows, and need no rule.
+
+    Attributes:
+        score, thresholds: the default score and its searched thresholds, which give the untuned sets.
+        by_size, by_features: each slice by name, as a range of the untuned size or as ranges of features.
+    """
+
+    score: Score
+    thresholds: dict
+    by_size: dict[str, Range]
+    by_features: dict[str, list[Range]]
+
+    def masks(self, rows: LabelledRows, objective: Objective) -> Masks:
+        """The slices that have any of the rows. `objective` holds the model's outputs for the same rows."""
+        masks = masks_of(rows.slices)
+        if self.by_size:
+            thresholds = np.array([self.thresholds.get(label, np.inf) for label in objective.labels or [None]])
+            sizes = _sizes(objective, self.score, thresholds)
+            masks |= {name: limits.contains(sizes) for name, limits in self.by_size.items()}
+        features, absent = _features(rows.X, len(rows)) if self.by_features else {}, np.zeros(len(rows))
+        for name, ranges in self.by_features.items():
+            masks[name] = np.all([each.contains(features.get(each.feature, absent)) for each in ranges], axis=0)
+        return {name: mask for name, mask in masks.items() if objective.sample.weights[mask].any()}
+
+
+def find_slices(rows: LabelledRows, objective: Objective, default: Score) -> SliceRules:
+    """The rules for these tuning rows, whose held-out outputs are in `objective`."""
+    fewest = max(_FEWEST_ROWS, math.ceil(_SMALLEST_SHARE * len(rows)))
+    if rows.slices is not None or len(rows) < 2 * fewest:
+        return SliceRules(default, {}, {}, {})
+    thresholds = objective.thresholds(default)
+    sizes, features = _sizes(objective, default, thresholds), _features(rows.X, len(rows))
+    small, large = np.quantile(sizes, [0.2, 0.8], method="inverted_cdf").tolist()
+    ends = {
+        "rows with the smallest sets": Range(_SIZE, high=small),
+        "rows with the largest sets": Range(_SIZE, low=large),
+    }
+    by_size = {
+        name: end for name, end in ends.items() if fewest <= end.contains(sizes).sum() <= len(rows) - fewest
+    }
+    targets = (sizes, objective.ranks(default).mean(axis=0))
+    leaves = [leaf for target in targets for leaf in _leaves(features, target, fewest)]
+    by_label = dict(zip(objective.labels or [None], thresholds.tolist(), strict=True))
+    return SliceRules(default, by_label, by_size, {", ".join(map(str, leaf)): leaf for leaf in leaves})
+
+
+def _sizes(objective: Objective, score: Score, thresholds: np.ndarray) -> np.ndarray:
+    """(n,) sizes to 10 binary digits, since equal widths differ by their rounding."""
+    mantissa, exponent = np.frexp(objective.sets(score, thresholds).size.astype(float))
+    return np.ldexp(np.round(mantissa * 2**10), exponent - 10)
+
+
+def _features(X: TableLike, count: int) -> dict[str, np.ndarray]:
+    """The numbers and categories of a table, by name. Text, images and sparse matrices have none."""
+    names = column_names(X)
+    is_table = names is not None or (isinstance(X, np.ndarray | pd.DataFrame) and X.ndim <= 2)
+    if not is_table or (len(names) if names is not None else math.prod(X.shape[1:])) > _MOST_COLUMNS:
+        return {}
+    try:
+        frame = as_frame(X).infer_objects().select_dtypes(exclude=["datetime", "datetimetz", "timedelta"])
+        values, names = read_features(frame.add_prefix("column " if names is None else ""), count)
+    except (TypeError, ValueError):  # The cells are the model's business, and may be anything.
+        return {}
+    return dict(zip(names, values.T, strict=True))
+
+
+def _leaves(features: dict[str, np.ndarray], target: np.ndarray, fewest: int) -> list[list[Range]]:
+    """The leaves of a tree that predicts the rank of the (n,) target, if any split is more than noise."""
+    features = {name: values for name, values in features.items() if not np.isnan(values).all()}
+    ranks = stats.rankdata(target)
+    if not features or not ranks.std():
+        return []
+    # The tree sees each value's place among the distinct ones, since it would round them to single precision.
+    filled = (np.nan_to_num(values, nan=np.nanmedian(values)) for values in features.values())
+    distinct, places = zip(*(np.unique(values, return_inverse=True) for values in filled), strict=True)
+    least_gain = stats.chi2.isf(_FALSE_SPLIT_RATE / (_CUTS_PER_FEATURE * len(features)), 1) / len(ranks)
+    fitted = DecisionTreeRegressor(
+        max_leaf_nodes=_LEAVES, min_samples_leaf=fewest, min_impurity_decrease=least_gain, random_state=0
+    ).fit(np.column_stack(places), ranks / ranks.std())
+    tree, names = fitted.tree_, list(features)
+
+    def below(node: int, ranges: dict[str, Range]) -> list[list[Range]]:
+        if tree.children_left[node] < 0:
+            return [list(ranges.values())] if ranges else []
+        name, values = names[tree.feature[node]], distinct[tree.feature[node]]
+        cut = float(values[int(tree.threshold[node])])
+        so_far = ranges.get(name, Range(name, is_category="=" in name and values.tolist() == [0, 1]))
+        left = below(tree.children_left[node], ranges | {name: replace(so_far, high=cut)})
+        return left + below(tree.children_right[node], ranges | {name: replace(so_far, low=cut)})
+
+    return below(0, {})

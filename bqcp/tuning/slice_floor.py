@@ -1,0 +1,80 @@
+"""The constraint on the coverage of slices, as the held-out tuning rows measure it.
+
+With `min_slice_coverage`, the search minimises the size over the knobs and the threshold, subject to the
+guarantee and to the floor in every slice. Coverage only grows with the threshold, so each trial solves for
+the least one that meets them all. That threshold is handed to the correction as a raised confidence, which
+means the same for the final model as for those of the folds.
+
+Without it, the threshold is never raised. Knobs are only passed over if their worst slice is worse than the
+default's.
+"""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+
+from bqcp.conformal.nested import Score
+from bqcp.conformal.outputs import Outputs
+from bqcp.tuning.data import HeldOut, TuningData
+from bqcp.tuning.objective import Objective
+from bqcp.tuning.slice_finding import find_slices
+from bqcp.tuning.slices import Masks
+
+FEWEST_ROWS = 20  # In a smaller slice, a floor would chase single rows.
+_SLACK = 0.01  # Worst slices whose coverages are this close count as equal.
+
+
+class SlicedObjective(Objective):
+    """An objective that knows the slices of its rows. Its sizes are those of sets that meet the floor."""
+
+    def __init__(self, data: TuningData, held: HeldOut, default: Score) -> None:
+        super().__init__(data.settings, data.calibration_count, data.objective(held).sample)
+        rows = data.rows[held.positions]
+        self.rules = find_slices(rows, self, default)
+        masks = self.rules.masks(rows, self)
+        self.masks: Masks = {name: mask for name, mask in masks.items() if mask.sum() >= FEWEST_ROWS}
+
+    def with_outputs(self, outputs: Outputs) -> "SlicedObjective":
+        """The same rows and slices under other outputs."""
+        other = copy.copy(self)
+        Objective.__init__(other, self.settings, self.calibration_count, replace(self.sample, outputs=outputs))
+        return other
+
+    def is_no_worse(self, score: Score, untuned: "SlicedObjective", default: Score) -> bool:
+        """Whether the score meets the constraint that holds when the user has set no floor."""
+        if self.settings.min_slice_coverage is not None or self.guarantee.loss is not None:
+            return True
+        return self._worst_coverage(score) >= untuned._worst_coverage(default) - _SLACK
+
+    def expected_size(self, score: Score) -> float:
+        raised = copy.copy(self)
+        if (confidence := self.raised_confidence(score)) is not None:
+            raised.guarantee = replace(self.guarantee, confidence=confidence, assurance=None)
+        return Objective.expected_size(raised, score)
+
+    def raised_confidence(self, score: Score) -> float | None:
+        """The overall coverage at which every slice meets the floor; None if the guarantee's own is enough."""
+        floor = self.settings.min_slice_coverage
+        if not floor or not self.masks:
+            return None
+        needed = max(
+            np.quantile(ranks, floor, weights=weights, method="inverted_cdf")
+            for ranks, weights in self._ranks_by_slice(score)
+        )
+        # Past this level, the calibration rows would give an infinite threshold.
+        needed = min(float(needed) + 1 / len(self.sample.weights), 1 - 1 / self.calibration_count)
+        return needed if needed > self._coverage(score) else None
+
+    def _worst_coverage(self, score: Score) -> float:
+        """The lowest coverage of a slice when all rows together are covered as the guarantee asks."""
+        level = self._coverage(score)
+        by_slice = self._ranks_by_slice(score)
+        return min([level, *(np.average(ranks < level, weights=weights) for ranks, weights in by_slice)])
+
+    def _coverage(self, score: Score) -> float:
+        return 1 - float(self.risk_targets(score).max())
+
+    def _ranks_by_slice(self, score: Score) -> list[tuple[np.ndarray, np.ndarray]]:
+        ranks = self.ranks(score)[0]
+        return [(ranks[mask], self.sample.weights[mask]) for mask in self.masks.values()]

@@ -1,0 +1,156 @@
+"""Coverage in slices: the floor, the default constraint, the slices that are found, and bad input."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+from sklearn.linear_model import Ridge
+
+import bqcp
+from bqcp import Choice, Real, tune
+
+POWER = {"conformity_score__scale_power": Choice([1.0, 0.8, 0.6, 0.4])}
+
+
+def outputs(count, seed):
+    """A model that knows its scale, which is six times as large in a fifth of the rows."""
+    rng = np.random.default_rng(seed)
+    scale = np.where(rng.random(count) < 0.2, 6.0, 1.0)
+    return pd.DataFrame({"prediction": 0.0, "scale": scale}), scale * rng.normal(size=count)
+
+
+def true_coverage(predictor):
+    """Of the calm rows, of the noisy ones, and of all."""
+    scale = np.array([1.0, 6.0])
+    high = predictor.predict_interval(pd.DataFrame({"prediction": 0.0, "scale": scale}))[:, 1]
+    calm, noisy = 2 * stats.norm.cdf(high / scale) - 1
+    return calm, noisy, 0.8 * calm + 0.2 * noisy
+
+
+X, Y = outputs(6000, 0)
+NOISY = (X["scale"] > 1).to_numpy()
+
+
+def test_mean_size_alone_moves_the_misses_and_the_report_says_so():
+    predictor = tune("precomputed", X, Y, space=POWER, min_slice_coverage=0)
+    assert true_coverage(predictor)[1] < 0.8
+    worst = predictor.report.by_slice[0]
+    assert worst["coverage_from"] < true_coverage(predictor)[1] < worst["coverage_to"] < worst["untuned_coverage"]
+    assert "Tuning lowered the coverage" in repr(predictor.report) and "Only by=" in repr(predictor.report)
+
+
+def test_by_default_tuning_leaves_the_worst_slice_no_worse():
+    predictor = tune("precomputed", X, Y, space=POWER)
+    assert true_coverage(predictor)[1] > 0.88 and "passed over" in repr(predictor.report)
+
+
+def test_a_floor_is_kept_on_average_and_so_is_the_guarantee():
+    found = []
+    for seed in range(12):
+        rows, y = outputs(2000, seed)
+        slices = {"noisy": rows["scale"] > 1, "even rows": np.arange(2000) % 2 == 0}
+        tuned = tune("precomputed", rows, y, space=POWER, slices=slices, min_slice_coverage=0.8, budget=4)
+        found.append([*true_coverage(tuned), tuned.report.size / tuned.report.untuned_size])
+    (_, noisy, overall, size), error = np.mean(found, axis=0), stats.sem(found)
+    assert noisy > 0.8 - 3 * error[1] and overall > 0.9 - 3 * error[2]
+    assert size < 1 - 3 * error[3]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"assurance": 0.9}, {"weights": np.linspace(1, 2, 6000)}, {"conformity_score": "two_tailed"}],
+)
+def test_where_no_knob_reaches_the_floor_all_sets_grow(options):
+    options = {"conformity_score": "absolute", "space": {}} | options
+    report = tune("precomputed", X, Y, slices=NOISY, min_slice_coverage=0.85, **options).report
+    worst = report.by_slice[0]
+    # About 600 noisy rows set the level, and as many measure it.
+    assert worst["slice"] == "True" and worst["coverage"] == pytest.approx(0.85, abs=3 * 0.021)
+    assert worst["untuned_coverage"] < 0.6 and report.coverage_range in (None, (pytest.approx(0.9, abs=0.02), 1))
+    assert "all sets were made larger" in repr(report)
+
+
+def features(count, seed):
+    rng = np.random.default_rng(seed)
+    table = pd.DataFrame({"hour": rng.integers(24, size=count), "other": rng.random(count)})
+    return table, rng.normal(size=count) * np.where(table["hour"].between(7, 10), 5, 1)
+
+
+def test_a_slice_that_the_model_covers_badly_is_found_and_named():
+    report = tune(Ridge(), *features(2000, 0), space={}).report
+    assert report.by_slice[0]["slice"] == "hour above 6 and up to 10" and report.by_slice[0]["coverage"] < 0.6
+    assert "'hour above 6 and up to 10' in" in report.notes[0]
+
+
+def test_noise_rarely_has_slices():
+    found = 0
+    for seed in range(10):
+        table, _ = features(400, seed)
+        y = np.random.default_rng([seed, 1]).normal(size=400)
+        found += bool(tune(Ridge(), table, y, space={}, cv=2).report.by_slice)
+    assert found <= 2
+
+
+def test_calibration_rows_reach_neither_the_slices_nor_the_level():
+    table, y = features(1500, 0)
+    fitted = []
+
+    class Spy(Ridge):
+        def fit(self, X, y):
+            fitted.extend(X.index)
+            return super().fit(X, y)
+
+    def decisions(table, y):
+        report = tune(Spy(), table, y, space={}, min_slice_coverage=0.8).report
+        return sorted(line["slice"] for line in report.by_slice), report.notes[0], report.trials
+
+    before, is_tuning = decisions(table, y), np.isin(np.arange(1500), fitted)
+    table.loc[~is_tuning, "hour"] = 23 - table["hour"]
+    assert "made larger" in before[1] and decisions(table, np.where(is_tuning, y, 10 * y)) == before
+
+
+def test_a_floor_is_part_of_a_stored_search_but_watched_slices_are_not(tmp_path):
+    table, y = features(600, 0)
+    rush = table["hour"].between(7, 10)
+    call = {"space": {"alpha": Real(0.1, 10)}, "conformity_score": "absolute", "budget": 2, "cv": 2}
+    plain = tune(Ridge(), table, y, storage=tmp_path / "plain", **call)
+    assert tune(Ridge(), table, y, storage=tmp_path / "plain", slices=rush, **call).study.trials == plain.study.trials
+    with pytest.raises(ValueError, match="min_slice_coverage"):
+        tune(Ridge(), table, y, storage=tmp_path / "plain", min_slice_coverage=0.8, **call)
+
+    call |= {"storage": tmp_path / "floor", "min_slice_coverage": 0.8}
+    floored = tune(Ridge(), table, y, slices=rush, **call)
+    assert floored.study.trials[0].size > 1.5 * plain.study.trials[0].size
+    with pytest.raises(ValueError, match="slices"):
+        tune(Ridge(), table, y, slices=table["hour"] < 12, **call)
+    floored.save(tmp_path / "saved")
+    loaded = bqcp.load(tmp_path / "saved", model=floored.model_)
+    assert loaded.report.summary() == floored.report.summary()
+    assert np.array_equal(loaded.predict_interval(table, confidence=0.9), floored.predict_interval(table))
+
+
+def test_a_floor_that_cannot_be_applied_warns():
+    with pytest.warns(UserWarning, match="fewer than 20 .*'rare'"):
+        tune("precomputed", X, Y, space={}, slices={"rare": np.arange(6000) < 9}, min_slice_coverage=0.8)
+    with pytest.warns(UserWarning, match="no effect"):
+        tune("precomputed", np.zeros(6000), Y, min_slice_coverage=0.8)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"min_slice_coverage": 87}, "min_slice_coverage"),
+        ({"min_slice_coverage": 0.8, "loss": lambda sets, y: 0 * y}, "with a loss"),
+        ({"min_slice_coverage": 0.8, "time": np.arange(6000)}, "time cannot be combined with min_slice"),
+        ({"slices": "region"}, "a label for each row"),
+        ({"slices": {}}, "no slice"),
+        ({"slices": NOISY[:10]}, "shape"),
+        ({"slices": Y}, "past the limit of 200 slices"),
+        ({"slices": {"a": np.arange(6000)}}, "'a' must be True or False"),
+        ({"slices": {"a": np.where(NOISY, 1, np.nan)}}, "'a' must be True or False"),
+        ({"slices": {"a": np.zeros(6000, bool)}}, "'a' has no rows"),
+    ],
+)
+def test_bad_input_is_refused_by_name(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        tune("precomputed", X, Y, **options)
