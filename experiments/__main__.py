@@ -32,6 +32,7 @@ ON_TABLES = [
     "published",
     "densities",
     "boxes",
+    "slices",
     "many_levels",
     "set_size",
     "learned_scale",
