@@ -76,7 +76,7 @@ class Measured:
                 harmed.append(f"{line['slice']!r} from {before:.0%} to {coverage:.0%}")
         notes = []
         if short:
-            missed = "far less often than the average" if floor is None else "less often than the floor"
+            missed = "less often than the confidence" if floor is None else "less often than the floor"
             can_set_floor = floor is None and self.settings.risk == "data"
             remedy = "min_slice_coverage makes the search look after them. " if can_set_floor else ""
             notes.append(f"Some slices are covered {missed}: {_first_few(short)}. {remedy}{_ONLY_BY}")

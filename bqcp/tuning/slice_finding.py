@@ -15,6 +15,7 @@ from sklearn.tree import DecisionTreeRegressor
 
 from bqcp.conformal.nested import Score
 from bqcp.conformal.slab import read_features
+from bqcp.models.adapt import adapt
 from bqcp.tables.containers import TableLike, as_frame, column_names
 from bqcp.tuning.objective import Objective
 from bqcp.tuning.rows import LabelledRows
@@ -49,7 +50,7 @@ class SliceRules:
             thresholds = np.array([self.thresholds.get(label, np.inf) for label in objective.labels or [None]])
             sizes = _sizes(objective, self.score, thresholds)
             masks |= {name: limits.contains(sizes) for name, limits in self.by_size.items()}
-        features, absent = _features(rows.X, len(rows)) if self.by_features else {}, np.zeros(len(rows))
+        features, absent = _features(rows, objective) if self.by_features else {}, np.zeros(len(rows))
         for name, ranges in self.by_features.items():
             masks[name] = np.all([each.contains(features.get(each.feature, absent)) for each in ranges], axis=0)
         return {name: mask for name, mask in masks.items() if objective.sample.weights[mask].any()}
@@ -61,7 +62,7 @@ def find_slices(rows: LabelledRows, objective: Objective, default: Score) -> Sli
     if rows.slices is not None or len(rows) < 2 * fewest:
         return SliceRules(default, {}, {}, {})
     thresholds = objective.thresholds(default)
-    sizes, features = _sizes(objective, default, thresholds), _features(rows.X, len(rows))
+    sizes, features = _sizes(objective, default, thresholds), _features(rows, objective)
     small, large = np.quantile(sizes, [0.2, 0.8], method="inverted_cdf").tolist()
     ends = {
         "rows with the smallest sets": Range(_SIZE, high=small),
@@ -82,7 +83,14 @@ def _sizes(objective: Objective, score: Score, thresholds: np.ndarray) -> np.nda
     return np.ldexp(np.round(mantissa * 2**10), exponent - 10)
 
 
-def _features(X: TableLike, count: int) -> dict[str, np.ndarray]:
+def _features(rows: LabelledRows, objective: Objective) -> dict[str, np.ndarray]:
+    """What a tree may split on: the columns of X, or the prediction where X is no table of features."""
+    is_precomputed = adapt(objective.settings.candidates.model).is_precomputed
+    columns, prediction = {} if is_precomputed else _columns(rows.X, len(rows)), objective.sample.outputs.prediction
+    return columns if columns or prediction is None or prediction.ndim > 1 else {"prediction": prediction}
+
+
+def _columns(X: TableLike, count: int) -> dict[str, np.ndarray]:
     """The numbers and categories of a table, by name. Text, images and sparse matrices have none."""
     names = column_names(X)
     is_table = names is not None or (isinstance(X, np.ndarray | pd.DataFrame) and X.ndim <= 2)
