@@ -52,7 +52,11 @@ def bike(data: Path, repeats: int) -> list[dict[str, str]]:
     for recipe in splits[0]:
         found = pd.DataFrame([each[recipe] for each in splits])
         size = found.pop("size").to_numpy()
-        line = {"recipe": recipe, "size": mean_and_error(size, 1), f"size / {APART}": mean_and_error(size / apart)}
+        line = {
+            "recipe": recipe,
+            "size": mean_and_error(size, 1),
+            f"size / {APART}": mean_and_error(size / apart),
+        }
         table.append(line | {name: mean_and_error(values.to_numpy()) for name, values in found.items()})
     return table
 
@@ -73,7 +77,9 @@ def cost_on_split(data: Path, name: str, seed: int) -> tuple[float, bool]:
 
 
 def cost(data: Path, repeats: int) -> list[dict[str, str]]:
-    found = {name: np.array([cost_on_split(data, name, seed) for seed in range(repeats)]) for name in SMALL_TABLES}
+    found = {
+        name: np.array([cost_on_split(data, name, seed) for seed in range(repeats)]) for name in SMALL_TABLES
+    }
     found["all five"] = np.concatenate(list(found.values()))
     return [
         {

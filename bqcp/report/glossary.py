@@ -14,13 +14,13 @@ _TERMS = {
     "calibration rows": "The rows that were set aside from all of that, and that fix the threshold.",
     "score": "A measure of how far a value lies from what the model predicted.",
     "threshold": "A set holds every value whose score is at most this, so a higher one gives larger sets.",
-    "knob": "A setting of the model or of the score that the search may change. Untuned sets use the defaults.",
+    "knob": "A setting of the model or of the score that the search may change. Untuned sets use defaults.",
     "trial": "One setting of the knobs, tried on a part of the tuning rows. It is also called an evaluation.",
 }
 # These are listed only where the report uses the word.
 _RARER_TERMS = {
     "loss": "What a set costs when it is wrong, as you defined it. Its mean is also called the risk.",
-    "posterior": "The range of parameter values that a Bayesian model finds plausible. A draw is one of them.",
+    "posterior": "The parameter values that a Bayesian model finds plausible. A draw is one of them.",
     "tail": "The share of simulated values that a trial's sets leave out. It stands for the threshold.",
     "solves": "Runs of your simulator, each for one row and one draw of its parameters.",
     "emulator": (
@@ -43,7 +43,7 @@ CAPTIONS = {
     "By group": "Each of these has a threshold of its own.",
     "By set size": "The guarantee says nothing about the sets of one size.",
     "Which knobs mattered": "Each knob's share in how much the size varied over the search.",
-    "Trials": "A trial is judged on tuning rows, often on only a part of them, so the lowest may have been lucky.",
+    "Trials": "A trial is judged on tuning rows, often only a part of them, so the lowest may be lucky.",
 }
 
 

@@ -60,7 +60,7 @@ def page(
         f'<h2>What deserves a look</h2><ul class="notes">{items}</ul>' if notes else "",
         *sections.values(),
         f"<h2>How the sets were made</h2>{_pairs(method)}",
-        f'<div class="wide" role="img" aria-label="Size, coverage, trials and some sets">{_svg(pictures)}</div>',
+        f'<div class="wide" role="img" aria-label="Size, coverage, trials and sets">{_svg(pictures)}</div>',
         *search,
         f'<h2 id="terms">Terms</h2>{_pairs(terms)}</html>\n',
     ]

@@ -65,7 +65,15 @@ def _progress(ax: Axes, progress: dict[str, Any], objective: str) -> None:
     ax.plot(step[done & feasible], sizes[done & feasible], "o", color=_BLUE, ms=4, label="one trial")
     if (done & ~feasible).any():
         over = done & ~feasible
-        ax.plot(step[over], sizes[over], "o", color=_GREY, mfc="none", ms=4, label="missed too often in this trial")
+        ax.plot(
+            step[over],
+            sizes[over],
+            "o",
+            color=_GREY,
+            mfc="none",
+            ms=4,
+            label="missed too often in this trial",
+        )
     if not done.all():
         ax.plot(
             step[~done],

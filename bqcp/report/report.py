@@ -5,7 +5,16 @@ from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from bqcp.models.simulators.usage import describe_emulator
-from bqcp.report.tables import TextTable, aligned, as_text, coverage_table, params_as_text, percent, printable, trial_table
+from bqcp.report.tables import (
+    TextTable,
+    aligned,
+    as_text,
+    coverage_table,
+    params_as_text,
+    percent,
+    printable,
+    trial_table,
+)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -9,7 +9,6 @@ from functools import partial
 from time import monotonic, sleep
 from typing import Any
 
-from bqcp.checks import check_executor as check_executor  # TRANSITIONAL
 from bqcp.search.state import StudyState
 from bqcp.search.trials import Trial, TrialRecord, TrialResult, check_returned
 

@@ -1,6 +1,7 @@
 """The last step, and the only one that the guarantee rests on: split conformal on untouched rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -36,27 +37,41 @@ def correct(selection: Selection, rows: LabelledRows, classes: np.ndarray | None
         outputs, rows = outputs[kept], rows[kept]
     y = encode_targets(rows.y, outputs)
 
-    def calibrate_score(score: Score, thresholds: np.ndarray, warn: bool) -> Calibration:
+    def calibrate_score(
+        score: Score, thresholds: np.ndarray, raised: float | None, warn: bool
+    ) -> Calibration:
         searched = objective.by_label(thresholds)
         if isinstance(searched, dict):  # leave out the classes that the search had no rows of
             searched = {label: threshold for label, threshold in searched.items() if np.isfinite(threshold)}
-        return calibrate(
+        calibrate_for = partial(
+            calibrate,
             score,
             outputs,
             y,
-            settings.guarantee,
             groups=rows.groups,
             per_class=settings.per_class,
             weights=rows.weights,
             offsets=searched if settings.pooled and isinstance(searched, dict) else None,
-            floor=searched if settings.correction == "widen" else None,
-            warn=warn,
         )
+        floor = searched if settings.correction == "widen" else None
+        if raised is not None:  # A higher threshold keeps the guarantee, whatever rows it comes from.
+            higher = replace(settings.guarantee, confidence=raised, assurance=None)
+            floor = _as_floor(calibrate_for(higher, floor=floor, warn=False))
+        return calibrate_for(settings.guarantee, floor=floor, warn=warn)
 
-    calibration = calibrate_score(selection.score, selection.thresholds, warn=True)
+    calibration = calibrate_score(
+        selection.score, selection.thresholds, selection.raised_confidence, warn=True
+    )
     untuned = calibration if selection.is_default_model else None
-    if selection.is_default_model and selection.score != selection.default_score:
+    is_tuned = selection.score != selection.default_score or selection.raised_confidence is not None
+    if selection.is_default_model and is_tuned:
         default = selection.default_score
-        untuned = calibrate_score(default, objective.thresholds(default), warn=False)
+        untuned = calibrate_score(default, objective.thresholds(default), None, warn=False)
     weights = np.ones(len(rows)) if rows.weights is None else rows.weights
     return Correction(calibration, untuned, rows, Sample(outputs, y[None], rows.groups, weights))
+
+
+def _as_floor(calibration: Calibration) -> float | dict:
+    """The finite thresholds. Two tails share one floor, which is the larger of theirs."""
+    floors = np.nan_to_num(calibration.table.max(axis=1), posinf=-np.inf, neginf=-np.inf).tolist()
+    return floors[0] if calibration.by is None else dict(zip(calibration.labels, floors, strict=True))

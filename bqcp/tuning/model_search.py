@@ -17,6 +17,7 @@ from bqcp.tuning.fits import fit_final
 from bqcp.tuning.problem import Selection, TuningProblem
 from bqcp.tuning.scale import learn_scale, needs_scale
 from bqcp.tuning.score_search import score_problem_on
+from bqcp.tuning.slice_floor import SlicedObjective
 from bqcp.tuning.store import TuningStore
 
 # A model is judged under the best of a few settings of the score, which cost little beside its fit.
@@ -50,6 +51,8 @@ def _evaluate(data: TuningData, fold: int, params: Params) -> Evaluation:
     scored = learn_scale(data, held)[1] if needs_scale(held) else held
     objective = data.objective(scored)
     default = data.default_score(scored, objective)
+    if data.settings.min_slice_coverage:
+        objective = SlicedObjective(data, scored, default)
     space = data.settings.candidates.space_of_score(objective.knobs(default))
     others = data.settings.candidates.starts_in(space)
     others += sobol_params(space, _SCORE_SETTINGS_PER_KNOB * len(space), data.settings.seed)

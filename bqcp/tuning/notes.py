@@ -31,7 +31,10 @@ def find_notes(
     notes += _slice_notes(selection)
     if measured.settings.correction == "widen" and np.isin(calibration.table, selection.thresholds).any():
         notes.append("The searched threshold was the larger and is kept, so coverage is higher than needed.")
-    if weighted_mean(sets.size, measured.sample.weights) > _NOTABLE_GROWTH * untuned_size and not measured.settings.min_slice_coverage:
+    if (
+        weighted_mean(sets.size, measured.sample.weights) > _NOTABLE_GROWTH * untuned_size
+        and not measured.settings.min_slice_coverage
+    ):
         notes.append(
             "The tuned sets are the larger on these calibration rows, whose sampling error can outweigh a "
             "small gain. Choosing by them would void the guarantee."
@@ -51,7 +54,7 @@ def _slice_notes(selection: Selection) -> list[str]:
     if selection.raised_confidence is not None:
         notes.append(
             f"To bring every slice up to the floor, all sets were made larger: they aim to cover "
-            f"{selection.raised_confidence:.1%} of all rows. A threshold for each group, with by=, may cost less."
+            f"{selection.raised_confidence:.1%} of all rows. Giving the slices as by= may cost less."
         )
     if selection.is_held_back:
         notes.append(

@@ -24,6 +24,7 @@ from bqcp.tuning.execution import Execution
 from bqcp.tuning.fits import fit_final
 from bqcp.tuning.objective import Objective, weighted_mean
 from bqcp.tuning.problem import Selection, TuningProblem
+from bqcp.tuning.slice_finding import find_slices
 from bqcp.tuning.store import TuningStore
 
 # An evaluation is a pass of the model over this many rows for each group, up to `_MOST_GROUPS_COUNTED`.
@@ -79,6 +80,7 @@ def posterior_problem(data: TuningData, execution: Execution, store: TuningStore
             study=study,
             size=best.size,
             default_score=default,
+            slices=find_slices(data.rows[predictive.positions], objective, default),
         )
 
     return TuningProblem(

@@ -14,6 +14,7 @@ from bqcp.quadrature.measures import MeasureLike
 from bqcp.search.space import Dimension
 from bqcp.search.study import Study, state_of
 from bqcp.tuning.objective import Objective
+from bqcp.tuning.slice_finding import SliceRules
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,9 @@ class Selection:
     size: float  # the study's estimate for these params
     default_score: Score
     is_default_model: bool = True
+    slices: SliceRules
+    raised_confidence: float | None = None  # at which to calibrate, so that the slices meet their floor
+    is_held_back: bool = False  # whether smaller sets were passed over for the sake of the worst slice
 
 
 @dataclass(frozen=True, kw_only=True)

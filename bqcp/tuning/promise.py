@@ -43,7 +43,9 @@ def describe_promise(settings: Settings, rows: LabelledRows) -> str:
         loss = "loss" if callable(guarantee.loss) else "share of true labels that a set leaves out"
         claim = f"the mean {loss} is at most {guarantee.target:g} for {new_rows}"
     assurance = _assurance(settings)
-    start = "On average" if assurance is None else f"With {_percent(assurance)} {_kind_of_probability(settings)}"
+    start = (
+        "On average" if assurance is None else f"With {_percent(assurance)} {_kind_of_probability(settings)}"
+    )
     if rows.weights is not None:
         return f"{start}, {claim}, as long as they differ from your rows only as your weights say."
     return f"{start}, {claim}, as long as they are drawn at random from the same source as your rows."

@@ -71,7 +71,8 @@ def build_report(
         by_class=breakdown.by_class(sample.targets[0]),
         min_slice_coverage=data.settings.min_slice_coverage or None,
         trials=list_trials(selection.study),
-        notes=find_notes(selection, calibration, measured, sets, untuned_size) + breakdown.slice_notes(slices),
+        notes=find_notes(selection, calibration, measured, sets, untuned_size)
+        + breakdown.slice_notes(slices),
         cost=count_calls(rows, data, selection),
         importance=knob_importance(data, selection.study),
         _pictures={

@@ -8,6 +8,7 @@ from bqcp.conformal.interval_scores import Normalized
 from bqcp.models.adapt import adapt
 from bqcp.models.learned_scale import LearnedScale
 from bqcp.tuning.data import HeldOut, TuningData
+from bqcp.tuning.slice_floor import SlicedObjective
 
 _POWERS = (0.5, 0.75, 1.0, 1.25)  # A power below 1 shrinks a noisy scale towards a constant.
 _FEWEST_ROWS = 50  # of the tuning rows; fewer cannot show that a scale helps
@@ -36,12 +37,16 @@ def learn_scale(data: TuningData, held: HeldOut) -> tuple[LearnedScale, HeldOut]
     return scale, HeldOut(held.positions, replace(outputs, scale=own), Normalized.name)
 
 
-def learn_best_scale(data: TuningData, held: HeldOut) -> tuple[LearnedScale, HeldOut]:
+def learn_best_scale(
+    data: TuningData, held: HeldOut, objective: SlicedObjective
+) -> tuple[LearnedScale, HeldOut]:
     """The same, raised to the power that gives the smallest sets."""
     scale, held = learn_scale(data, held)
     own = np.asarray(held.outputs.scale)
     raised = {power: replace(held, outputs=replace(held.outputs, scale=own**power)) for power in _POWERS}
-    power = min(_POWERS, key=lambda power: data.objective(raised[power]).expected_size(Normalized()))
+    power = min(
+        _POWERS, key=lambda power: objective.with_outputs(raised[power].outputs).expected_size(Normalized())
+    )
     return replace(scale, power=power), raised[power]
 
 

@@ -1,5 +1,7 @@
 """The search over a score's knobs. A trial reuses one model's held-out outputs, so it costs no fit."""
 
+from operator import attrgetter
+
 import numpy as np
 
 from bqcp.conformal.interval_scores import Normalized
@@ -15,6 +17,7 @@ from bqcp.tuning.fits import fit_default
 from bqcp.tuning.objective import Objective
 from bqcp.tuning.problem import Selection, TuningProblem
 from bqcp.tuning.scale import learn_best_scale, learn_scale, may_try_scale, needs_scale
+from bqcp.tuning.slice_floor import SlicedObjective
 from bqcp.tuning.store import TuningStore
 
 # Trials are cheap, so these many for each knob run whatever the budget and the clock say. A stored study
@@ -36,8 +39,9 @@ def score_problem(data: TuningData, execution: Execution, store: TuningStore) ->
 def score_problem_on(data: TuningData, model: UserModel, held: HeldOut) -> TuningProblem:
     """The same problem for a fitted model whose held-out outputs are known."""
     scale, held = learn_scale(data, held) if needs_scale(held) else (None, held)
-    settings, objective = data.settings, data.objective(held)
-    default = data.default_score(held, objective)
+    settings, default = data.settings, data.default_score(held, data.objective(held))
+    objective = SlicedObjective(data, held, default)
+    objective.warn_of_unwatched_slices()
     objective.risk_targets(default)  # fixed by the first score asked about, which a resumed study would skip
     space = settings.candidates.space_of_score(objective.knobs(default))
     start = [Space(space).active_params(within(space, score_params(default)))]
@@ -48,13 +52,14 @@ def score_problem_on(data: TuningData, model: UserModel, held: HeldOut) -> Tunin
         return objective.expected_size(with_params(default, params))
 
     def select(study: Study) -> Selection:
-        params = study.best.params
-        if params != start[0] and not is_reliably_smaller(objective, with_params(default, params), default):
-            params = start[0]
+        params, is_held_back = _choose(study, objective, default, start[0])
         score, judge, chosen_scale = with_params(default, params), objective, scale
         if may_try_scale(data, held):
-            learned, scaled = learn_best_scale(data, held)
-            if is_reliably_smaller(rival := data.objective(scaled), Normalized(), default, _WINS_FOR_A_SCALE):
+            learned, scaled = learn_best_scale(data, held, objective)
+            rival = objective.with_outputs(scaled.outputs)
+            is_smaller = is_reliably_smaller(rival, Normalized(), default, _WINS_FOR_A_SCALE)
+            is_held_back = is_smaller and not rival.is_no_worse(Normalized(), objective, default)
+            if is_smaller and not is_held_back:
                 score, judge, chosen_scale = Normalized(), rival, learned
         thresholds = judge.thresholds(score)
         if settings.constraint == "worst":
@@ -69,6 +74,9 @@ def score_problem_on(data: TuningData, model: UserModel, held: HeldOut) -> Tunin
             study=study,
             size=judge.expected_size(score),
             default_score=default,
+            slices=objective.rules,
+            raised_confidence=judge.raised_confidence(score),
+            is_held_back=is_held_back,
         )
 
     return TuningProblem(
@@ -82,6 +90,27 @@ def score_problem_on(data: TuningData, model: UserModel, held: HeldOut) -> Tunin
         fewest_trials=len(start),
         is_cheap=True,
     )
+
+
+def _choose(study: Study, objective: SlicedObjective, default: Score, untuned: Params) -> tuple[Params, bool]:
+    """The params to use, and whether some with smaller sets were passed over for the worst slice's sake."""
+
+    def is_gain(params: Params) -> bool:
+        # A default that misses the floor has no claim to be kept.
+        is_default_short = objective.raised_confidence(default) is not None
+        return is_default_short or is_reliably_smaller(objective, with_params(default, params), default)
+
+    def is_fair(params: Params) -> bool:
+        return objective.is_no_worse(with_params(default, params), objective, default)
+
+    best = study.best.params
+    if best == untuned or not is_gain(best):
+        return untuned, False
+    if is_fair(best):
+        return best, False
+    done = sorted((trial for trial in study.trials if trial.state == "done"), key=attrgetter("size"))
+    fair = next(filter(is_fair, (trial.params for trial in done)), untuned)
+    return (fair if fair != untuned and is_gain(fair) else untuned), True
 
 
 def is_reliably_smaller(objective: Objective, score: Score, default: Score, wins: int = _WINS_NEEDED) -> bool:

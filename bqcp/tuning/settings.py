@@ -9,11 +9,10 @@ from typing import Literal
 
 import numpy as np
 
-from bqcp.checks import check_count, check_option, check_probability
+from bqcp.checks import check_count, check_executor, check_option, check_probability
 from bqcp.conformal.guarantee import Guarantee
 from bqcp.limits import check_limit
 from bqcp.models.adapt import adapt
-from bqcp.search.run import check_executor
 from bqcp.search.study import Study
 from bqcp.search.trials import Trial
 from bqcp.tuning.candidates import Candidates
@@ -37,7 +36,7 @@ class Settings:
     by: Grouping
     pooled: bool
     calibration_size: float | int | None
-    min_slice_coverage: float | None = None
+    min_slice_coverage: float | None
 
     risk: str
     constraint: str

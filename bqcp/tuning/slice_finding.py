@@ -47,12 +47,16 @@ class SliceRules:
         """The slices that have any of the rows. `objective` holds the model's outputs for the same rows."""
         masks = masks_of(rows.slices)
         if self.by_size:
-            thresholds = np.array([self.thresholds.get(label, np.inf) for label in objective.labels or [None]])
+            thresholds = np.array(
+                [self.thresholds.get(label, np.inf) for label in objective.labels or [None]]
+            )
             sizes = _sizes(objective, self.score, thresholds)
             masks |= {name: limits.contains(sizes) for name, limits in self.by_size.items()}
         features, absent = _features(rows, objective) if self.by_features else {}, np.zeros(len(rows))
         for name, ranges in self.by_features.items():
-            masks[name] = np.all([each.contains(features.get(each.feature, absent)) for each in ranges], axis=0)
+            masks[name] = np.all(
+                [each.contains(features.get(each.feature, absent)) for each in ranges], axis=0
+            )
         return {name: mask for name, mask in masks.items() if objective.sample.weights[mask].any()}
 
 
@@ -86,7 +90,10 @@ def _sizes(objective: Objective, score: Score, thresholds: np.ndarray) -> np.nda
 def _features(rows: LabelledRows, objective: Objective) -> dict[str, np.ndarray]:
     """What a tree may split on: the columns of X, or the prediction where X is no table of features."""
     is_precomputed = adapt(objective.settings.candidates.model).is_precomputed
-    columns, prediction = {} if is_precomputed else _columns(rows.X, len(rows)), objective.sample.outputs.prediction
+    columns, prediction = (
+        {} if is_precomputed else _columns(rows.X, len(rows)),
+        objective.sample.outputs.prediction,
+    )
     return columns if columns or prediction is None or prediction.ndim > 1 else {"prediction": prediction}
 
 

@@ -10,16 +10,18 @@ default's.
 """
 
 import copy
+import warnings
 from dataclasses import replace
 
 import numpy as np
 
+from bqcp.conformal.labels import name_labels
 from bqcp.conformal.nested import Score
 from bqcp.conformal.outputs import Outputs
 from bqcp.tuning.data import HeldOut, TuningData
 from bqcp.tuning.objective import Objective
 from bqcp.tuning.slice_finding import find_slices
-from bqcp.tuning.slices import Masks
+from bqcp.tuning.slices import Masks, masks_of
 
 FEWEST_ROWS = 20  # In a smaller slice, a floor would chase single rows.
 _SLACK = 0.01  # Worst slices whose coverages are this close count as equal.
@@ -32,14 +34,30 @@ class SlicedObjective(Objective):
         super().__init__(data.settings, data.calibration_count, data.objective(held).sample)
         rows = data.rows[held.positions]
         self.rules = find_slices(rows, self, default)
+        self._given = list(masks_of(rows.slices))
         masks = self.rules.masks(rows, self)
         self.masks: Masks = {name: mask for name, mask in masks.items() if mask.sum() >= FEWEST_ROWS}
 
     def with_outputs(self, outputs: Outputs) -> "SlicedObjective":
         """The same rows and slices under other outputs."""
         other = copy.copy(self)
-        Objective.__init__(other, self.settings, self.calibration_count, replace(self.sample, outputs=outputs))
+        Objective.__init__(
+            other, self.settings, self.calibration_count, replace(self.sample, outputs=outputs)
+        )
         return other
+
+    def warn_of_unwatched_slices(self) -> None:
+        """Say so if the user's floor cannot be applied to a slice, or to any."""
+        if not self.settings.min_slice_coverage:
+            return
+        if small := [name for name in self._given if name not in self.masks]:
+            problem = f"slices with fewer than {FEWEST_ROWS} held-out tuning rows: {name_labels(small)}"
+            warnings.warn(f"min_slice_coverage is not applied to {problem}", stacklevel=1)
+        elif not self.masks:
+            warnings.warn(
+                "min_slice_coverage has no effect, since no slice of the tuning rows stands out; give slices",
+                stacklevel=1,
+            )
 
     def is_no_worse(self, score: Score, untuned: "SlicedObjective", default: Score) -> bool:
         """Whether the score meets the constraint that holds when the user has set no floor."""
@@ -54,7 +72,7 @@ class SlicedObjective(Objective):
         return Objective.expected_size(raised, score)
 
     def raised_confidence(self, score: Score) -> float | None:
-        """The overall coverage at which every slice meets the floor; None if the guarantee's own is enough."""
+        """The overall coverage at which every slice meets the floor; None if the guarantee's is enough."""
         floor = self.settings.min_slice_coverage
         if not floor or not self.masks:
             return None

@@ -110,7 +110,11 @@ def test_the_report_shows_which_knobs_mattered(tmp_path):
     ("targets", "options", "words"),
     [
         (y, {}, "On average, at least 90% of new rows get a set that holds the true value, as long as"),
-        (y, {"assurance": 0.8, "by": X[:, 1] > 0}, "With 80% probability, at least 90% of new rows in each group"),
+        (
+            y,
+            {"assurance": 0.8, "by": X[:, 1] > 0},
+            "With 80% probability, at least 90% of new rows in each group",
+        ),
         (np.column_stack([y, X[:, 1] + y]), {}, "a box that holds all 2 true values at once"),
         (y, {"time": np.arange(200)}, "In the long run, 90% of new rows"),
         (y, {"loss": lambda sets, y: 1.0 - sets.contains(y)}, "the mean loss is at most 0.1 for new rows"),
@@ -144,5 +148,7 @@ class Failing(Ridge):
 
 def test_the_page_lists_the_trials_with_their_errors():
     report = tune(Failing(), X, y, space=SPACE, budget=3).report
-    assert [trial["number"] for trial in report.trials] == [0, 1, 2] and report.trials[0]["params"] == {"alpha": 1}
+    assert [trial["number"] for trial in report.trials] == [0, 1, 2] and report.trials[0]["params"] == {
+        "alpha": 1
+    }
     assert report.html().count("&lt;i&gt;no&lt;/i&gt;</td>") == report.failures > 0

@@ -35,7 +35,12 @@ def test_mean_size_alone_moves_the_misses_and_the_report_says_so():
     predictor = tune("precomputed", X, Y, space=POWER, min_slice_coverage=0)
     assert true_coverage(predictor)[1] < 0.8
     worst = predictor.report.by_slice[0]
-    assert worst["coverage_from"] < true_coverage(predictor)[1] < worst["coverage_to"] < worst["untuned_coverage"]
+    assert (
+        worst["coverage_from"]
+        < true_coverage(predictor)[1]
+        < worst["coverage_to"]
+        < worst["untuned_coverage"]
+    )
     assert "Tuning lowered the coverage" in repr(predictor.report) and "Only by=" in repr(predictor.report)
 
 
@@ -66,7 +71,10 @@ def test_where_no_knob_reaches_the_floor_all_sets_grow(options):
     worst = report.by_slice[0]
     # About 600 noisy rows set the level, and as many measure it.
     assert worst["slice"] == "True" and worst["coverage"] == pytest.approx(0.85, abs=3 * 0.021)
-    assert worst["untuned_coverage"] < 0.6 and report.coverage_range in (None, (pytest.approx(0.9, abs=0.02), 1))
+    assert worst["untuned_coverage"] < 0.6 and report.coverage_range in (
+        None,
+        (pytest.approx(0.9, abs=0.02), 1),
+    )
     assert "all sets were made larger" in repr(report)
 
 
@@ -114,7 +122,10 @@ def test_a_floor_is_part_of_a_stored_search_but_watched_slices_are_not(tmp_path)
     rush = table["hour"].between(7, 10)
     call = {"space": {"alpha": Real(0.1, 10)}, "conformity_score": "absolute", "budget": 2, "cv": 2}
     plain = tune(Ridge(), table, y, storage=tmp_path / "plain", **call)
-    assert tune(Ridge(), table, y, storage=tmp_path / "plain", slices=rush, **call).study.trials == plain.study.trials
+    assert (
+        tune(Ridge(), table, y, storage=tmp_path / "plain", slices=rush, **call).study.trials
+        == plain.study.trials
+    )
     with pytest.raises(ValueError, match="min_slice_coverage"):
         tune(Ridge(), table, y, storage=tmp_path / "plain", min_slice_coverage=0.8, **call)
 
