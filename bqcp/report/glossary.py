@@ -19,6 +19,10 @@ _TERMS = {
 }
 # These are listed only where the report uses the word.
 _RARER_TERMS = {
+    "true coverage": (
+        "The share of all future rows that these sets will cover. It depends on which rows happened to "
+        "calibrate, so it is given as a range."
+    ),
     "loss": "What a set costs when it is wrong, as you defined it. Its mean is also called the risk.",
     "posterior": "The parameter values that a Bayesian model finds plausible. A draw is one of them.",
     "tail": "The share of simulated values that a trial's sets leave out. It stands for the threshold.",

@@ -46,7 +46,9 @@ def _against_threshold(size: Axes, coverage: Axes, curve: dict[str, Any]) -> Non
         (coverage, shown(curve["searched_risk"]), shown(curve["calibration_risk"])),
     ):
         if len(feasible):
-            ax.axvspan(feasible[0], grid[-1], color=_GREEN, alpha=0.12, lw=0, label="enough, by the search")
+            ax.axvspan(
+                feasible[0], grid[-1], color=_GREEN, alpha=0.12, lw=0, label="high enough in the search"
+            )
         for name, values, marker, colour, label in (
             ("searched", searched, "o", _BLUE, "expected by the search"),
             ("corrected", corrected, "D", _ORANGE, "in use, after calibration"),

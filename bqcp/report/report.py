@@ -203,7 +203,7 @@ class Report:
             lines |= _replay_lines(self.replay)
         if self.coverage_range is not None:
             low, high = self.coverage_range
-            reach, share = (f"at least {low:.1%}", 95) if high == 1 else (f"{low:.1%} to {high:.1%}", 90)
+            reach, share = (f"at least {low:.3f}", 95) if high == 1 else (f"{low:.3f} to {high:.3f}", 90)
             lines["true coverage"] = f"{reach}, for {share}% of calibration samples of this size"
         return lines
 

@@ -59,7 +59,7 @@ class Measured:
             line["class"] = repr(line["class"]) if isinstance(line["class"], tuple) else line["class"]
         return sorted(table, key=lambda line: line["coverage"])
 
-    def slice_notes(self, masks: Masks) -> list[str]:
+    def slice_notes(self, masks: Masks, in_time: bool = False) -> list[str]:
         """Name the slices that are covered too rarely, and those that tuning harmed, beyond chance."""
         if self.settings.guarantee.loss is not None or not masks:
             return []
@@ -77,7 +77,7 @@ class Measured:
         notes = []
         if short:
             missed = "less often than the confidence" if floor is None else "less often than the floor"
-            can_set_floor = floor is None and self.settings.risk == "data"
+            can_set_floor = floor is None and self.settings.risk == "data" and not in_time
             remedy = "min_slice_coverage makes the search look after them. " if can_set_floor else ""
             notes.append(f"Some slices are covered {missed}: {_first_few(short)}. {remedy}{_ONLY_BY}")
         if harmed:

@@ -56,7 +56,7 @@ def report_in_time(
     untuned = replayed(search.defaults) if is_default else None
     sample = Sample(found.outputs, found.targets[None], None, np.ones(len(found.missed)))
     breakdown = Measured(settings, found.sets, found.missed.astype(float), sample.weights)
-    slices = masks_of(rows[block.replayed].slices)
+    slices = {name: mask for name, mask in masks_of(rows[block.replayed].slices).items() if mask.any()}
     return Report(
         task=settings.task,
         model=adapt(model).name,
@@ -78,10 +78,10 @@ def report_in_time(
         empty_share=float(found.sets.empty.mean()),
         by_group=_by_group(found) if settings.by else [],
         by_size=[],
-        by_slice=breakdown.by_slice({name: mask for name, mask in slices.items() if mask.any()}),
+        by_slice=breakdown.by_slice(slices),
         by_class=breakdown.by_class(found.targets),
         trials=list_trials(study),
-        notes=[_NEEDS_UPDATES],
+        notes=[_NEEDS_UPDATES, *breakdown.slice_notes(slices, in_time=True)],
         cost=_cost(search, study, len(rows)),
         importance=knob_importance(search.data, study),
         replay={
