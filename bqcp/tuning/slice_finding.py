@@ -9,7 +9,6 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pandas as pd
 from scipy import stats
 from sklearn.tree import DecisionTreeRegressor
 
@@ -98,17 +97,26 @@ def _features(rows: LabelledRows, objective: Objective) -> dict[str, np.ndarray]
 
 
 def _columns(X: TableLike, count: int) -> dict[str, np.ndarray]:
-    """The numbers and categories of a table, by name. Text, images and sparse matrices have none."""
-    names = column_names(X)
-    is_table = names is not None or (isinstance(X, np.ndarray | pd.DataFrame) and X.ndim <= 2)
-    if not is_table or (len(names) if names is not None else math.prod(X.shape[1:])) > _MOST_COLUMNS:
+    """The numbers and categories of a table, by name. Text, images and wide tables have none."""
+    if _width(X) > _MOST_COLUMNS:
         return {}
     try:
         frame = as_frame(X).infer_objects().select_dtypes(exclude=["datetime", "datetimetz", "timedelta"])
-        values, names = read_features(frame.add_prefix("column " if names is None else ""), count)
+        values, names = read_features(frame.add_prefix("column " if column_names(X) is None else ""), count)
     except (TypeError, ValueError):  # The cells are the model's business, and may be anything.
         return {}
     return dict(zip(names, values.T, strict=True))
+
+
+def _width(X: TableLike) -> float:
+    """The number of columns, which is infinite for what is no table."""
+    if (names := column_names(X)) is not None:
+        return len(names)
+    if isinstance(X, list | tuple):
+        is_row = isinstance(X[0], list | tuple | np.ndarray)
+        return len(X[0]) if is_row else 1 if np.isscalar(X[0]) else math.inf
+    shape = getattr(X, "shape", ())
+    return math.prod(shape[1:]) if len(shape) in (1, 2) else math.inf
 
 
 def _leaves(features: dict[str, np.ndarray], target: np.ndarray, fewest: int) -> list[list[Range]]:

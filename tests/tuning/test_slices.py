@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import stats
+from scipy import sparse, stats
 from sklearn.linear_model import Ridge
 
 import bqcp
@@ -88,6 +88,14 @@ def test_a_slice_that_the_model_covers_badly_is_found_and_named():
     report = tune(Ridge(), *features(2000, 0), space={}).report
     assert report.by_slice[0]["slice"] == "hour above 6 and up to 10" and report.by_slice[0]["coverage"] < 0.6
     assert "'hour above 6 and up to 10' in" in report.notes[0]
+
+
+def test_the_same_slices_are_found_in_any_container():
+    table, y = features(1000, 0)
+    array = table.to_numpy()
+    for container in (array, array.tolist(), sparse.csr_array(array)):
+        worst = tune(Ridge(), container, y, space={}, cv=2, budget=2, calibration_size=200).report.by_slice[0]
+        assert worst["slice"] == "column 0 above 6 and up to 10"
 
 
 def test_noise_rarely_has_slices():
