@@ -51,6 +51,8 @@ def replay(
         if by_class:
             highs.append([track.ticket().high for track in tracks.values()])
         for track in tracks.values() if by_class else [tracks[place]]:
+            if by_class:
+                track.waiting = len(tickets) - 1 - arrived
             track.issue(1)
     low, high = (np.array([getattr(ticket, end) for ticket in tickets])[:, None] for end in ("low", "high"))
     return scoring_for(setup).issue(outputs, low, np.array(highs) if by_class else high)[0]

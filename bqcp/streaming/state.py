@@ -53,6 +53,8 @@ class StreamState:
             self.store.add(rows, [record.tobytes() for record in stored])
             counts = [count] * len(tracks) if codes is None else np.bincount(codes).tolist()
             for track, added in zip(tracks, counts, strict=True):
+                if self.setup.by == "class":  # A row waits in every track, and its label reaches only one.
+                    track.waiting = head.issued - head.history.count
                 track.issue(added)
             head.issued += count
             head.new_groups += new_groups

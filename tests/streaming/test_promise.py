@@ -112,3 +112,16 @@ def test_a_classifier_keeps_the_promise_against_labels_outside_its_sets(by):
     for label, line in stream.status.by_group.items():
         assert line["coverage"] == pytest.approx(np.mean(np.array(covered)[np.array(labels) == label]))
         assert abs(line["coverage"] - 0.9) <= line["bound"] < 0.2
+
+
+@pytest.mark.parametrize("by", [None, "class"])
+def test_one_very_late_label_does_not_loosen_the_bound(by):
+    p = np.random.default_rng(0).dirichlet(np.ones(2), 300)
+    stream = ConformalClassifier("precomputed").conformalize(p, p.argmax(axis=1), by=by).stream()
+    late = stream.predict_set([[0.5, 0.5]]).rows
+    for row in range(400):
+        stream.update([row % 2], rows=stream.predict_set([[0.5, 0.5]]).rows)
+    stream.update([0], rows=late)
+    # No more than two rows ever waited, and a classifier's default step is a tenth of α.
+    tracks, most_waiting = 2 if by else 1, 2
+    assert stream.status.bound <= tracks * (10 + 50 + 3 * most_waiting) / 401 + 1e-12
