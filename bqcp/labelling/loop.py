@@ -57,7 +57,7 @@ class ActiveCalibrator:
         sampling: "auto" favours rows of doubtful loss once labels show that this pays; "uniform" never does.
         pool_only: certify the mean loss over the pool's own rows, which is tighter, and not new rows.
         proxy: a cheap label for each row of the pool, or a function that gives them for some of its rows.
-            None or NaN stands for no label. A good proxy saves true labels, and no proxy voids the guarantee.
+            None or NaN stands for no label. A good proxy saves true labels; a wrong one keeps the guarantee.
 
     Example:
         >>> from bqcp import ActiveCalibrator, ConformalRegressor
