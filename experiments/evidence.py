@@ -12,7 +12,6 @@ from experiments.evidence_problems import LIKELIHOODS
 from experiments.quadrature_problems import draw
 
 CASES = [(name, d) for name in LIKELIHOODS for d in (2, 5, 8)]
-VBMC_CASES = [("curved", 2), ("two modes", 2), ("regression", 5)]
 
 
 def runs(method: Callable, name: str, d: int, count: int, cache: Path | None) -> np.ndarray:
@@ -59,24 +58,12 @@ def compare(repeats: int, wsabi_repeats: int, cache: Path | None) -> list[dict]:
     return [*rows, {"likelihood": "all", "held: prior sampling": held(prior), "held: bqcp": held(ours)}]
 
 
-def against_vbmc(repeats: int, cache: Path | None) -> list[dict]:
-    rows = []
-    for name, d in VBMC_CASES:
-        theirs, ours = (runs(method, name, d, repeats, cache) for method in (peers.vbmc, peers.ours))
-        row = {"likelihood": name, "d": d, "PyVBMC": f"{error(theirs):.2g}", "bqcp": f"{error(ours):.2g}"}
-        rows.append(row | {"held: PyVBMC": held(theirs), "held: bqcp": held(ours)})
-    return rows
-
-
 def main(argv=None):
     parser = options(__doc__, repeats=3)
     parser.add_argument("--wsabi-repeats", type=int, default=3, help="default: %(default)s")
-    parser.add_argument("--vbmc-repeats", type=int, default=0, help="needs pyvbmc; default: %(default)s")
     parser.add_argument("--cache", type=Path, help="a JSON file that keeps finished runs")
     args = parser.parse_args(argv)
     publish("evidence", compare(args.repeats, args.wsabi_repeats, args.cache), args.write)
-    if args.vbmc_repeats:
-        publish("evidence_vbmc", against_vbmc(args.vbmc_repeats, args.cache), args.write)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,8 @@
 """Ways to estimate a log evidence. Each gives its error, and the ends of its 95% interval less the truth."""
 
-import contextlib
-import io
 import warnings
 
 import numpy as np
-from scipy.stats import norm
 
 from bqcp import integrate
 from experiments.quadrature_peers import Estimate, monte_carlo
@@ -67,19 +64,3 @@ def wsabi(problem: Problem, seed: int) -> Estimate:
             nodes, logs = np.vstack([nodes, node]), np.append(logs, problem.f(node))
         mean = float(np.ravel(model.integrate()[0])[0])  # Emukit gives no variance for WSABI.
     return _in_logs((mean, np.nan, np.nan), logs.max() - problem.truth)
-
-
-def vbmc(problem: Problem, seed: int) -> Estimate:
-    """PyVBMC's evidence lower bound, with the plausible box at one standard deviation of the prior."""
-    from pyvbmc import VBMC
-
-    def log_joint(theta):
-        return float(problem.f(np.atleast_2d(theta))[0] + norm.logpdf(theta).sum())
-
-    np.random.seed(seed)
-    ones, settings = np.ones((1, problem.dimension)), {"max_fun_evals": BUDGET, "display": "off"}
-    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
-        warnings.simplefilter("ignore")
-        _, found = VBMC(log_joint, 0 * ones, -np.inf * ones, np.inf * ones, -ones, ones, settings).optimize()
-    error, reach = found["elbo"] - problem.truth, 1.96 * found["elbo_sd"]
-    return error, error - reach, error + reach
