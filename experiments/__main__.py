@@ -37,6 +37,7 @@ ON_TABLES = [
     "set_size",
     "learned_scale",
     "set_size_ablation",
+    "tuning_cost",
     "tuning_fits",
     "tuning_heuristics",
     "costly_model",
