@@ -274,7 +274,7 @@ def _cost_lines(cost: dict[str, float]) -> dict[str, str]:
         spent, new_row = f"{cost['predictions']:,} rows predicted, and no fit", "1 prediction"
     elif "solves" in cost:
         spent = f"{cost['solves']:,} solves, each of one row at one posterior draw"
-        new_row = f"{cost['solves_per_row']:.3g} solves"
+        new_row = f"{cost['solves_per_row']:.3g} solve{'s' * (cost['solves_per_row'] != 1)}"
     lines = {"model calls": spent, "a new row costs": new_row}
     if cost.get("plain_share", 1) < 1:
         lines["a new row costs"] += f" on average, which stand for {cost['draws']:,} draws"

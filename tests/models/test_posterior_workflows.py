@@ -168,3 +168,9 @@ def test_the_first_formats_resume_and_give_the_sets_that_they_gave(tmp_path):
     assert len(simulate.solved) == CHECKS
     for predictor in (resumed, bqcp.load(tmp_path, model=posterior)):
         np.testing.assert_allclose(predictor.predict_interval(stored["X"]), stored["intervals"], atol=1e-6)
+
+
+def test_tuning_in_time_reports_its_solves():
+    simulate, (X, y) = Decay(), rows(120)
+    report = bqcp.tune(Posterior(simulate, normal, DRAWS), X, y, time=np.arange(120), space={}).report
+    assert report.cost["solves"] <= len(simulate.solved) <= report.cost["solves"] + CHECKS

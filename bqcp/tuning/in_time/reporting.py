@@ -14,6 +14,7 @@ from bqcp.search.study import Study
 from bqcp.streaming.history import History
 from bqcp.tuning import plot_data
 from bqcp.tuning.breakdown import Measured
+from bqcp.tuning.calls import count_solves
 from bqcp.tuning.candidates import with_params
 from bqcp.tuning.in_time.backtest import Backtest, backtest
 from bqcp.tuning.in_time.blocks import calibration_block
@@ -82,7 +83,7 @@ def report_in_time(
         by_class=breakdown.by_class(found.targets),
         trials=list_trials(study),
         notes=[_NEEDS_UPDATES, *breakdown.slice_notes(slices, in_time=True)],
-        cost=_cost(search, study, len(rows)),
+        cost=_cost(search, study, rows),
         importance=knob_importance(search.data, study),
         replay={
             "rows": len(found.missed),
@@ -117,10 +118,12 @@ def _by_group(found: Backtest) -> list[TableRow]:
     ]
 
 
-def _cost(search: TimeSearch, study: Study, calibration_rows: int) -> dict[str, float]:
+def _cost(search: TimeSearch, study: Study, calibration: LabelledRows) -> dict[str, float]:
     data, finished = search.data, [trial for trial in study.trials if trial.state != "pending"]
     if data.rows.outputs is None:
         in_trials = finished if data.settings.candidates.model_space else {trial.theta for trial in finished}
         return {"fits": len(in_trials) + 1}
+    if calibration.outputs is not None and calibration.outputs.solves is not None:
+        return count_solves(data.rows.outputs, calibration.outputs)
     is_precomputed = adapt(data.settings.candidates.model).is_precomputed
-    return {} if is_precomputed else {"predictions": len(data.rows) + calibration_rows}
+    return {} if is_precomputed else {"predictions": len(data.rows) + len(calibration)}
