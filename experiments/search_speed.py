@@ -20,10 +20,10 @@ def band_study(seed: int) -> bqcp.Study:
     return bqcp.Study(BAND_SPACE, bqcp.Gaussian(np.zeros(3), 1.0), max_risk=ALPHA, seed=seed)
 
 
-def seconds(call: Callable[[], object]) -> float:
-    start = time.perf_counter()
+def seconds(call: Callable[[], object], clock: Callable[[], float] = time.process_time) -> float:
+    start = clock()
     call()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def overhead() -> list[dict[str, str]]:
@@ -81,7 +81,9 @@ def stages(seed: int, budgets: tuple[int, ...], workers: int) -> list[tuple[floa
     with ThreadPoolExecutor(workers) as executor:
         for budget in budgets:
             if workers > 1:
-                elapsed += seconds(partial(study.optimize, sleepy_band, budget, executor=executor))
+                elapsed += seconds(
+                    partial(study.optimize, sleepy_band, budget, executor=executor), time.perf_counter
+                )
             else:
                 earlier = len(study.trials)
                 elapsed += seconds(partial(study.optimize, band, budget))
