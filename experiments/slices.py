@@ -1,4 +1,4 @@
-"""Coverage in slices of the bike data under a floor, and what the default constraint costs in size."""
+"""Coverage in slices of the bike data under a floor, and what the floor "untuned" costs in size."""
 
 import warnings
 from collections.abc import Sequence
@@ -29,12 +29,12 @@ def bike_split(data: Path, seed: int) -> dict[str, dict[str, float]]:
     given, part = time_of_day(X.iloc[labelled]), time_of_day(X.iloc[test])
     recipes = {
         "untuned": UNTUNED,
-        "tuned for size alone": {"min_slice_coverage": 0},
-        "tuned, the default": {},
+        "tuned for size alone": {},
+        "no worse than untuned": {"min_slice_coverage": "untuned"},
         f"floor of {FLOOR}, slices found": {"min_slice_coverage": FLOOR},
         f"floor of {FLOOR}, slices given": {"min_slice_coverage": FLOOR, "slices": given},
         "`by`, untuned": {"by": given} | UNTUNED,
-        APART: {"by": given, "min_slice_coverage": 0},
+        APART: {"by": given},
     }
     found = {}
     for name, recipe in recipes.items():
@@ -62,17 +62,19 @@ def bike(data: Path, repeats: int) -> list[dict[str, str]]:
 
 
 def cost_on_split(data: Path, name: str, seed: int) -> tuple[float, bool]:
-    """The default's size over that without a constraint, and whether the constraint changed the knobs."""
+    """The size with the floor "untuned" over that with none, and whether the constraint changed the knobs."""
     X, y, labelled, test = split(data, name, seed)
 
-    def tuned(floor: float | None) -> bqcp.ConformalRegressor | bqcp.ConformalClassifier:
+    def tuned(floor: str | None) -> bqcp.ConformalRegressor | bqcp.ConformalClassifier:
         rows = X.iloc[labelled]
         return bqcp.tune("auto", rows, y[labelled], task="regression", seed=seed, min_slice_coverage=floor)
 
-    default = tuned(None)
-    if not any("passed over" in note for note in default.report.notes):
+    constrained = tuned("untuned")
+    if not any("passed over" in note for note in constrained.report.notes):
         return 1.0, False  # The search is the same with and without the constraint, and so is its choice.
-    with_constraint, without = (each.predict_set(X.iloc[test]).size.mean() for each in (default, tuned(0)))
+    with_constraint, without = (
+        each.predict_set(X.iloc[test]).size.mean() for each in (constrained, tuned(None))
+    )
     return with_constraint / without, True
 
 

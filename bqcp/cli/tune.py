@@ -46,7 +46,7 @@ _POOLS = 4
 )
 @click.option(
     "--min-slice-coverage",
-    type=click.FloatRange(0, 1, max_open=True),
+    type=click.FloatRange(0, 1, min_open=True, max_open=True),
     metavar="P",
     help="Aim to cover this share of every slice. Only --by guarantees a group.",
 )

@@ -63,7 +63,7 @@ class Measured:
         """Name the slices that are covered too rarely, and those that tuning harmed, beyond chance."""
         if self.settings.guarantee.loss is not None or not masks:
             return []
-        floor, confidence = self.settings.min_slice_coverage or None, self.settings.guarantee.confidence
+        floor, confidence = self.settings.min_slice_coverage, self.settings.guarantee.confidence
         limit = confidence - _NOTABLE_SHORTFALL if floor is None else floor
         level, short, harmed = _FALSE_ALARM_RATE / len(masks), [], []
         for line in self.by_slice(masks):

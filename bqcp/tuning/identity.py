@@ -63,7 +63,7 @@ def describe_call(settings: Settings, rows: LabelledRows, calibration_count: int
         "the hash of start": _hash_if(candidates.starts, candidates.starts),
         "the hash of time": _hash_if(rows.schedule is not None, rows.schedule),
         "fidelity": Space(candidates.fidelity).identity() or None,
-        "min_slice_coverage": settings.min_slice_coverage or None,
+        "min_slice_coverage": settings.min_slice_coverage,
         # Without a floor, the slices change no trial.
         "the hash of slices": _hash_if(settings.min_slice_coverage and rows.slices is not None, rows.slices),
     }

@@ -59,7 +59,13 @@ def _slice_notes(selection: Selection) -> list[str]:
     if selection.is_held_back:
         notes.append(
             "Knobs with smaller sets were passed over, because they covered the worst slice less often than "
-            "the defaults do. min_slice_coverage sets a floor of your own, and 0 sets none."
+            "the defaults do. A number for min_slice_coverage may allow them."
+        )
+    if selection.slice_harm is not None:
+        before, after = selection.slice_harm
+        notes.append(
+            f"On the tuning rows, the smaller sets took the worst slice from {before:.0%} to {after:.0%} "
+            'coverage. min_slice_coverage="untuned" prevents that, and a number sets a floor.'
         )
     return notes
 

@@ -33,6 +33,7 @@ class Selection:
     is_default_model: bool = True
     slices: SliceRules
     raised_confidence: float | None = None  # at which to calibrate, so that the slices meet their floor
+    slice_harm: tuple[float, float] | None = None  # the worst slice's coverage before and after, if it fell
     is_held_back: bool = False  # whether smaller sets were passed over for the sake of the worst slice
 
 

@@ -69,7 +69,7 @@ def build_report(
         by_size=_by_size(measured, sets, losses),
         by_slice=breakdown.by_slice(slices),
         by_class=breakdown.by_class(sample.targets[0]),
-        min_slice_coverage=data.settings.min_slice_coverage or None,
+        min_slice_coverage=data.settings.min_slice_coverage,
         trials=list_trials(selection.study),
         notes=find_notes(selection, calibration, measured, sets, untuned_size)
         + breakdown.slice_notes(slices),

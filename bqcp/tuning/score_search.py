@@ -76,6 +76,7 @@ def score_problem_on(data: TuningData, model: UserModel, held: HeldOut) -> Tunin
             default_score=default,
             slices=objective.rules,
             raised_confidence=judge.raised_confidence(score),
+            slice_harm=judge.harm(score, objective, default),
             is_held_back=is_held_back,
         )
 

@@ -37,6 +37,7 @@ class Settings:
     pooled: bool
     calibration_size: float | int | None
     min_slice_coverage: float | None
+    keeps_worst_slice: bool  # whether the floor is the untuned coverage of the worst slice
 
     risk: str
     constraint: str
@@ -90,9 +91,12 @@ class Settings:
             raise ValueError("pooled=True shifts the thresholds of groups or classes, so it needs by")
 
     def _check_slice_floor(self) -> None:
-        if self.min_slice_coverage is None or self.min_slice_coverage == 0:
+        if self.min_slice_coverage is None and not self.keeps_worst_slice:
             return
-        vars(self)["min_slice_coverage"] = check_probability("min_slice_coverage", self.min_slice_coverage)
+        if self.min_slice_coverage is not None:
+            vars(self)["min_slice_coverage"] = check_probability(
+                "min_slice_coverage", self.min_slice_coverage
+            )
         if self.guarantee.loss is not None:
             raise ValueError("min_slice_coverage is about coverage, so it cannot be combined with a loss")
         if self.risk != "data":
@@ -116,6 +120,13 @@ class Settings:
                 f"space has {next(iter(self.candidates.model_space))!r}, but under its own posterior every "
                 "model looks right; tune a model's knobs with risk='data'"
             )
+
+
+def slice_floor(floor: float | str | None) -> float | None:
+    """The `min_slice_coverage` argument of `tune`, if it is a number."""
+    if isinstance(floor, str) and floor != "untuned":
+        raise ValueError(f"min_slice_coverage must be a share, such as 0.85, or 'untuned'; got {floor!r}")
+    return None if isinstance(floor, str) else floor
 
 
 def grouping(by: object, task: str) -> Grouping:

@@ -67,6 +67,8 @@ def find_slices(rows: LabelledRows, objective: Objective, default: Score) -> Sli
     thresholds = objective.thresholds(default)
     sizes, features = _sizes(objective, default, thresholds), _features(rows, objective)
     small, large = np.quantile(sizes, [0.2, 0.8], method="inverted_cdf").tolist()
+    if np.sum(sizes > large) < fewest:  # as when many rows share the largest size
+        large = math.nextafter(large, -math.inf)
     ends = {
         "rows with the smallest sets": Range(_SIZE, high=small),
         "rows with the largest sets": Range(_SIZE, low=large),

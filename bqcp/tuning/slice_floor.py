@@ -5,8 +5,8 @@ guarantee and to the floor in every slice. Coverage only grows with the threshol
 the least one that meets them all. That threshold is handed to the correction as a raised confidence, which
 means the same for the final model as for those of the folds.
 
-Without it, the threshold is never raised. Knobs are only passed over if their worst slice is worse than the
-default's.
+With "untuned" for a floor, the threshold is never raised. Knobs are only passed over if their worst slice is
+worse than the default's. docs/benchmarks/slices.md shows why that is not done unasked.
 """
 
 import copy
@@ -25,6 +25,7 @@ from bqcp.tuning.slices import Masks, masks_of
 
 FEWEST_ROWS = 20  # In a smaller slice, a floor would chase single rows.
 _SLACK = 0.01  # Worst slices whose coverages are this close count as equal.
+_NOTABLE_FALL = 0.03
 
 
 class SlicedObjective(Objective):
@@ -60,8 +61,8 @@ class SlicedObjective(Objective):
             )
 
     def is_no_worse(self, score: Score, untuned: "SlicedObjective", default: Score) -> bool:
-        """Whether the score meets the constraint that holds when the user has set no floor."""
-        if self.settings.min_slice_coverage is not None or self.guarantee.loss is not None:
+        """Whether the score meets the floor "untuned", if that was asked for."""
+        if not self.settings.keeps_worst_slice:
             return True
         return self._worst_coverage(score) >= untuned._worst_coverage(default) - _SLACK
 
@@ -70,6 +71,13 @@ class SlicedObjective(Objective):
         if (confidence := self.raised_confidence(score)) is not None:
             raised.guarantee = replace(self.guarantee, confidence=confidence, assurance=None)
         return Objective.expected_size(raised, score)
+
+    def harm(self, score: Score, untuned: "SlicedObjective", default: Score) -> tuple[float, float] | None:
+        """The worst slice's coverage before and after tuning, if it fell notably and no floor was set."""
+        if self.settings.min_slice_coverage or self.guarantee.loss is not None or not self.masks:
+            return None
+        before, after = untuned._worst_coverage(default), self._worst_coverage(score)
+        return (before, after) if after < before - _NOTABLE_FALL else None
 
     def raised_confidence(self, score: Score) -> float | None:
         """The overall coverage at which every slice meets the floor; None if the guarantee's is enough."""

@@ -32,7 +32,7 @@ from bqcp.tuning.in_time.search import split_space
 from bqcp.tuning.in_time.steps import tune_in_time
 from bqcp.tuning.reporting import build_report
 from bqcp.tuning.rows import LabelledRows, check_rows, check_table
-from bqcp.tuning.settings import Settings, grouping
+from bqcp.tuning.settings import Settings, grouping, slice_floor
 from bqcp.tuning.slices import SlicesLike
 from bqcp.tuning.steps import run_steps
 from bqcp.tuning.store import open_store
@@ -76,7 +76,7 @@ def tune(
     support: SupportChoice = None,
     time: ArrayLike | None = None,
     delay: ArrayLike = 0,
-    min_slice_coverage: float | None = None,
+    min_slice_coverage: float | str | None = None,
     slices: SlicesLike = None,
 ) -> ConformalRegressor | ConformalClassifier:
     """Search for small prediction sets on some rows, and calibrate them on the others.
@@ -131,8 +131,8 @@ def tune(
             chooses the knobs of `predictor.stream()` too. Rows of one time are predicted together.
         delay: with `time`, how many further times pass before a row's label comes; one number, or (n,).
         min_slice_coverage: the coverage that every slice must keep on the held-out tuning rows. If no knobs
-            reach it, all sets grow. It is an aim and no guarantee: only `by` gives one to a group. With None,
-            tuning the score may not leave the worst slice worse than it was; 0 sets no constraint.
+            reach it, all sets grow. It is an aim and no guarantee: only `by` gives one to a group. With
+            "untuned", tuning the score may not leave the worst slice worse. With None, the report only warns.
         slices: the parts of the rows whose coverage is watched: (n,) labels, or a dict or a frame from each
             name to (n,) booleans, which may overlap. By default they are found on the tuning rows.
 
@@ -184,7 +184,8 @@ def tune(
         by=grouping(by, task),
         pooled=pooled,
         calibration_size=calibration_size,
-        min_slice_coverage=min_slice_coverage,
+        min_slice_coverage=slice_floor(min_slice_coverage),
+        keeps_worst_slice=isinstance(min_slice_coverage, str),
         risk=risk,
         constraint=constraint,
         correction=correction,

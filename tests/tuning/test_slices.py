@@ -32,7 +32,7 @@ NOISY = (X["scale"] > 1).to_numpy()
 
 
 def test_mean_size_alone_moves_the_misses_and_the_report_says_so():
-    predictor = tune("precomputed", X, Y, space=POWER, min_slice_coverage=0)
+    predictor = tune("precomputed", X, Y, space=POWER)
     assert true_coverage(predictor)[1] < 0.8
     worst = predictor.report.by_slice[0]
     assert (
@@ -41,11 +41,12 @@ def test_mean_size_alone_moves_the_misses_and_the_report_says_so():
         < worst["coverage_to"]
         < worst["untuned_coverage"]
     )
+    assert "took the worst slice from" in repr(predictor.report)
     assert "Tuning lowered the coverage" in repr(predictor.report) and "Only by=" in repr(predictor.report)
 
 
-def test_by_default_tuning_leaves_the_worst_slice_no_worse():
-    predictor = tune("precomputed", X, Y, space=POWER)
+def test_the_floor_may_be_the_untuned_coverage_of_the_worst_slice():
+    predictor = tune("precomputed", X, Y, space=POWER, min_slice_coverage="untuned")
     assert true_coverage(predictor)[1] > 0.88 and "passed over" in repr(predictor.report)
 
 
@@ -161,6 +162,7 @@ def test_a_floor_that_cannot_be_applied_warns():
         ({"min_slice_coverage": 87}, "min_slice_coverage"),
         ({"min_slice_coverage": 0.8, "loss": lambda sets, y: 0 * y}, "with a loss"),
         ({"min_slice_coverage": 0.8, "time": np.arange(6000)}, "time cannot be combined with min_slice"),
+        ({"min_slice_coverage": "0.8"}, "or 'untuned'"),
         ({"slices": "region"}, "a label for each row"),
         ({"slices": {}}, "no slice"),
         ({"slices": NOISY[:10]}, "shape"),

@@ -99,7 +99,7 @@ def _check_options(settings: Settings, rows: LabelledRows) -> None:
         "weights": rows.weights is not None,
         "an assurance": guarantee.assurance is not None,
         "a loss": guarantee.loss is not None,
-        "min_slice_coverage": bool(settings.min_slice_coverage),
+        "min_slice_coverage": settings.min_slice_coverage is not None or settings.keeps_worst_slice,
         "pooled=True": settings.pooled,
         "risk='posterior'": settings.risk == "posterior",
         "correction='widen'": settings.correction == "widen",
