@@ -83,8 +83,9 @@ def tune(
 
     Args:
         model: the name of a built-in model, a scikit-learn estimator, or a function called as
-            `model(**params)`, all of which are fitted here. A FrozenEstimator, a PyroPosterior,
-            "precomputed" and "logits" are kept as they are, and must not have seen these rows.
+            `model(**params)`, all of which are fitted here. A FrozenEstimator, a torch module, a fitted GP,
+            a Posterior, a PyroPosterior, "precomputed", "logits" and "draws" are kept as they are, and must
+            not have seen these rows.
         X: n rows, in any container that the model accepts.
         y: their (n,) targets, an (n, K) table of zeros and ones for a multilabel task, or an (n, k) table of
             real targets for boxes.
