@@ -36,7 +36,9 @@ def choose_node(
 
     nodes = untried_nodes(problem.nodes(number + SUPPORT_SIZE), records, codes)
     outcomes = [surrogate.size, *surrogate.risks]
-    gain = torch.stack([outcome.gp.reduction(x, nodes, rival) for outcome in outcomes]).sum(0)
+    # Among many coordinates a θ says little about the others, so repeating one would starve the integrals.
+    paired = rival if problem.measure.dimension <= FEW else None
+    gain = torch.stack([outcome.gp.reduction(x, nodes, paired) for outcome in outcomes]).sum(0)
     if surrogate.failure is not None:
         gp = surrogate.failure.gp
         failing = surrogate.failure.standardizer.inverse(

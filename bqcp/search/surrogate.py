@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from bqcp.quadrature.integrated import IntegratedGP
+from bqcp.quadrature.kernels import FEW
 from bqcp.search.fitting import OutcomePrior, fit_outcome
 from bqcp.search.model import IntegratedModel
 from bqcp.search.outcomes import IntegratedOutcome, MeanOutcome, WarpedMeanOutcome, WorstOutcome
@@ -129,7 +130,9 @@ class StudySurrogate:
 
     def _fit_risk(self, column: int) -> IntegratedOutcome:
         risks, worst = torch.from_numpy(self.observed_risks[:, column]), self.problem.worst
-        warps = [Warp()] if worst else risk_warps(risks, float(self.limits[column]))
+        # Undoing a logarithm needs the spread over θ, which the GP misjudges when θ has many coordinates.
+        is_plain = worst or self.problem.measure.dimension > FEW
+        warps = [Warp()] if is_plain else risk_warps(risks, float(self.limits[column]))
         return self._fit(f"risk {column}", risks, warps, _RISK_PRIOR, worst)
 
     def _overwrite_known(self, codes: Sequence[Codes], prediction: Prediction) -> None:
