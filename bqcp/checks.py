@@ -7,10 +7,32 @@ from typing import Any
 
 import numpy as np
 
+_STRING_VIEW = "string_view[pyarrow]"
+
 
 def to_numpy(values: Any) -> np.ndarray:
     """Rows by position, from NumPy, pandas, torch or a sequence."""
     return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+
+
+def without_string_views(values: Any) -> Any:
+    """pandas data with Arrow's string views as its plain strings. pandas can hold views, but not use them."""
+    if not hasattr(values, "iloc"):
+        return values
+    dtypes = [values.dtype] if values.ndim == 1 else values.dtypes
+    views = [place for place, dtype in enumerate(dtypes) if dtype.kind != "f" and str(dtype) == _STRING_VIEW]
+    if not views:
+        return values
+    import pandas as pd
+    import pyarrow as pa
+
+    if values.ndim == 1:
+        strings = pd.arrays.ArrowExtensionArray(pa.array(values).cast(pa.large_string()))
+        return pd.Series(strings, index=values.index, name=values.name)
+    values = values.copy(deep=False)
+    for place in views:
+        values.isetitem(place, without_string_views(values.iloc[:, place]).array)
+    return values
 
 
 def name_rows(bad: np.ndarray) -> str:

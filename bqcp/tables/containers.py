@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 from scipy import sparse
 
-from bqcp.checks import to_numpy
+from bqcp.checks import to_numpy, without_string_views
 from bqcp.limits import check_limit
 from bqcp.tables.datasets import dataset_of, is_dataset, read_rows, subset
 
@@ -38,7 +38,7 @@ def take_rows(X: TableLike, rows: np.ndarray | slice) -> TableLike:
     if is_dataset(X):
         return subset(X, rows)
     if hasattr(X, "iloc"):
-        return X.iloc[rows]
+        return without_string_views(X).iloc[rows]
     if _is_columns(X):
         return {name: take_rows(_in_order(column), rows) for name, column in X.items()}
     if sparse.issparse(X):
@@ -106,6 +106,11 @@ def reorder_columns(X: TableLike, names: Sequence[Hashable]) -> TableLike:
 
 def as_frame(X: TableLike) -> pd.DataFrame:
     """Any table as a pandas frame, with its column names and types. A vector becomes one column."""
+    frame: pd.DataFrame = without_string_views(_to_frame(X))
+    return frame
+
+
+def _to_frame(X: TableLike) -> pd.DataFrame:
     if isinstance(X, pd.DataFrame):
         return X
     if _is_columns(X):

@@ -20,6 +20,8 @@ from bqcp.tables.text import FEW_VALUES, TextColumn
 _NUMBER_OBJECTS = ("floating", "integer", "mixed-integer-float", "decimal", "boolean")
 _MOST_TYPOS = 0.1  # the largest share of a column's cells that are taken for mistakes, not for categories
 _AS_CATEGORIES = "give the column pandas' category type if it holds categories"
+_EITHER_MARK = "could hold a decimal mark or a thousands mark"
+_AS_NUMBERS = "convert the column to numbers"
 _ORDER_NAMES = {"dmy": "day", "mdy": "month", "ymd": "year"}
 
 
@@ -86,11 +88,14 @@ class FrameReader(ColumnReader):
         return super().date_order(name)
 
     def decimal_mark(self, name: str) -> str:
-        """A known mark stands too."""
+        """A known mark stands too. Without one, a new row's batch may not turn 1.250 into a thousand."""
         if mark := self.earlier.get("decimal", {}).get(fold(name)):
             self.habits["decimal"][fold(name)] = mark
             return mark
-        return super().decimal_mark(name)
+        mark = super().decimal_mark(name)
+        if not self._fitting and (overruled := self.column(name).overruled_by(mark)).any():
+            self.refuse(name, overruled, _EITHER_MARK, _AS_NUMBERS)
+        return mark
 
     def column(self, name: str) -> TextColumn:
         if name not in self._columns:
@@ -109,8 +114,7 @@ class FrameReader(ColumnReader):
         raise ValueError(f"{self._point_at(name, bad)}, which {problem}{advice and '; ' + advice}")
 
     def choose_decimal_mark(self, name: str) -> str:
-        marked, problem = self.column(name).marked(), "could hold a decimal mark or a thousands mark"
-        self._doubt(name, marked, problem, "with a decimal point", "convert the column to numbers")
+        self._doubt(name, self.column(name).marked(), _EITHER_MARK, "with a decimal point", _AS_NUMBERS)
         return "."
 
     def choose_date_order(self, name: str, possible: list[str]) -> str:

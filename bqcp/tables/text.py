@@ -58,8 +58,11 @@ class TextColumn:
         if point == comma:
             return None
         mark = "." if point > comma else ","
-        overruled = self.valid["."] & self.valid[","] & matches(self.text, f".*[{other_mark(mark)}].*")
-        return None if overruled.sum() > abs(point - comma) else mark
+        return None if self.overruled_by(mark).sum() > abs(point - comma) else mark
+
+    def overruled_by(self, mark: str) -> np.ndarray:
+        """(n,) cells such as 1.250 that could be fractions, but are thousands under this decimal mark."""
+        return self.valid["."] & self.valid[","] & matches(self.text, f".*[{other_mark(mark)}].*")
 
     def marked(self) -> np.ndarray:
         """(n,) numbers whose value depends on the decimal mark."""

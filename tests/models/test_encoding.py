@@ -192,3 +192,14 @@ def test_each_stored_version_encodes_rows_as_it_did(version):
     )
     with pytest.raises(ValueError, match="upgrade"):
         TableEncoder.from_state(stored["encoder"] | {"version": 99})
+
+
+@pytest.mark.parametrize("fitted", [[1.0, 2.0, 4.0], ["1", "2", "4"]])
+def test_new_text_gets_no_thousands_mark_from_its_batch(fitted):
+    encoder = TableEncoder().fit(pd.DataFrame({"x": fitted}))
+    expected = encoder.dense(pd.DataFrame({"x": [1.25]}))[0]
+    for batch in (["1.250"], ["1.250", "0.5"], ["1.250", "1,234.5"], ["1,250", "0,5"]):
+        np.testing.assert_array_equal(encoder.dense(pd.DataFrame({"x": batch}))[0], expected)
+    for batch in (["1.250", "0,5", "2,5"], ["1.250", "1.234,5"], ["1,250", "1,234.5"], ["1,250"]):
+        with pytest.raises(ValueError, match=r"in row 0 .* a decimal mark or a thousands mark"):
+            encoder.dense(pd.DataFrame({"x": batch}))

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 from sklearn.linear_model import Ridge
 
-from bqcp import ConformalClassifier, ConformalRegressor, load
+from bqcp import ConformalClassifier, ConformalRegressor, load, tune
 
 RNG = np.random.default_rng(0)
 TABLE = pd.DataFrame(RNG.normal(size=(120, 4)), columns=["age", "dose", "weight", "height"])
@@ -74,3 +74,17 @@ def test_groups_that_differ_only_in_spelling_at_calibration_stay_apart():
     regressor = ConformalRegressor("precomputed").conformalize(np.zeros(120), Y, by=["a", "A"] * 60)
     sizes = regressor.predict_set([0, 0], by=["a", "A"]).size
     assert sizes.tolist() == [2 * regressor.threshold_[group] for group in "aA"] and sizes[0] != sizes[1]
+
+
+def test_columns_of_string_views_are_read_as_text(tmp_path):
+    def view(texts):
+        return pd.Series(pd.arrays.ArrowExtensionArray(pa.array(texts, pa.string_view())))
+
+    sites = np.where(TABLE["age"] > 0, "north", "south").tolist()
+    labels = np.where(Y > 0, "high", "low").tolist()
+    found = []
+    for column in (pd.Series, view):
+        X = TABLE.assign(site=column([None, *sites[1:]]))
+        tune("bayes", X, column(labels), by=column(sites), space={}, confidence=0.7).save(tmp_path)
+        found.append(list(load(tmp_path).predict_set(X, by=column(sites))))
+    assert found[0] == found[1] and "string_view" in str(X["site"].dtype)
