@@ -9,6 +9,9 @@ from bqcp.conformal.blocks import row_blocks
 
 LOG_SQRT_2PI = 0.5 * float(np.log(2 * np.pi))
 
+_SCALE_AT_ZERO = 1e-30  # where the mean and the scale are both 0, so that nothing shows the target's unit
+_LEAST_SCALE = 1e-300  # keeps the inverse of a scale finite
+
 # Knots around a component, as (stride, steps) on its lattice: dense where it is concave, sparse in the tails.
 _FAR = np.array([-4, -3, 3, 4])
 _STENCIL = ((1, np.arange(-5, 6)), (2, _FAR), (4, _FAR), (8, _FAR))
@@ -28,7 +31,8 @@ class NormalMixture:
             raise ValueError(f"weights, means and scales must be (rows, components), got {means.shape}")
         self.weights = weights / weights.sum(axis=1, keepdims=True)
         self.means = means
-        self.scales = np.maximum(scales, np.maximum(1e-13 * np.abs(means), 1e-30))
+        scales = np.maximum(scales, 1e-13 * np.abs(means))
+        self.scales = np.where(scales == 0, _SCALE_AT_ZERO, np.maximum(scales, _LEAST_SCALE))
 
     @classmethod
     def restore(cls, weights: np.ndarray, means: np.ndarray, scales: np.ndarray) -> Self:
@@ -60,9 +64,9 @@ class NormalMixture:
 
     def std(self) -> np.ndarray:
         """(n,) standard deviations of the mixtures."""
-        return np.sqrt(
-            (self.weights * (self.scales**2 + (self.means - self.mean()[:, None]) ** 2)).sum(axis=1)
-        )
+        spreads = np.hypot(self.scales, self.means - self.mean()[:, None])
+        unit = spreads.max(axis=1)  # keeps squares finite, and above zero
+        return unit * np.sqrt((self.weights * (spreads / unit[:, None]) ** 2).sum(axis=1))
 
     def log_prob(self, y: np.ndarray) -> np.ndarray:
         """(n, m) targets -> (n, m) log densities."""

@@ -139,3 +139,17 @@ def test_a_density_with_a_pole_at_the_edge_of_its_support():
 
     sets = make_score("density").sets(Outputs(density=Gamma(1)), -stats.gamma.logpdf(1.7, 0.5))
     np.testing.assert_allclose(sets.hull(), [[0, 1.7]], atol=1e-8)
+
+
+@pytest.mark.parametrize("components", [1, 3])
+@pytest.mark.parametrize("unit", [1e-40, 1e-200])
+def test_tiny_targets_get_the_same_sets_in_their_own_unit(unit, components):
+    rng, score = np.random.default_rng(0), make_score("density")
+    means, scales = rng.normal(size=(50, components)), rng.uniform(0.5, 2, (50, components))
+    y, found = rng.normal(size=50), []
+    for factor in (1, unit):
+        mixture = NormalMixture(np.ones((1, components)), factor * means, factor * scales)
+        outputs = Outputs(mixture.mean(), density=mixture)
+        sets = score.sets(outputs, np.quantile(score.scores(outputs, factor * y), 0.9))
+        found.append(np.array([sets.size, mixture.std()]) / factor)
+    np.testing.assert_allclose(*found, rtol=1e-6)
