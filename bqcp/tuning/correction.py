@@ -1,5 +1,6 @@
 """The last step, and the only one that the guarantee rests on: split conformal on untouched rows."""
 
+import warnings
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from bqcp.conformal.calibration import calibrate
 from bqcp.conformal.fitted import Calibration
+from bqcp.conformal.labels import name_labels
 from bqcp.conformal.scores import Score
 from bqcp.conformal.splits import one_per_cluster
 from bqcp.conformal.targets import encode_targets
@@ -54,10 +56,14 @@ def correct(selection: Selection, rows: LabelledRows, classes: np.ndarray | None
             offsets=searched if settings.pooled and isinstance(searched, dict) else None,
         )
         floor = searched if settings.correction == "widen" else None
-        if raised is not None:  # A higher threshold keeps the guarantee, whatever rows it comes from.
-            higher = replace(settings.guarantee, confidence=raised, assurance=None)
-            floor = _as_floor(calibrate_for(higher, floor=floor, warn=False))
-        return calibrate_for(settings.guarantee, floor=floor, warn=warn)
+        usual = calibrate_for(settings.guarantee, floor=floor, warn=warn)
+        if raised is None:
+            return usual
+        # A higher threshold keeps the guarantee, whatever rows it comes from.
+        higher = replace(settings.guarantee, confidence=raised, assurance=None)
+        for_slices = calibrate_for(higher, floor=floor, warn=False)
+        _warn_if_out_of_reach(for_slices, usual, raised)
+        return calibrate_for(settings.guarantee, floor=_as_floor(for_slices), warn=False)
 
     calibration = calibrate_score(
         selection.score, selection.thresholds, selection.raised_confidence, warn=True
@@ -72,6 +78,25 @@ def correct(selection: Selection, rows: LabelledRows, classes: np.ndarray | None
 
 
 def _as_floor(calibration: Calibration) -> float | dict:
-    """The finite thresholds. Two tails share one floor, which is the larger of theirs."""
-    floors = np.nan_to_num(calibration.table.max(axis=1), posinf=-np.inf, neginf=-np.inf).tolist()
+    """The finite thresholds, and in place of an infinite one the floor that it already had.
+
+    Two tails share one floor, which is the larger of theirs.
+    """
+    assert calibration.ranked is not None
+    thresholds = calibration.table.max(axis=1)
+    floors = np.where(np.isfinite(thresholds), thresholds, calibration.ranked.floors).tolist()
     return floors[0] if calibration.by is None else dict(zip(calibration.labels, floors, strict=True))
+
+
+def _warn_if_out_of_reach(for_slices: Calibration, usual: Calibration, raised: float) -> None:
+    """Name the thresholds that cannot be raised. Those that are infinite anyway have their own warning."""
+    stuck = np.isposinf(for_slices.table).any(axis=1) & ~np.isposinf(usual.table).all(axis=1)
+    if not stuck.any():
+        return
+    labels = [usual.labels[position] for position in np.flatnonzero(stuck)]
+    where = "" if usual.by is None else f" to {usual.by} {name_labels(labels)}"
+    warnings.warn(
+        f"min_slice_coverage is not applied{where}: it takes a confidence of {raised:.4g}, for which there "
+        "are too few calibration rows; the guarantee still holds",
+        stacklevel=1,
+    )

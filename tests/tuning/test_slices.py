@@ -175,3 +175,16 @@ def test_a_floor_that_cannot_be_applied_warns():
 def test_bad_input_is_refused_by_name(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         tune("precomputed", X, Y, **options)
+
+
+@pytest.mark.parametrize("weights", [None, np.ones(6000)])
+def test_a_group_too_small_for_the_floor_warns_and_stays_widened(weights):
+    groups = np.where(np.arange(6000) < 30, "small", "large")
+    call = {"conformity_score": "absolute", "space": {}, "by": groups, "weights": weights, "slices": NOISY}
+    plain = tune("precomputed", X, Y, seed=1, **call).threshold_
+    call |= {"correction": "widen", "seed": 1}
+    widened = tune("precomputed", X, Y, **call).threshold_
+    with pytest.warns(UserWarning, match="min_slice_coverage is not applied to group 'small': "):
+        floored = tune("precomputed", X, Y, min_slice_coverage=0.9, **call).threshold_
+    assert floored["small"] == widened["small"] > plain["small"]
+    assert floored["large"] > widened["large"]
