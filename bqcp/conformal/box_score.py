@@ -69,6 +69,13 @@ class BoxScore(Score):
         score._anchor = {"units": np.array(units)}
         return score
 
+    def unanchored(self) -> Self:
+        """A copy with the same knobs, and without what anchoring took from its rows."""
+        score = copy.deepcopy(self)
+        for part in (score, *score._sides):
+            part._anchor = {}
+        return score
+
     def scores(self, outputs: Outputs, y: np.ndarray, seed: int = 0) -> np.ndarray:
         table = np.column_stack([side.scores(own, y[:, j]) for j, side, own in self._each(outputs)])
         factors = self._factors()

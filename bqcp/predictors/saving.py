@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import bqcp
+from bqcp.conformal.box_score import BoxScore
 from bqcp.conformal.calibration import Guarantee
 from bqcp.conformal.custom_score import CustomScore
 from bqcp.conformal.labels import plain
@@ -122,6 +123,7 @@ def _to_state(parts: Parts) -> dict[str, Any]:
         "classes": list(map(plain, classes)) if classes is not None and classes.dtype == object else classes,
         "score": _custom_state(score) if isinstance(score, CustomScore) else score.to_state(),
         "score_name": parts.conformity_score if isinstance(parts.conformity_score, str) else None,
+        "keeps_units": isinstance(parts.conformity_score, BoxScore) and parts.conformity_score.is_anchored,
         "loss": None if "loss" in own else loss,
         "method": parts.calibrator.name,
         "calibration": parts.calibrator.to_state(),
@@ -153,12 +155,19 @@ def _from_state(state: dict[str, Any], estimator: Any, function: Any, loss: Any)
         template=template,
         model=model,
         guarantee=Guarantee(loss=state["loss"] or loss, **state["settings"]),
-        conformity_score=state["score_name"] or score,
+        conformity_score=_chosen_score(state, score),
         resolved_score=score,
         calibrator=CALIBRATORS[state["method"]].from_state(state["calibration"]),
         probe=_probe_from_state(state),
         notes=state["notes"],
     )
+
+
+def _chosen_score(state: dict[str, Any], score: Score) -> str | Score:
+    """The score that `conformalize` starts from. Units that it found itself are found anew each time."""
+    if isinstance(score, BoxScore) and not state.get("keeps_units"):
+        score = score.unanchored()
+    return state["score_name"] or score
 
 
 def _probe_to_state(parts: Parts) -> dict[str, Any] | None:

@@ -11,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVR
 
-from bqcp import ActiveCalibrator, ConformalRegressor, Real, diagnose, load, tune
+from bqcp import ActiveCalibrator, ConformalRegressor, Real, diagnose, load, make_score, tune
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(400, 2))
@@ -60,6 +60,23 @@ def test_any_model_gives_boxes_that_survive_saving(model, score, tmp_path):
     loaded = load(tmp_path, model=None if model == "bayes" else predictor.model_)
     assert list(loaded.predict_set(X[NEW])) == list(sets) and sets.targets.tolist() == ["a", "b", "c"]
     np.testing.assert_allclose(predictor.predict_set(X[[305]])[0], sets[5])
+
+
+def test_a_loaded_box_never_calibrates_on_the_rows_that_found_its_units(tmp_path):
+    first = boxes(conformity_score=make_score("absolute"))
+    first.save(tmp_path)
+    load(tmp_path).save(tmp_path)
+    assert load(tmp_path).predict_set(ZEROS)[0] == first.predict_set(ZEROS)[0]
+    again = load(tmp_path).conformalize(ZEROS, Y)
+    assert again.calibration_.counts == first.calibration_.counts == 300
+    assert again.predict_set(ZEROS)[0] == first.predict_set(ZEROS)[0]
+
+
+def test_a_loaded_box_keeps_the_units_that_tuning_found(tmp_path):
+    tuned = tune("precomputed", ZEROS[:200], Y[:200], space={}).conformalize(ZEROS[200:], Y[200:])
+    tuned.save(tmp_path)
+    again = load(tmp_path).conformalize(ZEROS[200:], Y[200:])
+    assert again.calibration_.counts == 200 and again.predict_set(ZEROS)[0] == tuned.predict_set(ZEROS)[0]
 
 
 def test_a_fitted_model_needs_no_fit_and_is_checked_for_changes():

@@ -21,7 +21,7 @@ CASES = [
 
 @pytest.mark.parametrize("folder, case", CASES)
 def test_a_saved_predictor_gives_its_sets_and_can_be_saved_again(folder, case, tmp_path):
-    X, model = pd.DataFrame(case["X"]), MAKER["own_model"]() if folder.name == "own-model" else None
+    X, model = pd.DataFrame(case["X"]), MAKER["OWN_MODELS"].get(folder.name, lambda: None)()
     load(folder, model=model).save(tmp_path)
     for predictor in (load(folder, model=model), load(tmp_path, model=model)):
         for key, expected in case.get("further", {}).items():
@@ -39,6 +39,18 @@ def test_a_saved_report_is_restored():
     predictor = load(FIXTURES / "predictors-1" / "tuned")
     assert predictor.report.threshold == predictor.threshold_
     assert predictor.report.tuning_rows + predictor.report.calibration_rows == 90
+
+
+def test_the_study_of_a_version_1_folder_opens_and_is_saved_again(tmp_path):
+    folder = FIXTURES / "predictor-with-study-1"
+    contents = (folder / "study.sqlite").read_bytes()
+    load(folder).save(tmp_path)
+    for predictor in (load(folder), load(tmp_path)):
+        trials = predictor.study.trials
+        assert [trial.state for trial in trials] == ["done"] * 7
+        assert trials[0].size == pytest.approx(14.270950473954603)
+        assert trials[5].params == pytest.approx(predictor.report.params)
+    assert (folder / "study.sqlite").read_bytes() == contents
 
 
 def test_the_saved_probe_rows_still_tell_another_model():
