@@ -71,7 +71,7 @@ def peers_given_auto(split: Split) -> dict[str, Result]:
 
 
 def one_split(
-    X: pd.DataFrame, y: np.ndarray, part: str, rows: int, seed: int, memory: Memory
+    X: pd.DataFrame, y: np.ndarray, part: str, rows: int, seed: int, cache: Path | None = None
 ) -> dict[str, Result]:
     """Every recipe on the same labelled rows, three quarters of `rows`, and the same test rows."""
     order = np.random.default_rng(seed).permutation(len(y))[:rows]
@@ -80,6 +80,7 @@ def one_split(
     predictor = bqcp.tune("auto", X.iloc[labelled], y[labelled], task=task, confidence=CONFIDENCE, seed=seed)
     sets = predictor.predict_set(X.iloc[test])
 
+    memory = Memory(cache, verbose=0)
     encoder = TableEncoder().fit(X.iloc[labelled])
     numbers = np.array(X if set(encoder.kinds.values()) == {"number"} else encoder.dense(X), float, order="C")
     split = Split(numbers[labelled], y[labelled], numbers[test], y[test], seed)
@@ -135,13 +136,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--rows", type=int, default=1_200, help="default: %(default)s")
     parser.add_argument("--cache", type=Path, help="folder that keeps the peers' results between runs")
     args = parser.parse_args(argv)
-    memory = Memory(args.cache, verbose=0)
     for part in args.part or PARTS:
         repeats = args.repeats * (4 if part == "classes" else 1)  # Sizes of label sets vary much more.
         runs = {}
         for name in PARTS[part]:
             X, y = load(args.data, name)
-            runs[name] = [one_split(X, y, part, args.rows, seed, memory) for seed in range(repeats)]
+            runs[name] = [one_split(X, y, part, args.rows, seed, args.cache) for seed in range(repeats)]
         publish(f"set-size-{part}", summarise(runs), args.write)
 
 

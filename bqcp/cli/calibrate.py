@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _SCORES = [
     "absolute",
     "normalized",
+    "relative",
     "quantile",
     "two_tailed",
     "density",

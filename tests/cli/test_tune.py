@@ -179,8 +179,8 @@ def test_a_dask_cluster_does_the_work(run, tmp_path, tuned):
 
 
 def test_ctrl_c_during_the_search_saves_a_usable_result(run, tmp_path, tuned, monkeypatch):
-    def update(bar):
-        bar.n += 1
+    def update(bar, n=1):
+        bar.n += n
         if bar.n == 3:
             raise KeyboardInterrupt
 

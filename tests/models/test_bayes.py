@@ -4,6 +4,7 @@ from scipy.special import expit, log_expit, softmax
 from sklearn.linear_model import BayesianRidge, Ridge
 
 from bqcp.models.bayes import BayesModel
+from bqcp.quadrature.measures import as_measure
 
 
 def linear(n, d, seed=0):
@@ -42,7 +43,7 @@ def test_more_columns_than_rows_leave_the_scale_honest_and_theta_short():
     model = BayesModel().fit(X[:300], y[:300])
     outputs = model.predict_outputs(X[300:])
     assert np.std((outputs.prediction - y[300:]) / outputs.scale) == pytest.approx(1, abs=0.17)
-    assert model.theta_measure()._dimension == 257
+    assert as_measure(model.theta_measure()).dimension == 257
 
 
 def test_the_logistic_predictive_matches_the_true_posterior_on_a_grid():

@@ -131,7 +131,7 @@ def test_lists_sparse_matrices_and_tensors_are_read_like_arrays():
     [
         (np.zeros((2, 2, 2)), "rows and columns"),
         (np.zeros((0, 2)), "at least one row"),
-        (np.zeros((1, 10_001)), "past the limit"),
+        (np.zeros((1, 300_001)), "past the limit"),
         (sparse.csr_array((1_000_000, 5_000)), "table cells is past the limit"),
         (pd.DataFrame([[1, 2]], columns=["a", "a"]), "more than one column named 'a'"),
         (pd.DataFrame({"a": [[1], [2]]}), "one value a cell"),
