@@ -8,15 +8,14 @@ of rows, which is far too few to estimate a tail quantile from.
 import math
 from bisect import bisect_left, insort
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 import numpy as np
 
+from bqcp.streaming.standardiser import Standardiser
+
 _FEWEST_KEPT, _MISSES_KEPT = 1000, 20  # standardised residuals: this many, or enough to hold so many misses
-_SHORTEST_SPREAD_WINDOW = 40  # a spread from fewer rows is too noisy to gain from
-_LARGEST_DEVIATION = 5.0  # in spreads. One wild label moves the centre and the spread by no more than this.
-_SMALLEST_SPREAD = 1e-3  # as a share of the first. After a constant stretch, it can soon grow back from this.
 _LARGEST_GAIN = 0.5  # of the step times the rows in a batch. Feedback with a larger one overshoots.
 
 
@@ -45,8 +44,12 @@ class AdaptiveThresholds:
         self.recent: deque[float] = deque()
         self.ranked: list[float] = []
         # The centre is NaN until there are enough scores. Those in `recent` are not standardised until then.
-        self.centre, self.spread, self.least_spread = math.nan, 1.0, 0.0
+        self.standardiser = Standardiser()
         self.excess_below = self.excess_above = 0.0  # misses in each tail, less those that were allowed
+
+    @property
+    def centre(self) -> float:
+        return self.standardiser.centre
 
     def warm_up(self, scores: np.ndarray) -> None:
         """Learn from scores in time order, as if they had come in batches."""
@@ -61,11 +64,11 @@ class AdaptiveThresholds:
         """The lower and the upper threshold. They are infinite while there are too few scores."""
         if len(self.ranked) < self.fewest:
             return -math.inf, math.inf
-        step = min(self.knobs.step, _LARGEST_GAIN / batch)
-        high = self.centre + self.spread * self.ranked[self._rank(step * self.excess_above) - 1]
+        step, spread = min(self.knobs.step, _LARGEST_GAIN / batch), self.standardiser.spread
+        high = self.centre + spread * self.ranked[self._rank(step * self.excess_above) - 1]
         if not self.two_tailed:
             return -math.inf, high
-        return self.centre + self.spread * self.ranked[-self._rank(step * self.excess_below)], high
+        return self.centre + spread * self.ranked[-self._rank(step * self.excess_below)], high
 
     def add_outcome(self, below: bool, above: bool, limit: float) -> None:
         """Count a label against each tail. One between crossed thresholds is half a miss in each."""
@@ -74,14 +77,13 @@ class AdaptiveThresholds:
         self.excess_above = max(-limit, min(limit, self.excess_above + share * above - self.tail_alpha))
 
     def add_score(self, score: float, issued_centre: float, batch: float) -> None:
-        """Learn from a score. It is measured from the centre that its row was given, so delay widens sets."""
+        """Learn from a score whose row was given this centre."""
         if self.standardised and not math.isnan(self.centre):
-            deviation = score - (self.centre if math.isnan(issued_centre) else issued_centre)
-            window, largest = max(self.knobs.window, batch), _LARGEST_DEVIATION * self.spread
-            self.centre += max(-largest, min(largest, score - self.centre)) / window
-            change = (min(largest, abs(deviation)) - self.spread) / max(window, _SHORTEST_SPREAD_WINDOW)
-            self.spread = max(self.spread + change, self.least_spread)
-            score = deviation / self.spread
+            window = max(self.knobs.window, batch)
+            wrong = self.standardiser.watch(score, window, batch)
+            for _ in range(min(wrong, len(self.recent) - self.fewest)):
+                del self.ranked[bisect_left(self.ranked, self.recent.pop())]
+            score = self.standardiser.add(score, issued_centre, window)
         self.recent.append(score)
         insort(self.ranked, score)
         if len(self.recent) > self.most:
@@ -90,27 +92,27 @@ class AdaptiveThresholds:
             self._start()
 
     def to_state(self) -> dict[str, Any]:
-        names = ("centre", "spread", "least_spread", "excess_below", "excess_above")
-        return {"recent": np.array(self.recent), **{name: getattr(self, name) for name in names}}
+        excesses = {"excess_below": self.excess_below, "excess_above": self.excess_above}
+        return {"recent": np.array(self.recent), **excesses, **asdict(self.standardiser)}
 
     def restore(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._keep(state["recent"])
+        rest = dict(state)
+        self._keep(rest.pop("recent"))
+        self.excess_below, self.excess_above = rest.pop("excess_below"), rest.pop("excess_above")
+        self.standardiser = Standardiser(**rest)
 
     def _rank(self, fall: float) -> int:
         """The conformal rank at the level after this fall, among the scores that there are."""
+        if self.standardised and fall > 0:
+            # The farthest quantiles cost much width and win back few misses, so the level nears 0 slowly.
+            fall /= 1 + fall / self.tail_alpha
         count = len(self.ranked)
         return max(1, min(count, math.ceil((count + 1) * (1 - self.tail_alpha + fall) - 1e-9)))
 
     def _start(self) -> None:
-        self.centre = 0.0
-        if self.standardised:
-            scores = np.array(self.recent)
-            self.centre = float(np.median(scores))
-            distances = np.abs(scores - self.centre)
-            self.spread = float(np.median(distances) or distances.mean() or 1.0)
-            self.least_spread = _SMALLEST_SPREAD * self.spread
-            self._keep((scores - self.centre) / self.spread)
+        scores = np.array(self.recent)
+        self.standardiser = Standardiser.of(scores) if self.standardised else Standardiser(centre=0.0)
+        self._keep((scores - self.centre) / self.standardiser.spread)
 
     def _keep(self, scores: np.ndarray) -> None:
         self.recent, self.ranked = deque(scores.tolist()), np.sort(scores).tolist()

@@ -91,7 +91,7 @@ def test_the_first_format_opens_and_goes_on(tmp_path):
     stream = predictor().stream(shutil.copy(FIXTURES / "stream_v1.sqlite", tmp_path))
     assert (stream.status.answered, stream.status.waiting) == (8 * 29, 300 - 8 * 29)
     assert stream.status.coverage == pytest.approx(196 / 232)
-    assert day(stream, 30)[0] == pytest.approx([0.066797, 60.105843], abs=1e-6)
+    assert day(stream, 30)[0] == pytest.approx([0.066797, 58.269203], abs=1e-6)
     stream.update([5.0], rows=[0])
     assert stream.status.answered == 8 * 30 + 1
 

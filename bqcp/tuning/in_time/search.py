@@ -28,7 +28,7 @@ from bqcp.tuning.store import TuningStore
 WINDOW, STEP = "stream__window", "stream__step"
 _POWER = SCORE_PREFIX + "scale_power"
 # The past cannot show a change that is yet to come, so on calm rows the search would take the longest window
-# that it is offered. One beyond 50 rows gains about 1% there, and loses far more after a level shift.
+# that it is offered. One beyond 50 rows gains about 1% there, and loses more once the errors drift.
 _LONGEST_WINDOW, _LONGEST_IN_BATCHES = 50, 2
 _KEPT_MISSES = (5, 200)  # the range of a window of scores, by the misses that it is expected to hold
 # As shares of α. The interval score hardly tells small steps apart, while the bound on the miss rate grows

@@ -1,0 +1,92 @@
+"""The running centre and spread of signed residuals, which start afresh when the level jumps.
+
+A running mean over w rows needs several times w rows to follow a jump, and far more if its steps are clipped
+against outliers. So a two-sided CUSUM (Page, 1954) watches for jumps, and restarts the mean at the new level.
+"""
+
+import math
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Self
+
+import numpy as np
+
+_SHORTEST_SPREAD_WINDOW = 40  # a spread from fewer rows is too noisy to gain from
+_LARGEST_DEVIATION = 5.0  # in spreads. One wild label moves the centre and the spread by no more than this.
+_SMALLEST_SPREAD = 1e-3  # as a share of the first. After a constant stretch, it can soon grow back from this.
+
+# The CUSUM, in spreads. A label adds at most 3 to a sum, so it takes three labels or more to show a jump.
+_ALLOWANCE, _LARGEST_STEP, _LABELS_AT_A_JUMP = 1.0, 4.0, 3
+# No set is issued within a batch, so in a large one the CUSUM can wait for more evidence.
+_THRESHOLD, _THRESHOLD_PER_ROOT_BATCH = 6.0, 2.0
+# Residuals that come in runs look like jumps that are soon undone. Each of those raises the threshold.
+_CAUTION_GROWTH, _CAUTION_DECAY = 3.0, 0.5 ** (1 / 2000)
+
+
+@dataclass
+class Standardiser:
+    """The spread is a mean absolute deviation. Every field is stored with a stream."""
+
+    centre: float = math.nan  # NaN until there are enough residuals to start from
+    spread: float = 1.0
+    least_spread: float = 0.0
+    rows: float = math.inf  # in the centre, since the last jump
+    latest: list[float] = field(default_factory=list)
+    rise: float = 0.0  # the CUSUM's two sums
+    fall: float = 0.0
+    run: int = 0  # the labels since both were 0
+    spread_before_run: float = 1.0
+    caution: float = 1.0  # multiplies the CUSUM's threshold
+    jump: list[float] = field(default_factory=list)  # the centre before and after one that may yet be undone
+
+    @classmethod
+    def of(cls, residuals: np.ndarray) -> Self:
+        centre = float(np.median(residuals))
+        distances = np.abs(residuals - centre)
+        spread = float(np.median(distances) or distances.mean() or 1.0)
+        return cls(centre, spread, _SMALLEST_SPREAD * spread)
+
+    def watch(self, residual: float, window: float, batch: float) -> int:
+        """Move the centre at once if the level has jumped, or has jumped back.
+
+        Returns the number of earlier residuals that came after a jump, and so were standardised wrongly.
+        """
+        if self.rise == self.fall == 0:
+            self.run, self.spread_before_run = 0, self.spread
+        self.run, self.latest = self.run + 1, [*self.latest[1 - _LABELS_AT_A_JUMP :], residual]
+        step = max(-_LARGEST_STEP, min(_LARGEST_STEP, (residual - self.centre) / self.spread))
+        self.rise = max(0.0, self.rise + step - _ALLOWANCE)
+        self.fall = max(0.0, self.fall - step - _ALLOWANCE)
+        self.caution = max(1.0, self.caution * _CAUTION_DECAY)
+        threshold = self.caution * (_THRESHOLD + _THRESHOLD_PER_ROOT_BATCH * math.sqrt(batch))
+        has_jumped, level = max(self.rise, self.fall) > threshold, self.centre
+        if has_jumped:
+            level, self.rise, self.fall = median(self.latest), 0.0, 0.0
+        if self._is_old_level(level):
+            self.centre, self.rows, self.jump = self.jump[0], window, []
+            self.caution *= _CAUTION_GROWTH
+        elif has_jumped:
+            self.jump, self.centre, self.spread = [self.centre, level], level, self.spread_before_run
+            self.rows = _LABELS_AT_A_JUMP - 1
+            return self.run - 1
+        elif self.rows >= window:
+            self.jump = []
+        return 0
+
+    def add(self, residual: float, issued_centre: float, window: float) -> float:
+        """Learn from a residual, and return it standardised.
+
+        It is measured from the centre that its row was given, so that delay widens sets. A row that was
+        issued before a jump is the exception, since its error says nothing of the noise at the new level.
+        """
+        is_outdated = math.isnan(issued_centre) or self._is_old_level(issued_centre)
+        deviation = residual - (self.centre if is_outdated else issued_centre)
+        largest = _LARGEST_DEVIATION * self.spread
+        self.rows = min(self.rows + 1, window)
+        self.centre += max(-largest, min(largest, residual - self.centre)) / self.rows
+        change = (min(largest, abs(deviation)) - self.spread) / max(window, _SHORTEST_SPREAD_WINDOW)
+        self.spread = max(self.spread + change, self.least_spread)
+        return deviation / self.spread
+
+    def _is_old_level(self, centre: float) -> bool:
+        return bool(self.jump) and abs(centre - self.jump[0]) < abs(centre - self.jump[1])
