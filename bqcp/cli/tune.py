@@ -184,7 +184,7 @@ def _tune(
 
 def _read_slices(table: "Table", columns: Sequence[str]) -> dict[str, "np.ndarray"]:
     """A slice for each value of each column. Empty cells form one too."""
-    slices = {}
+    slices: dict[str, np.ndarray] = {}
     for column in dict.fromkeys(map(table.find, columns)):
         cells = table.groups(column, required=False)
         if len(slices) + len(values := sorted(set(cells))) > LIMITS["slices"]:

@@ -72,7 +72,8 @@ class BoxScore(Score):
     def unanchored(self) -> Self:
         """A copy with the same knobs, and without what anchoring took from its rows."""
         score = copy.deepcopy(self)
-        for part in (score, *score._sides):
+        parts: list[Score] = [score, *score._sides]
+        for part in parts:
             part._anchor = {}
         return score
 

@@ -51,7 +51,7 @@ def masks_of(frame: pd.DataFrame | None) -> Masks:
 
 
 def _is_table(slices: TableLike) -> bool:
-    shape = getattr(slices, "shape", ())
+    shape: tuple[int, ...] = getattr(slices, "shape", ())
     has_columns = len(shape) == 2 and (shape[1] > 1 or column_names(slices) is not None)
     return isinstance(slices, Mapping) or has_columns
 
