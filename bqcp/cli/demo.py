@@ -74,7 +74,7 @@ def _show(table: "pd.DataFrame", labelled: int, out: Path, **settings: Any) -> N
     with output_folder(out):
         write_safely(files, is_ours=lambda path: path.read_bytes() == files[path])
     read = read_table(out / "labelled.csv", Reading())
-    rows = with_features(read, Roles.find(read, "target", None, None, ()), "regression", ())
+    rows = with_features(read, Roles.find(read, "target", None, None, ()), "regression", {})
     predictor = tune_and_save(rows, out, **settings)
     sets = predictor.predict_set(held_out)
     click.echo(f"{predictor.report}\n")

@@ -7,11 +7,11 @@ recorded with its time, its group and a hash of its features, in the transaction
 import hashlib
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -21,12 +21,16 @@ from bqcp.cli.answers import set_columns
 from bqcp.conformal.outputs import Outputs
 from bqcp.predictors.assembly import Predictor
 from bqcp.predictors.base import parts_of
+from bqcp.predictors.saving import STREAM
 from bqcp.predictors.streams import KNOBS_NOTE
+from bqcp.streaming.state import stored_labels
 from bqcp.streaming.store import FileStore
 from bqcp.streaming.stream import stream_state
+from bqcp.tables.spelling import match_labels
+from bqcp.tables.table import Table
+from bqcp.tables.times import read_times, time_kind
 
-STREAM = "stream.sqlite"
-TIME_NOTE = "time"  # among a predictor's notes: the "column" of `tune --time`, and its "latest" value
+TIME_NOTE = "time"  # among a predictor's notes: the "column" of `tune --time`, its "kind" and "latest" value
 VERSION = 1
 _SCHEMA = """
 CREATE TABLE ledger (
@@ -74,6 +78,15 @@ def time_column(predictor: Predictor, folder: Path, flag: str | None) -> str | N
     return column
 
 
+def read_new_times(predictor: Predictor, table: Table, column: str) -> np.ndarray:
+    """Dates and numbers have no order between them, so the times must be of the kind that `tune` had."""
+    times, kind = read_times(table, column), parts_of(predictor).notes.get(TIME_NOTE, {}).get("kind")
+    if len(times) and kind not in (None, time_kind(table, column)):
+        problem = f"is not a {kind}, as the times were that the predictor was made from"
+        table.refuse(column, np.ones(len(times), dtype=bool), problem, "write them in the same way")
+    return times
+
+
 class Ledger:
     def __init__(self, predictor: Predictor, folder: Path) -> None:
         try:
@@ -92,9 +105,10 @@ class Ledger:
 
     def predict(self, rows: TimedRows) -> tuple[list[int], list[list]]:
         """Each row's number, and the cells that describe its set. A row that was issued before keeps both."""
-        keys = rows.keys()
         with self._state.store.transaction():
-            numbers = self._recognise(keys)[0]
+            rows = self._respell_groups(rows)
+            keys = rows.keys()
+            numbers = self._recognise(keys, [None] * len(keys))[0]
             new = _oldest_first(rows, numbers < 0)
             if len(new):
                 numbers[new] = self._issue(self._outputs(rows, new), rows, keys, new)
@@ -111,12 +125,14 @@ class Ledger:
         Rows that were never predicted get their sets first, one time after the other, unless their time is
         not `after` that of the rows that the predictor was made from.
         """
-        keys = rows.keys()
         targets = self._state.scoring.encode(y[labelled]) if labelled.any() else y[:0]
-        position = np.cumsum(labelled) - 1
+        position, stored = np.cumsum(labelled) - 1, stored_labels(targets)
+        labels = [stored[at] if has else None for at, has in zip(position, labelled, strict=True)]
         with self._state.store.transaction():
-            numbers, others = self._recognise(keys)
-            self._match_by_time(keys, numbers, others, labelled)
+            rows = self._respell_groups(rows)
+            keys = rows.keys()
+            numbers, others = self._recognise(keys, labels)
+            self._match_by_time(keys, labels, numbers, others)
             known = labelled & (numbers >= 0)
             new = self._state.answer(targets[position[known]], numbers[known].tolist()) if known.any() else 0
             unseen = labelled & (numbers < 0) & (rows.times > after)
@@ -156,33 +172,67 @@ class Ledger:
             connection.executemany("INSERT INTO ledger VALUES (?, ?, ?, ?, ?)", records)
         return numbers
 
-    def _recognise(self, keys: list[RowKey]) -> tuple[np.ndarray, dict[tuple, list[int]]]:
+    def _respell_groups(self, rows: TimedRows) -> TimedRows:
+        """A group that came after calibration is spelt as it was when it first came."""
+        if rows.groups is None:
+            return rows
+        known = self._state.setup.labels + self._state.store.head.new_groups
+        return replace(rows, groups=np.fromiter(match_labels(rows.groups, known), object, len(rows)))
+
+    def _recognise(
+        self, keys: list[RowKey], labels: list[bytes | None]
+    ) -> tuple[np.ndarray, dict[tuple, list[int]]]:
         """(n,) each row's number or -1, and by time and group, the issued rows that matched none of them."""
         issued: dict[RowKey, list[int]] = defaultdict(list)
         with self._database.transaction() as connection:
-            query = 'SELECT "row", time, "group", features FROM ledger WHERE time = ? ORDER BY "row" DESC'
+            query = 'SELECT "row", time, "group", features FROM ledger WHERE time = ? ORDER BY "row"'
             for time in {key.time for key in keys}:
                 for row, *key in connection.execute(query, [time]):
                     issued[RowKey(*key)].append(row)
-        numbers = np.array([issued[key].pop() if issued.get(key) else -1 for key in keys], dtype=np.int64)
+        had = self._labels_of(issued)
+        positions: dict[RowKey, list[int]] = defaultdict(list)
+        for at, key in enumerate(keys):
+            positions[key].append(at)
+        numbers = np.full(len(keys), -1, dtype=np.int64)
         others: dict[tuple, list[int]] = defaultdict(list)
         for key, rows in issued.items():
-            others[key[:2]] += rows
+            pairs = _pair(positions[key], labels, rows, had)
+            numbers[list(pairs)] = list(pairs.values())
+            others[key[:2]] += sorted(set(rows) - set(pairs.values()))
         return numbers, others
 
+    def _labels_of(self, issued: Mapping[Any, list[int]]) -> dict[int, bytes | None]:
+        """None for a row that is waiting."""
+        numbers = [row for rows in issued.values() for row in rows]
+        return dict(zip(numbers, self._state.store.labels(numbers), strict=True))
+
     def _match_by_time(
-        self, keys: list[RowKey], numbers: np.ndarray, others: dict[tuple, list[int]], labelled: np.ndarray
+        self,
+        keys: list[RowKey],
+        labels: list[bytes | None],
+        numbers: np.ndarray,
+        others: dict[tuple, list[int]],
     ) -> None:
-        """Number the rows whose features are absent or were revised, if their time and group suffice."""
-        unmatched = np.flatnonzero((numbers < 0) & labelled)
-        counts, unclear = Counter(keys[at][:2] for at in unmatched), np.zeros(len(keys), dtype=bool)
-        has_waiting = {key: any(self._state.store.records(others[key])) for key in counts if others.get(key)}
-        for at in unmatched:
-            candidates = others.get(keys[at][:2], [])
-            if len(candidates) == counts[keys[at][:2]] == 1:
-                numbers[at] = candidates[0]
-            else:
-                unclear[at] = bool(candidates) and (keys[at].features is None or has_waiting[keys[at][:2]])
+        """Number the rows whose features are absent or were revised, if their time and group suffice.
+
+        They do for one row alone, and for rows that bring the very labels that the issued ones have had.
+        Classes agree too often by chance to overrule features that differ.
+        """
+        unmatched: dict[tuple, list[int]] = defaultdict(list)
+        for at in np.flatnonzero(numbers < 0).tolist():
+            if labels[at] is not None:
+                unmatched[keys[at][:2]].append(at)
+        had, unclear = self._labels_of(others), np.zeros(len(keys), dtype=bool)
+        for key, positions in unmatched.items():
+            rows = others.get(key, [])
+            given, known = Counter(labels[at] for at in positions), Counter(had[row] for row in rows)
+            lacks_features = keys[positions[0]].features is None
+            is_repetition = given == known and (lacks_features or self._state.setup.task == "regression")
+            if len(rows) == len(positions) == 1 or is_repetition:
+                pairs = _pair(positions, labels, rows, had)
+                numbers[list(pairs)] = list(pairs.values())
+            elif rows:
+                unclear[positions] = lacks_features or None in known
         if unclear.any():
             raise ValueError(
                 f"the features of {name_rows(unclear)} (counting from 0) are not those of a row that was "
@@ -202,6 +252,26 @@ def open_ledger(predictor: Predictor, folder: Path) -> Iterator[Ledger]:
         if is_new and not ((status := ledger.stream.status).answered or status.waiting):
             (folder / STREAM).unlink()
         raise
+
+
+def _pair(
+    positions: list[int], labels: list[bytes | None], rows: list[int], had: Mapping[int, bytes | None]
+) -> dict[int, int]:
+    """The issued row for each position in a file, as far as they go, where all of them look alike.
+
+    A label that one of the rows has had is a repetition. Any other goes to a waiting row if there is one.
+    """
+    if all(labels[at] is None for at in positions):
+        return dict(zip(positions, rows, strict=False))
+    answered: dict[bytes | None, list[int]] = defaultdict(list)
+    for row in reversed(rows):
+        if had[row] is not None:
+            answered[had[row]].append(row)
+    pairs = {at: answered[labels[at]].pop() for at in positions if answered[labels[at]]}
+    rest = [at for at in positions if at not in pairs and labels[at] is not None]
+    free = sorted(set(rows) - set(pairs.values()), key=lambda row: (had[row] is not None, row))
+    rest += [at for at in positions if labels[at] is None]
+    return pairs | dict(zip(rest, free, strict=False))
 
 
 def _oldest_first(rows: TimedRows, chosen: np.ndarray) -> np.ndarray:

@@ -69,10 +69,9 @@ def predict(
     For rows in time, the sets come from the stream in DIR, and row counts over all that it has predicted.
     """
     from bqcp.cli.answers import NewRows, read_targets
-    from bqcp.cli.ledger import TimedRows, open_ledger, time_column
+    from bqcp.cli.ledger import TimedRows, open_ledger, read_new_times, time_column
     from bqcp.cli.saved import check_flag, read_group_column, read_rows
     from bqcp.predictors.base import parts_of
-    from bqcp.tables.times import read_times
 
     predictor = bqcp.load(folder)
     parts = parts_of(predictor)
@@ -86,7 +85,7 @@ def predict(
             "for rows in time there is one set a row, so leave out --weights, --confidence, --p-value, "
             "--quantile, --cdf and --probabilities"
         )
-    X, times = layout.features(table), None if time is None else read_times(table, time)
+    X, times = layout.features(table), None if time is None else read_new_times(predictor, table, time)
     row_weights = None if weights is None else table.numbers(weights, required=True)
     kept = {table.find(name): table.text(name) for name in keep}
     y = read_targets(table, p_value, predictor) if p_value else None

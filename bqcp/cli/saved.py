@@ -9,6 +9,7 @@ import numpy as np
 
 from bqcp.predictors.base import ConformalPredictor, parts_of, with_notes
 from bqcp.predictors.parts import Parts
+from bqcp.predictors.saving import STREAM
 from bqcp.storage.files import LOCK_FILE, lock_folder
 from bqcp.tables.cells import unnamed_columns
 from bqcp.tables.layout import Layout, read_groups, target_outputs
@@ -24,6 +25,10 @@ def output_folder(folder: Path) -> Iterator[None]:
     try:
         with lock_folder(folder, wait_seconds=0):
             created = not existed
+            if (folder / STREAM).exists():
+                raise ValueError(
+                    f"{folder} holds a stream, which needs its predictor as it is; choose another --out"
+                )
             yield
     finally:
         if created and {path.name for path in folder.iterdir()} <= {LOCK_FILE}:

@@ -95,7 +95,7 @@ def tune(
     from bqcp.report.notes import recorded_warnings
     from bqcp.tables.labelled import Roles, with_features
     from bqcp.tables.table import read_table
-    from bqcp.tables.times import read_times
+    from bqcp.tables.times import read_times, time_kind
 
     if settings["scheduler"] and settings["jobs"] > 1:
         raise click.UsageError("give --jobs or --scheduler, not both")
@@ -104,11 +104,18 @@ def tune(
     with recorded_warnings() as warned:
         names = [name for name in (*target, by, cluster, time, *slices, *drop, *categorical) if name]
         table = read_table(data, reading, names)
+        roles = Roles.find(table, target, by, cluster, drop)
+        kinds = {}
         if time is not None:
-            settings |= {"time": read_times(table, time), "time_column": table.find(time)}
+            if (time := table.find(time)) in roles.targets:
+                raise ValueError(f"{quote(time)} is the target, so it cannot be given to --time")
+            settings["time"], kinds[time] = read_times(table, time), time_kind(table, time)
+            latest = float(settings["time"].max())
+            settings["time_note"] = {"column": time, "kind": kinds[time], "latest": latest}
+        kinds |= {table.find(name): "category" for name in categorical}
         if slices:
             settings["slices"] = _read_slices(table, slices)
-        rows = with_features(table, Roles.find(table, target, by, cluster, drop), task, categorical)
+        rows = with_features(table, roles, task, kinds)
     del table
     note(_describe(rows))
     with recorded_warnings() as later:
@@ -132,14 +139,14 @@ def tune_and_save(
     rows: "LabelledTable",
     out: Path,
     warned: Sequence[str] = (),
-    time_column: str | None = None,
+    time_note: dict[str, Any] | None = None,
     **settings: Any,
 ) -> "ConformalPredictor":
     """The tuned predictor. The study lives in `out`, so finished evaluations outlast any failure.
 
     `warned` holds the warnings from reading the table, which the report repeats.
     """
-    from bqcp.cli.ledger import STREAM, TIME_NOTE
+    from bqcp.cli.ledger import TIME_NOTE
     from bqcp.cli.saved import output_folder, save_with_layout
     from bqcp.predictors.base import with_notes
     from bqcp.predictors.saving import PREDICTOR, STUDY
@@ -148,14 +155,9 @@ def tune_and_save(
     with output_folder(out):
         if (out / PREDICTOR).exists() and not (out / STUDY).exists():
             raise ValueError(f"{out} holds a predictor with no study to resume; choose another --out")
-        if (out / STREAM).exists():
-            raise ValueError(
-                f"{out} holds a stream, which needs its predictor as it is; choose another --out"
-            )
         predictor = _tune(rows, storage=out / STUDY, **settings)
-        if time_column is not None:
-            latest = float(settings["time"].max())
-            predictor = with_notes(predictor, **{TIME_NOTE: {"column": time_column, "latest": latest}})
+        if time_note is not None:
+            predictor = with_notes(predictor, **{TIME_NOTE: time_note})
         assert predictor.report is not None
         add_notes(predictor.report, warned)
         save_with_layout(predictor, rows.layout, out)

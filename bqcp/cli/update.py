@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from bqcp.streaming.status import StreamStatus
     from bqcp.tables.table import Table
 
+_ADVICE = "correct it, or empty the cell to leave the row waiting"
+
 
 @click.command(short_help="Give the true values of predicted rows, so that later sets adapt.")
 @click.argument("folder", metavar="DIR", type=options.SAVED)
@@ -44,10 +46,9 @@ def update(
     A row is recognised by its time, group and features. One that was never predicted gets its set first.
     Rows without a label go on waiting, and giving a label again changes nothing.
     """
-    from bqcp.cli.ledger import TIME_NOTE, TimedRows, open_ledger, time_column
+    from bqcp.cli.ledger import TIME_NOTE, TimedRows, open_ledger, read_new_times, time_column
     from bqcp.cli.saved import read_group_column, read_rows
     from bqcp.predictors.base import parts_of
-    from bqcp.tables.times import read_times
 
     predictor = bqcp.load(folder)
     parts = parts_of(predictor)
@@ -65,7 +66,8 @@ def update(
         has_features = all(name in table for name in layout.columns)
         has_features &= bool(layout.columns) or "prediction" in table or "lower" in table
         X = layout.features(table) if has_features else None
-        timed = TimedRows(read_times(table, time), read_group_column(table, by or layout.by, parts), X)
+        times = read_new_times(predictor, table, time)
+        timed = TimedRows(times, read_group_column(table, by or layout.by, parts), X)
         latest = parts.notes.get(TIME_NOTE, {}).get("latest", -math.inf)
         with open_ledger(predictor, folder) as ledger:
             counts = ledger.update(timed, y, has_label, latest)
@@ -80,6 +82,7 @@ def _read_labels(table: "Table", names: list[str], parts: "Parts") -> "tuple[np.
     """The labels, and (n,) whether each row has one."""
     import numpy as np
 
+    from bqcp.conformal.labels import name_labels, positions
     from bqcp.tables.layout import respell
 
     if parts.task == "multilabel":
@@ -89,8 +92,14 @@ def _read_labels(table: "Table", names: list[str], parts: "Parts") -> "tuple[np.
     if parts.task != "regression":
         assert parts.classes is not None
         cells = table.text(names[0])
-        return respell(cells, parts.classes.tolist()), cells != ""
+        labels = respell(cells, classes := parts.classes.tolist())
+        if (unknown := (cells != "") & (positions(labels.tolist(), classes) < 0)).any():
+            table.refuse(names[0], unknown, f"is none of the classes {name_labels(classes)}", _ADVICE)
+        return labels, cells != ""
     values = np.column_stack([table.numbers(name) for name in names])
+    for name, column in zip(names, values.T, strict=True):
+        if (outside := ~(parts.guarantee.support_of().contains(column) | np.isnan(column))).any():
+            table.refuse(name, outside, "is outside the support", _ADVICE)
     return values if len(names) > 1 else values[:, 0], ~np.isnan(values).any(axis=1)
 
 

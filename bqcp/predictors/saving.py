@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from bqcp.search.study import Study
 
 VERSION = 2
-PREDICTOR, REPORT, STUDY = "predictor.npz", "report.html", "study.sqlite"
+PREDICTOR, REPORT, STUDY, STREAM = "predictor.npz", "report.html", "study.sqlite", "stream.sqlite"
 
 _USERS_CODE = {"model": "a model", "conformity_score": "a score", "loss": "a loss"}
 

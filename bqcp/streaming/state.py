@@ -23,6 +23,11 @@ _LOW, _HIGH = Ticket._fields.index("low"), Ticket._fields.index("high")
 _FLOAT = np.dtype("<f8")
 
 
+def stored_labels(targets: np.ndarray) -> list[bytes]:
+    """Encoded targets, as a store keeps them."""
+    return [target.tobytes() for target in targets.astype(_FLOAT)]
+
+
 class StreamState:
     """A waiting row is stored as its set's size, its tickets, and the record that its scoring made.
 
@@ -66,7 +71,7 @@ class StreamState:
 
         A row that has a label keeps it.
         """
-        labels = [target.tobytes() for target in targets.astype(_FLOAT)]
+        labels = stored_labels(targets)
         with self.store.transaction():
             if rows and not 0 <= min(rows) <= max(rows) < self.store.head.issued:
                 unknown = [row for row in rows if not 0 <= row < self.store.head.issued]

@@ -1,7 +1,7 @@
 """A labelled file, split into features or model outputs, target, groups and clusters."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -72,15 +72,14 @@ class LabelledTable:
     layout: Layout
 
 
-def with_features(table: Table, roles: Roles, task: str | None, categorical: Sequence[str]) -> LabelledTable:
-    """Rows to fit a model on."""
+def with_features(table: Table, roles: Roles, task: str | None, forced: Mapping[str, str]) -> LabelledTable:
+    """Rows to fit a model on. `forced` has the kinds that flags give to some columns."""
     if len(roles.targets) > 1:
         task, y = "regression", _several_targets(table, roles, task)
     else:
         task = task or _task_of(table, roles.target)
         y = _target(table, roles.target, task)
-    forced = {table.find(name) for name in categorical}
-    kinds = {name: "category" if name in forced else table.kind(name, _AS_CATEGORIES) for name in roles.rest}
+    kinds = {name: forced.get(name) or table.kind(name, _AS_CATEGORIES) for name in roles.rest}
     if empty := [name for name, kind in kinds.items() if kind == "empty"]:
         warnings.warn(f"columns with no values are left out: {quote_all(empty)}", stacklevel=1)
     kinds = {name: kind for name, kind in kinds.items() if kind != "empty"}

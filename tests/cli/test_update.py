@@ -111,6 +111,7 @@ def test_a_calibrated_folder_with_classes_and_groups_begins_a_stream(run, write,
     ]
     assert status["by_group"]["b"]["coverage"] == pytest.approx(np.mean(covered[1::2]))
     assert "--time" in run("predict", folder, path, status=2).output
+    assert "holds a stream" in run("calibrate", path, "--target", "answer", "--out", folder, status=2).output
 
 
 @pytest.mark.parametrize(
@@ -143,3 +144,41 @@ def test_a_ledger_of_the_first_format_knows_its_rows(tmp_path, predict, update):
     assert predict(folder, rows, "--time", "date")["row"].tolist() == [1, 0]
     status = update(folder, rows, "--time", "date")
     assert (status["predicted_now"], status["coverage"]) == (0, 0.5)
+
+
+def test_rows_that_look_alike_each_get_their_label(model, predict, update):
+    twins = TABLE[DAY == 100].assign(price=2.0)
+    predict(model, twins)
+    for part, new in ((twins[:2], 2), (twins[:2], 0), (twins[1:3], 1), (twins[::-1], 1)):
+        assert update(model, part)["new_labels"] == new
+    assert predict(model, twins)["row"].tolist() == [0, 1, 2, 3]
+
+
+def test_labels_that_return_with_revised_features_count_once(model, predict, update):
+    today = TABLE[DAY == 100]
+    update(model, today.assign(row=predict(model, today)["row"].to_numpy()), "--rows", "row")
+    for again in (today.assign(price=today["price"] + 0.5)[::-1], today[["date", "sales"]]):
+        assert update(model, again)["answered"] == 4
+
+
+def test_a_new_group_is_recognised_in_other_letter_case(run, write, predict, update, tmp_path):
+    path = write(TABLE.assign(prediction=TABLE["price"], site="north").to_csv(index=False))
+    run("calibrate", path, "--target", "sales", "--by", "site", "--support", "0:", "--out", tmp_path / "out")
+    new = pd.DataFrame({"day": 1, "prediction": [1.0, 2.0], "site": "East", "sales": [None, 15]})
+    predict(tmp_path / "out", new, "--time", "day")
+    refusal = update(tmp_path / "out", new.assign(sales=[None, -1]), "--time", "day", status=2)
+    assert "row 1 (line 3), column 'sales': '-1.0' is outside the support" in refusal
+    status = update(tmp_path / "out", new.assign(site="east"), "--time", "day")
+    assert (status["predicted_now"], status["answered"], status["waiting"]) == (0, 1, 1)
+
+
+def test_a_spreadsheets_serial_numbers_are_not_taken_for_times_long_past(model, update):
+    assert "'45384' is not a date" in update(model, TABLE[DAY == 100].assign(date=45384), status=2)
+
+
+def test_months_are_dates_to_the_model_and_the_target_is_no_time(run, write, tmp_path):
+    months = pd.period_range("2000-01", periods=130, freq="M").astype(str).repeat(4)
+    command = ["tune", write(TABLE.assign(date=months).to_csv(index=False)), "--target", "sales"]
+    command += ["--model", "bayes", "--budget", 1, "--out", tmp_path / "out", "--time"]
+    assert "is the target" in run(*command, "sales", status=2).output
+    assert "1 numeric, 1 date" in run(*command, "date").output
