@@ -131,7 +131,7 @@ def label(
 
 def _check_paths(out: Path, ask: Path | None) -> None:
     """Refuse, before anything is written, to start a loop among files that have the names of its own."""
-    from bqcp.predictors.saving import PREDICTOR
+    from bqcp.storage.names import PREDICTOR
 
     if is_free(out / STORAGE):
         if (out / PREDICTOR).exists():

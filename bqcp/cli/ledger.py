@@ -21,8 +21,8 @@ from bqcp.cli.answers import set_columns
 from bqcp.conformal.outputs import Outputs
 from bqcp.predictors.assembly import Predictor
 from bqcp.predictors.base import parts_of
-from bqcp.predictors.saving import STREAM
 from bqcp.predictors.streams import KNOBS_NOTE
+from bqcp.storage.names import STREAM
 from bqcp.streaming.state import stored_labels
 from bqcp.streaming.store import FileStore
 from bqcp.streaming.stream import stream_state

@@ -9,8 +9,8 @@ import numpy as np
 
 from bqcp.predictors.base import ConformalPredictor, parts_of, with_notes
 from bqcp.predictors.parts import Parts
-from bqcp.predictors.saving import STREAM
 from bqcp.storage.files import LOCK_FILE, lock_folder
+from bqcp.storage.names import STREAM
 from bqcp.tables.cells import unnamed_columns
 from bqcp.tables.layout import Layout, read_groups, target_outputs
 from bqcp.tables.outputs import draw_columns

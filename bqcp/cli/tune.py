@@ -14,7 +14,8 @@ from bqcp.cli.messages import note
 from bqcp.cli.output import write_json
 from bqcp.cli.workers import workers
 from bqcp.limits import LIMITS
-from bqcp.tables.reading import Reading
+from bqcp.storage.names import PREDICTOR, REPORT, STUDY
+from bqcp.tables.reading import Habits, Reading
 from bqcp.tables.spelling import quote, quote_all
 
 if TYPE_CHECKING:
@@ -94,7 +95,6 @@ def tune(
     """
     from bqcp.report.notes import recorded_warnings
     from bqcp.tables.labelled import Roles, with_features
-    from bqcp.tables.table import read_table
     from bqcp.tables.times import read_times, time_kind
 
     if settings["scheduler"] and settings["jobs"] > 1:
@@ -103,7 +103,7 @@ def tune(
         raise click.UsageError("--delay needs --time")
     with recorded_warnings() as warned:
         names = [name for name in (*target, by, cluster, time, *slices, *drop, *categorical) if name]
-        table = read_table(data, reading, names)
+        table = _read_as_stored(data, reading, names, out)
         roles = Roles.find(table, target, by, cluster, drop)
         kinds = {}
         if time is not None:
@@ -126,7 +126,6 @@ def tune(
     else:
         click.echo(predictor.report)
 
-    from bqcp.predictors.saving import REPORT
     from bqcp.search.study import state_of
 
     is_page_missing = any(text.startswith(str(out / REPORT)) for text in later)  # the user's file was kept
@@ -149,7 +148,6 @@ def tune_and_save(
     from bqcp.cli.ledger import TIME_NOTE
     from bqcp.cli.saved import output_folder, save_with_layout
     from bqcp.predictors.base import with_notes
-    from bqcp.predictors.saving import PREDICTOR, STUDY
     from bqcp.report.notes import add_notes
 
     with output_folder(out):
@@ -182,6 +180,18 @@ def _tune(
             if not isinstance(error, BrokenExecutor) or pools == _POOLS:
                 raise click.ClickException(str(error)) from error
             note("A worker died, perhaps for lack of memory; resuming with new workers")
+
+
+def _read_as_stored(data: Path, reading: Reading, names: list[str], out: Path) -> "Table":
+    """A search that began in format version 1 goes on with the table as that version read it."""
+    from bqcp.storage.database import stored_version
+    from bqcp.tables.table import read_table
+
+    if stored_version(out / STUDY, "tuning") != 1:
+        return read_table(data, reading, names)
+    table = read_table(data, reading, names, Habits(separator=None))
+    del table.habits["version"]
+    return table
 
 
 def _read_slices(table: "Table", columns: Sequence[str]) -> dict[str, "np.ndarray"]:

@@ -28,13 +28,13 @@ from bqcp.predictors.saved_study import SavedStudy
 from bqcp.predictors.version1 import AttributeSums, migrate
 from bqcp.report.report import Report, report_from_state, report_to_state
 from bqcp.storage.files import is_free, lock_folder, write_safely
+from bqcp.storage.names import PREDICTOR, REPORT, STUDY
 from bqcp.storage.state import newer_format, pack, unpack
 
 if TYPE_CHECKING:
     from bqcp.search.study import Study
 
 VERSION = 2
-PREDICTOR, REPORT, STUDY, STREAM = "predictor.npz", "report.html", "study.sqlite", "stream.sqlite"
 
 _USERS_CODE = {"model": "a model", "conformity_score": "a score", "loss": "a loss"}
 

@@ -9,7 +9,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from bqcp.storage.state import newer_format
@@ -164,6 +164,16 @@ class Database:
                 f"{self._name} holds {kind} storage for another job: {'; '.join(differences[:5])}. "
                 "Use the same settings, or another file"
             )
+
+
+def stored_version(path: Path, kind: str) -> int | None:
+    """The format version of a kind, or None if the file lacks it. Opening the file reports any damage."""
+    with (
+        suppress(sqlite3.DatabaseError),
+        closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=rw", uri=True)) as connection,
+    ):
+        return dict(connection.execute("SELECT kind, version FROM formats")).get(kind)
+    return None
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -238,3 +239,12 @@ def test_slices_come_from_columns_and_may_overlap(run, tmp_path):
     names = {"code=007", "code=7", "code=NA", "flag=True", "flag=False"}
     assert {line["slice"] for line in report["by_slice"]} == names and report["min_slice_coverage"] == 0.8
     assert sum(line["rows"] for line in report["by_slice"]) == 2 * report["calibration_rows"]
+
+
+def test_a_search_of_the_first_format_resumes_with_its_centuries(run, write, tmp_path):
+    """That version read the year 72 as 2072. The first release printed these ends for such a row."""
+    folder = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "cli_tune_v1", tmp_path / "out")
+    path = write("born,y\n" + "".join(f"25/01/{60 + i % 30},{i % 30 + i % 7 / 2}\n" for i in range(60)))
+    run("tune", path, "--target", "y", "--model", "bayes", "--budget", 2, "--out", folder)
+    sets = pd.read_csv(io.StringIO(run("predict", folder, write("born\n25/01/72\n")).stdout))
+    assert sets.loc[0, ["lower", "upper"]].tolist() == pytest.approx([-2.411132206432585, 20.94775421571852])
