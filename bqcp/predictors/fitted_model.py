@@ -11,6 +11,7 @@ from bqcp.conformal.outputs import Outputs
 from bqcp.models.adapt import adapt
 from bqcp.models.conversions import complete_outputs, with_classes
 from bqcp.models.per_target import name_targets
+from bqcp.models.precomputed import read_logits
 from bqcp.models.protocols import UserModel
 from bqcp.predictors.features import Features
 from bqcp.tables.containers import TableLike
@@ -29,6 +30,8 @@ class FittedModel:
     fitted_on: str | None = None  # the hash of the rows that `fit` or `tune` had
     features: Features | None = None  # the named columns that a user's model is given
     scale: "LearnedScale | None" = None  # from `tune`, for a model that gives only a prediction
+    # Format version 1 calibrated any margins as logits, also those for the three pairs of three classes.
+    takes_any_margins: bool = False
 
     @property
     def members(self) -> list["FittedModel"]:
@@ -61,6 +64,7 @@ class FittedModel:
         """This model with its classes settled by calibration rows, and its outputs for those rows."""
         # A model that was fitted elsewhere may have been fitted anew, on other columns.
         model = self if self.fitted_on is not None else replace(self, features=None)
+        model = replace(model, takes_any_margins=False)
         if self.task == "regression":
             model = replace(model, classes=self._targets_of(X, y))
         outputs = model._ask(X, confidence, want)
@@ -82,6 +86,8 @@ class FittedModel:
             with nullcontext(X) if self.features is None else self.features.matched(X) as rows:
                 targets = self.classes if self.task == "regression" else None
                 model = adapt(self.estimator)
+                if self.takes_any_margins:
+                    return read_logits(model.model.decision_function(rows), classes=model.model.classes_)
                 if self.scale is not None:
                     outputs = self.scale.add_to(model.outputs(rows, self.task, score="absolute"), rows)
                     return complete_outputs(outputs, confidence=confidence, score=want)
@@ -115,7 +121,13 @@ class FoldModels(FittedModel):
     @property
     def members(self) -> list[FittedModel]:
         return [
-            FittedModel(estimator, self.task, self.classes, features=self.features)
+            FittedModel(
+                estimator,
+                self.task,
+                self.classes,
+                features=self.features,
+                takes_any_margins=self.takes_any_margins,
+            )
             for estimator in self.estimator
         ]
 

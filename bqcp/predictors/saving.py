@@ -25,7 +25,7 @@ from bqcp.predictors.fitted_model import FittedModel, FoldModels
 from bqcp.predictors.parts import Parts
 from bqcp.predictors.probe import Probe
 from bqcp.predictors.saved_study import SavedStudy
-from bqcp.predictors.version1 import AttributeSums, migrate
+from bqcp.predictors.version1 import AttributeSums, gives_only_margins, migrate
 from bqcp.report.report import Report, report_from_state, report_to_state
 from bqcp.storage.files import is_free, lock_folder, write_safely
 from bqcp.storage.names import PREDICTOR, REPORT, STUDY
@@ -146,6 +146,8 @@ def _from_state(state: dict[str, Any], estimator: Any, function: Any, loss: Any)
     model = (FoldModels if by_fold else FittedModel)(
         estimator, state["task"], classes, state["fitted_on"], features
     )
+    if state["sketch"] and state["task"] == "classification" and len(classes) == 3:
+        model = replace(model, takes_any_margins=gives_only_margins(template))
     if state.get("scale"):
         from bqcp.models.learned_scale import LearnedScale  # loads scikit-learn's trees
 

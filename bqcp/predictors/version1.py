@@ -34,6 +34,11 @@ def migrate(state: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
+def gives_only_margins(model: Any) -> bool:
+    has_margins = hasattr(model, "decision_function") and hasattr(model, "classes_")
+    return has_margins and not hasattr(model, "predict_proba")
+
+
 @dataclass(frozen=True)
 class AttributeSums:
     """A model's class, and for some of its learned arrays the size and two sums."""

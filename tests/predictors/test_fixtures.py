@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.svm import SVC
 
 from bqcp import ConformalClassifier, load
 
@@ -58,3 +59,12 @@ def test_the_saved_probe_rows_still_tell_another_model():
     model.intercept_ += 0.01
     with pytest.raises(ValueError, match="not the model that was calibrated"):
         load(FIXTURES / "predictors-2" / "own-model", model=model)
+
+
+def test_a_version_1_folder_keeps_the_margins_of_pairs_that_it_was_calibrated_on():
+    X, y = np.arange(30.0)[:, None] / 10, np.arange(30) // 10
+    model = SVC(kernel="linear", decision_function_shape="ovo").fit(X, y)
+    predictor = load(FIXTURES / "pair-margins-1", model=model)
+    assert list(predictor.predict_set([[0.0], [1.5], [3.0]])) == [[0, 1, 2], [1, 2], [1, 2]]
+    with pytest.raises(ValueError, match="each pair"):
+        predictor.conformalize(X, y)
