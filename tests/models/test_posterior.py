@@ -34,7 +34,7 @@ def test_every_draw_is_solved_once_with_nodes_all():
     repeated = DRAWS[[*range(64), 0, 0, 5]]
     posterior = Posterior(decay, normal, repeated, nodes="all")
     assert np.array_equal(emulated(posterior, TIMES), decay(repeated.T, TIMES[:, None]))
-    assert (posterior.usage.solves, posterior.usage.calls) == (64 * 30, 64)
+    assert (posterior.usage.solves, posterior.usage.calls) == (64 * 30 + 2, 64 + 2)  # Two are checks.
 
 
 @pytest.mark.parametrize("link", [lambda v: v, np.exp, special.expit])
@@ -67,7 +67,7 @@ def test_auto_spends_on_the_rows_that_need_it():
     assert outputs.solves.is_plain.tolist() == [False, False, True]
     assert set(outputs.density.means[2]) == {0.0, 5.0}
     assert outputs.solves.errors[0] < 0.25 < outputs.solves.errors[1]
-    assert posterior.usage.solves == 40 and "plain draws for 33%" in repr(posterior.usage)
+    assert posterior.usage.solves == 40 + 2 and "plain draws for 33%" in repr(posterior.usage)
 
 
 def test_parameters_that_simulate_ignores_need_no_nodes():
@@ -120,7 +120,7 @@ def test_the_same_draws_in_any_form_give_the_same_predictive(simulate, make):
     ],
 )
 def test_a_measure_gives_draws_with_its_moments(measure, mean, std):
-    means = emulated(Posterior(lambda theta, X: theta[0] * X, normal, measure), np.ones(1))
+    means = emulated(Posterior(lambda theta, X: float(theta[0]) * X, normal, measure), np.ones(1))
     assert (means.mean(), means.std()) == pytest.approx((mean, std), abs=0.02)
 
 
@@ -265,3 +265,43 @@ def test_bad_input_is_refused_with_its_cause(arguments, message):
         Posterior(**{"simulate": decay, "likelihood": normal, "draws": DRAWS} | arguments).predict_outputs(
             TIMES
         )
+
+
+@pytest.mark.parametrize("rows_as_read", [np.sort, lambda X: X - X[0], lambda X: 6 * X / X.max()])
+def test_a_simulator_whose_rows_depend_on_their_batch_is_named(rows_as_read):
+    posterior = Posterior(lambda theta, X: decay(theta, rows_as_read(X)), normal, DRAWS, nodes=1)
+    with pytest.warns(UserWarning, match="alone, and .* among other rows"):
+        posterior.predict_outputs(np.roll(TIMES, 7))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_solvers_tolerance_is_not_taken_for_a_dependence_on_the_batch():
+    Posterior(lambda theta, X: decay(theta, X) + 1e-4 * len(X), normal, DRAWS, nodes=1).predict_outputs(TIMES)
+
+
+@pytest.mark.parametrize("columns", [1, 2])
+def test_a_squeezed_result_for_one_row_is_read_as_that_row(columns):
+    def simulate(theta, X):
+        return np.tile(decay(theta, X)[:, None], columns).squeeze()
+
+    posterior = Posterior(
+        simulate, lambda p, theta: normal(p.reshape(len(p), -1)[:, 0], theta), DRAWS, nodes=4
+    )
+    np.testing.assert_allclose(emulated(posterior, TIMES)[:1], emulated(posterior, TIMES[:1]))
+
+
+def test_a_torch_measure_gives_tensors_and_the_likelihood_gets_the_simulators_precision():
+    def likelihood(prediction, theta):
+        return td.Normal(prediction @ torch.ones(1), 1.0)
+
+    posterior = Posterior(
+        lambda theta, X: (theta.exp() * X).float(), likelihood, td.Normal(0.0, 0.5), max_draws=32
+    )
+    found = posterior.predict_outputs(torch.tensor([[1.0], [2.0]])).prediction
+    np.testing.assert_allclose(found, np.exp(0.125) * np.array([1, 2]), rtol=0.05)
+
+
+@pytest.mark.parametrize("draws", [DRAWS.T, {"rate": DRAWS[:, 0].reshape(2, 32)}])
+def test_draws_along_the_wrong_axis_are_named(draws):
+    with pytest.warns(UserWarning, match="read as only [23] draws"):
+        Posterior(decay, normal, draws)

@@ -1,5 +1,6 @@
 """`Posterior` in the predictors, `tune`, the labelling loop and saved folders, with its solves counted."""
 
+import pickle
 import shutil
 import sqlite3
 from collections import Counter
@@ -17,7 +18,7 @@ import bqcp
 from bqcp import ConformalRegressor, Posterior
 
 DRAWS = np.random.default_rng(0).normal([1.0, 0.5], [0.2, 0.15], size=(48, 2))
-CHECKS = 8  # Solves in `tune` that only find the task, or that recognise the simulator later.
+CHECKS = 10  # Solves in `tune` that only find the task, or that check the simulator.
 
 
 class Decay:
@@ -75,7 +76,7 @@ def test_tune_solves_each_pair_once_and_reports_the_count():
     assert set(predictor.report.params.values()) == {1.0}  # Under its own posterior the density is best.
     cost = predictor.report.cost
     assert cost["solves"] <= len(simulate.solved) <= cost["solves"] + CHECKS
-    assert len(simulate.solved) - len(set(simulate.solved)) <= CHECKS / 2
+    assert len(simulate.solved) - len(set(simulate.solved)) <= CHECKS - 4
     assert cost["solves_per_row"] == cost["solves"] / 200 < 12
     assert (
         f"{cost['solves']:,} solves" in repr(predictor.report) and "leave-one-out" in predictor.report.html()
@@ -174,3 +175,29 @@ def test_tuning_in_time_reports_its_solves():
     simulate, (X, y) = Decay(), rows(120)
     report = bqcp.tune(Posterior(simulate, normal, DRAWS), X, y, time=np.arange(120), space={}).report
     assert report.cost["solves"] <= len(simulate.solved) <= report.cost["solves"] + CHECKS
+
+
+class Diverged(Exception):
+    """Its arguments are not its message, so it cannot be unpickled."""
+
+    def __init__(self, step, time):
+        super().__init__(f"at step {step} and time {time}")
+
+
+class PicklingExecutor(ThreadPoolExecutor):
+    """Results come back as they do from another process."""
+
+    def submit(self, function, *arguments):
+        return super().submit(lambda: pickle.loads(pickle.dumps(function(*arguments))))
+
+
+def test_an_error_that_cannot_leave_its_worker_is_still_traced_to_its_row():
+    X, y = rows(40)
+
+    def simulate(theta, times):
+        if X[17] in times:
+            raise Diverged(3, X[17])
+        return times
+
+    with PicklingExecutor(1) as executor, pytest.raises(ValueError, match=r"Diverged.* for row 17 of X"):
+        bqcp.tune(Posterior(simulate, normal, DRAWS), X, y, executor=executor)

@@ -36,12 +36,22 @@ class ResultLayout:
     """The form of what a simulator returns, which is the form in which the likelihood gets it."""
 
     row_shape: tuple[int, ...]
-    is_tensor: bool
+    tensor_type: torch.dtype | None  # or None for a NumPy array
 
     def restore(self, values: np.ndarray) -> np.ndarray | torch.Tensor:
         """(rows, k) -> a copy in the simulator's own form."""
         array = values.reshape(len(values), *self.row_shape).copy()
-        return torch.from_numpy(array) if self.is_tensor else array
+        return array if self.tensor_type is None else torch.from_numpy(array).to(self.tensor_type)
+
+
+@dataclass(frozen=True)
+class _Failure:
+    """The error of a call. Between processes only its text travels, since many errors cannot be unpickled."""
+
+    error: Exception
+
+    def __reduce__(self) -> tuple:
+        return _Failure, (RuntimeError(repr(self.error)),)
 
 
 class Simulator:
@@ -71,8 +81,8 @@ class Simulator:
 
         failures: list[tuple[int, np.ndarray, Exception | None]] = []
         for (draw, some), result in self._run(X, tasks, executor, lambda: bool(failures)):
-            if isinstance(result, Exception):
-                failures.append((draw, some, result))
+            if isinstance(result, _Failure):
+                failures.append((draw, some, result.error))
                 continue
             values = self._check(result, len(some))
             is_finite = np.isfinite(values).all(axis=1)
@@ -124,11 +134,15 @@ class Simulator:
     def _check(self, result: Any, rows: int) -> np.ndarray:
         """(rows, k) a copy of one call's result, since a simulator may reuse its array."""
         values = as_floats(result, "what simulate returns")
+        if rows == 1 and values.shape == (() if self.layout is None else self.layout.row_shape):
+            values = values[None]  # `squeeze` also takes away the axis of a single row.
         if values.shape[:1] != (rows,) or values.ndim > 2 or not values.size:
             raise ValueError(
                 f"simulate must return shape ({rows},) or ({rows}, k) for {rows} rows, got {values.shape}"
             )
-        self.layout = self.layout or ResultLayout(values.shape[1:], isinstance(result, torch.Tensor))
+        if self.layout is None:
+            kind = torch.float32 if values.dtype == np.float32 else torch.float64
+            self.layout = ResultLayout(values.shape[1:], kind if isinstance(result, torch.Tensor) else None)
         if values.shape[1:] != self.layout.row_shape:
             raise ValueError(
                 f"simulate returned shape {values.shape}, but gave {self.layout.row_shape} a row before"
@@ -154,8 +168,8 @@ class Simulator:
         for half in np.array_split(rows, 2) if len(rows) > 1 else ():
             self._count(half)
             result = _attempt(self.simulate, self.draws[draw], take_rows(X, half))
-            if isinstance(result, Exception):
-                return self._find_failing_row(X, draw, half, result)
+            if isinstance(result, _Failure):
+                return self._find_failing_row(X, draw, half, result.error)
         return rows, cause
 
 
@@ -164,4 +178,4 @@ def _attempt(simulate: Simulate, theta: Draw, X: TableLike) -> Any:
     try:
         return simulate(theta, X)
     except Exception as error:
-        return error
+        return _Failure(error)

@@ -1,6 +1,7 @@
 """Posterior draws from any sampler, as one table, and each draw back in the form that the user gave."""
 
 import math
+import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -9,6 +10,7 @@ import torch
 
 from bqcp.checks import name_rows, to_numpy
 from bqcp.quadrature.discrete import DiscreteMeasure
+from bqcp.quadrature.evaluations import export
 from bqcp.quadrature.measures import as_measure
 from bqcp.tables.containers import as_frame, column_names
 
@@ -18,6 +20,8 @@ DrawsLike: TypeAlias = Any
 Draw: TypeAlias = Any
 
 _VECTOR = None  # The name of the only variable, when θ is a vector.
+# At most this many draws, each with more values than this, look like a sampler's chains.
+_MOST_CHAINS = 16
 
 
 class PosteriorDraws:
@@ -35,6 +39,12 @@ class PosteriorDraws:
         if len(set(counts.values())) != 1:
             raise ValueError(f"draws needs the same number of draws of every variable, got {counts}")
         count = next(iter(counts.values()))
+        if count <= _MOST_CHAINS and all(v.shape[1:2] > (_MOST_CHAINS,) for v in variables.values()):
+            warnings.warn(
+                f"draws of shape {next(iter(variables.values())).shape} are read as only {count} draws. "
+                "If their first axis holds chains, join them; if it holds parameters, transpose them",
+                stacklevel=3,
+            )
         kept = np.sort(np.random.default_rng([seed, 0]).choice(count, min(count, most), replace=False))
         self._variables = {name: values[kept] for name, values in variables.items()}
         self.table = np.hstack([v.reshape(len(kept), -1) for v in self._variables.values()], dtype=float)
@@ -109,7 +119,7 @@ def _arviz_variables(data: Any) -> dict[Hashable, np.ndarray]:
     return found
 
 
-def _measure_draws(draws: DrawsLike, count: int, seed: int) -> np.ndarray:
+def _measure_draws(draws: DrawsLike, count: int, seed: int) -> np.ndarray | torch.Tensor:
     """Equally weighted points that stand for a measure."""
     try:
         measure = as_measure(draws)
@@ -119,12 +129,12 @@ def _measure_draws(draws: DrawsLike, count: int, seed: int) -> np.ndarray:
             f"got {type(draws).__name__}"
         ) from error
     if not isinstance(measure, DiscreteMeasure):
-        return to_numpy(measure.thetas(measure.nodes(count, seed)))
+        return export(measure, measure.thetas(measure.nodes(count, seed)))
     weights = to_numpy(measure.weights)
     positions = np.arange(len(weights))
     if np.ptp(weights):  # Systematic resampling repeats each point in proportion to its weight.
         positions = np.searchsorted(np.cumsum(weights), (np.arange(count) + 0.5) / count)
-    return to_numpy(measure.thetas(measure.points[positions])).reshape(len(positions), -1)
+    return export(measure, measure.thetas(measure.points[positions])).reshape(len(positions), -1)
 
 
 def _check(name: Hashable, values: Any) -> np.ndarray:

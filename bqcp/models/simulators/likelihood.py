@@ -73,10 +73,15 @@ class UserLikelihood:
     def _at_draw(self, values: np.ndarray, draw: int) -> tuple[Family | None, Tables]:
         layout, draws = self._simulator.layout, self._simulator.draws
         assert layout is not None
+        prediction = layout.restore(values)
         try:
-            distribution = self._function(layout.restore(values), draws[draw])
+            distribution = self._function(prediction, draws[draw])
         except Exception as error:
-            raise ValueError(f"likelihood raised {error!r} at theta = {draws.describe(draw)}") from error
+            raise ValueError(
+                f"likelihood raised {error!r} at theta = {draws.describe(draw)}. It is called as "
+                f"likelihood(prediction, theta), here with a {type(prediction).__name__} of shape "
+                f"{tuple(prediction.shape)}"
+            ) from error
         if not isinstance(distribution, torch.distributions.Distribution):
             return decompose_scipy(distribution, len(values))
         family, tables = decompose(distribution, len(values))
