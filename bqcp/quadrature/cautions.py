@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from bqcp.quadrature.averaging import IntegrandModel
+from bqcp.quadrature.base import FAR
 from bqcp.quadrature.candidates import has_steps
 from bqcp.quadrature.log_model import LogIntegrandModel
 from bqcp.quadrature.transport import TransportedMeasure
@@ -14,6 +15,8 @@ _PEAK_SHARE = 0.85  # An integrand is peaked if a tenth of its nodes hold this s
 _CONSEQUENCE = "so rare large values may hold much of the integral, and the interval may miss the truth"
 _UNBOUNDED_SHAPE = 0.1  # Values with a bound have a negative shape.
 _HEAVY_SHAPE = 0.35  # The variance is infinite from a shape of 0.5, but a few values understate the shape.
+# A wider interval for a log integral means that the GP guesses at the mass, and it guesses low.
+_RESOLVED_LOG = 0.5
 
 
 def tail_shape(sizes: Tensor) -> float:
@@ -58,6 +61,12 @@ def caution_about_logs(model: LogIntegrandModel) -> str | None:
         return None
     if model.surrogate is None and finite < count:
         return f"the log integrand is −inf at {count - finite} of {count} nodes, so its mass may be missed"
-    if model.estimate.posterior.half_width(0.95) > 2:
-        return f"the integrand's peak is not resolved by {count} nodes, so the estimate is rough; add more"
-    return None
+    if model.estimate.posterior.half_width(0.95) <= _RESOLVED_LOG:
+        return None
+    gp, measure = model.surrogate, model.measure
+    if gp is not None and gp.frame.best[0].norm() > measure.radius + FAR - 1:
+        return "the integrand's mass lies too far out in the measure's tail to be reached; widen the measure"
+    return (
+        f"the integrand's peak is not resolved by {count} nodes: too few lie on its mass, so the estimate is "
+        "rough, and the truth may lie above its interval; add more"
+    )

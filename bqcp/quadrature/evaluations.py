@@ -55,8 +55,8 @@ def locate(measure: Measure, given: Array) -> tuple[Tensor, Tensor]:
     """The nodes and the θ of points that the user gave."""
     centre = measure.whitening.centre
     thetas = as_tensor("nodes", given, centre.device)
-    if thetas.ndim == 1 and len(centre) == 1:
-        thetas = thetas[:, None]
+    if thetas.ndim < 2 and (len(centre) == 1 or len(thetas.view(-1)) in (0, len(centre))):
+        thetas = thetas.view(-1, len(centre))
     if thetas.shape[1:] != (len(centre),):
         raise ValueError(f"nodes must have shape (n, {len(centre)}), got {tuple(thetas.shape)}")
     check_limit("nodes", len(thetas))
@@ -74,6 +74,8 @@ def check_values(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Values (count,) or (count, m), each shaped like the `earlier` ones, and which rows are usable."""
     values = to_numpy(as_tensor(name, result, None, finite=False))
+    if count == 1 and values.ndim == 0:  # SciPy's densities, like `squeeze`, drop the axis of a single row.
+        values = values[None]
     if values.ndim not in (1, 2) or len(values) != count or not values.size:
         raise ValueError(f"{name} must have shape ({count},) or ({count}, m), got {values.shape}")
     if earlier not in (None, values.shape[1:]):

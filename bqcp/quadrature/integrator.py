@@ -132,6 +132,7 @@ class IntegralState:
         stored = np.array([record.theta for record in self.records]).reshape(-1, thetas.shape[1])
         slack = _ROUNDING * (to_numpy(self.measure.whitening.scale) + 0.1 * np.abs(stored)) + 1e-300
         is_free, numbers = np.ones(len(stored), dtype=bool), []
+        differs = np.zeros(len(thetas), dtype=bool)
         for row, theta in enumerate(thetas):
             gaps = (np.abs(stored - theta) / slack).max(1)
             for number in np.argsort(gaps, kind="stable")[
@@ -139,6 +140,8 @@ class IntegralState:
             ]:
                 known = self.records[number].value
                 is_repeat = skip_known and (values is None or np.array_equal(known, values[row]))
+                if values is not None and known is not None and not gaps[number]:
+                    differs[row] |= not np.allclose(known, values[row], rtol=1e-5, atol=0)
                 if is_free[number] and (known is None or is_repeat):
                     if known is None and gaps[number] and self.measure.count is None:
                         self.store.move(int(number), nodes[row], theta)
@@ -147,6 +150,12 @@ class IntegralState:
                     break
             else:
                 numbers += self.store.add(nodes[[row]], thetas[[row]], sampled=False)
+        if (differs := differs & (np.array(numbers) >= len(stored))).any() and not self.noisy:
+            warnings.warn(
+                f"the nodes in {name_rows(differs)} already have other values. Both are kept, and count as "
+                "noise. To correct a value, pass the right nodes and values to a new integral",
+                stacklevel=4,
+            )
         return numbers
 
     def result(self, stacklevel: int) -> Integral:
@@ -209,7 +218,7 @@ class Integrator:
         """Record values, in any order. The nodes need not have been asked for, and may have been rounded.
 
         Args:
-            nodes: (n, d), where the integrand was evaluated.
+            nodes: (n, d), where the integrand was evaluated, or one node with its one number.
             values: (n,), or (n, m) for m outputs. Telling the same ones again changes nothing, unless the
                 integrand is `noisy`.
 

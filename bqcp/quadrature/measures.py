@@ -86,6 +86,8 @@ def _own_kind(distribution: Any, device: torch.device | None) -> MeasureLike | N
             return GaussianMixture(weights, parts.mean, parts.variance)
         if isinstance(parts, distributions.MultivariateNormal):
             return GaussianMixture(weights, parts.mean, parts.covariance_matrix)
+    if isinstance(distribution, stats.rv_discrete) and hasattr(distribution, "xk"):  # made from `values`
+        return Empirical(distribution.xk, distribution.pk)
     if isinstance(family(distribution), stats.rv_discrete):
         low, high = distribution.ppf(_NEGLIGIBLE_TAIL), distribution.isf(_NEGLIGIBLE_TAIL)
         if np.ndim(low) == 0 and high - low < _MOST_VALUES:

@@ -20,6 +20,7 @@ from bqcp.quadrature.continuous import GaussianMeasure
 from bqcp.quadrature.whitening import Whitening
 
 _EDGE = 1e-16  # A θ on the edge of its support is given the node that has this much mass beyond it.
+_SIMPLEX_SLACK = 1e-4  # Shares that were rounded on their way sum to 1 only within this.
 
 
 class Transport(ABC):
@@ -108,7 +109,7 @@ class StickBreaking(Transport):
     def nodes(self, thetas: np.ndarray) -> np.ndarray:
         left = thetas[:, ::-1].cumsum(1)[:, ::-1]
         nodes = self.shares.nodes(thetas[:, :-1] / left[:, :-1].clip(1e-300))
-        return np.where(np.abs(left[:, :1] - 1) < 1e-6, nodes, np.nan)
+        return np.where(np.abs(left[:, :1] - 1) < _SIMPLEX_SLACK, nodes, np.nan)
 
 
 class Transformed(Transport):

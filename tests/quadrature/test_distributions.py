@@ -125,3 +125,13 @@ def test_what_cannot_be_a_measure_is_named(measure, message):
 def test_a_given_node_outside_the_support_is_named():
     with pytest.raises(ValueError, match="row 1 lie outside the support"):
         integrate(None, stats.gamma(2), nodes=[1.0, -1.0], values=[1.0, 2.0])
+
+
+def test_a_table_of_values_is_summed_exactly():
+    result = integrate(lambda theta: theta[:, 0], stats.rv_discrete(values=([0.5, 2, 9], [0.2, 0.3, 0.5])))
+    assert len(result.values) == 3 and result.interval() == pytest.approx((5.2, 5.2))
+
+
+def test_a_list_of_anything_but_distributions_is_named():
+    with pytest.raises(TypeError, match=r"a list must hold SciPy or torch distributions, but measure\[1\]"):
+        as_measure([stats.expon(), Gaussian(0, 1)])

@@ -132,3 +132,15 @@ def test_ordinary_integrands_give_no_warning(f):
 def test_bad_input_is_named(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         integrate(**({"f": bell, "measure": PLANE, "log": True} | arguments))
+
+
+def test_a_peak_that_the_nodes_have_only_touched_is_named():
+    problem = draw(likelihoods.regression, 3, 2)
+    with pytest.warns(UserWarning, match="too few lie on its mass"):
+        integrate(problem.f, Gaussian(np.zeros(3), 1), log=True, budget=40, seed=2)
+
+
+def test_a_peak_beyond_the_reach_of_the_measure_is_named():
+    nodes = np.linspace(-2, 9.9, 12)
+    with pytest.warns(UserWarning, match="too far out in the measure's tail"):
+        integrate(None, Gaussian(0, 1), nodes=nodes, values=stats.norm.logpdf(nodes, 15, 0.1), log=True)

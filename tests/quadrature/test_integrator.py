@@ -2,8 +2,9 @@ import pickle
 import shutil
 import sqlite3
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -132,3 +133,26 @@ def test_asking_in_logs_finds_a_peak():
         nodes = integrator.ask(count)
         integrator.tell(nodes, stats.norm.logpdf(nodes, 1, 0.01).sum(1))
     assert integrator.result.log_mean == pytest.approx(-np.log(100), abs=0.01)
+
+
+def test_a_function_that_squeezes_a_single_row_works_with_storage(tmp_path):
+    density = stats.multivariate_normal([0, 0]).logpdf
+    stored = integrate(density, PLANE, budget=6, storage=tmp_path / "run.sqlite")
+    assert stored.mean == integrate(density, PLANE, budget=6).mean
+
+
+@pytest.mark.parametrize("measure", [PLANE, Uniform(0, 1), Indices(9), stats.dirichlet([1, 2, 3])])
+def test_nodes_may_be_told_one_at_a_time_and_rounded(measure):
+    integrator = Integrator(measure)
+    integrator.tell([], [])
+    for node in integrator.ask(7):
+        integrator.tell(node.round(5), 2.0)
+    assert not len(integrator.pending) and integrator.result.values.tolist() == [2.0] * 7
+
+
+def test_a_second_value_for_a_node_is_named_unless_noise_is_expected():
+    for noisy, expected in ((False, pytest.warns(match="row 1 already have")), (True, nullcontext())):
+        integrator = Integrator(PLANE, noisy=noisy)
+        integrator.tell(nodes := integrator.ask(2), [1.0, 20.0])
+        with warnings.catch_warnings(action="error"), expected:
+            integrator.tell(nodes, [1.0, 2.0])
