@@ -24,9 +24,9 @@ class Advice(NamedTuple):
 
 def advise(job: CertifyJob, losses: np.ndarray) -> Advice:
     """From the (rows, risks) losses of the safest setting. There are none if it was not worth testing."""
+    margin = job.max_risk / 2
+    rows, calls = _needed(job, margin, margin * (1 - margin))
     if len(losses) == 0:
-        margin = job.max_risk / 2
-        rows, calls = _needed(job, margin, margin * (1 - margin))
         reason = (
             "the rows and calls that are left for a test are too few, even for a setting that never loses"
         )
@@ -37,6 +37,13 @@ def advise(job: CertifyJob, losses: np.ndarray) -> Advice:
     error = np.sqrt(np.maximum(variance, job.max_risk / len(losses)) / len(losses))
     found = f"the safest setting found had a risk of {show_numbers(risk)} on {len(losses):,} rows"
     if (risk - _CLEAR * error > job.max_risk).any():
+        if job.space.count > 1 and (job.row_count < rows or job.budget < calls):
+            return Advice(
+                f"{found}, but the search was too short to rule out a safer one. One with half of max_risk "
+                f"would need {_amounts(job, rows, calls)}",
+                rows,
+                calls,
+            )
         return Advice(
             f"{found}, which is over the limit, so more rows or calls would not certify it. Raise max_risk "
             "above that, widen the space, or give a safe setting as start"

@@ -120,7 +120,8 @@ class PipelineCalls:
 def check_outputs(returned: object, rows: np.ndarray, risks: int | None) -> np.ndarray:
     """What the pipeline returned for these positions in the user's rows, as (rows, 1 + risks) floats."""
     if not isinstance(returned, tuple | list) or len(returned) != 2:
-        raise ValueError(f"expected a pair (size, loss), got {type(returned).__name__}")
+        length = f" of {len(returned)}" if isinstance(returned, tuple | list) else ""
+        raise ValueError(f"expected a pair (size, loss), got {type(returned).__name__}{length}")
     size, loss = (to_numpy(part).astype(float) for part in returned)
     count = len(rows)
     if size.shape != (count,):
@@ -137,6 +138,7 @@ def check_outputs(returned: object, rows: np.ndarray, risks: int | None) -> np.n
     if (bad := ~((losses >= 0) & (losses <= 1))).any():
         raise ValueError(
             f"the loss must lie between 0 and 1, but is {losses[bad][0]} for row {rows[bad.any(axis=1)][0]}; "
-            "divide a loss and its max_risk by the largest value that it can take"
+            "give a row that has no result a loss of 1, and divide a larger loss and its max_risk by the "
+            "largest value that it can take"
         )
     return np.column_stack([size, losses])

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
+from numbers import Number
 from typing import Any, Self
 
 import numpy as np
@@ -111,6 +112,8 @@ def _check_rows(rows: TableLike) -> int:
         )
     if isinstance(rows, tuple) and len(rows) == 2 and all(hasattr(part, "shape") for part in rows):
         raise TypeError('rows must be one container; in place of (X, y), pass {"X": X, "y": y}')
+    if isinstance(rows, Mapping) and any(isinstance(part, Mapping | str | Number) for part in rows.values()):
+        raise TypeError("a dict must hold columns; for one with a row under each key, pass a list of them")
     if isinstance(rows, Mapping) and len(lengths := set(map(count_rows, rows.values()))) > 1:
         raise ValueError(f"the columns of rows must be equally long, got lengths {sorted(lengths)}")
     count = count_rows(rows)

@@ -156,6 +156,7 @@ def test_after_an_error_only_the_failed_call_is_repeated(
     [
         (lambda size, loss: loss, "expected a pair"),
         (lambda size, loss: (size.mean(), loss), r"size must have shape \(\d+,\)"),
+        (lambda size, loss: (size, np.ma.masked_equal(np.zeros((len(size), 2)), 0)), "but is nan"),
         (lambda size, loss: (size, loss[1:]), "loss must have shape"),
         (lambda size, loss: (size, np.column_stack([loss] * 3)), r"loss must have shape \(\d+, 2\)"),
         (lambda size, loss: (size * np.inf, np.column_stack([loss] * 2)), "size must be finite"),
@@ -299,3 +300,16 @@ def test_a_bad_argument_is_named_before_any_call(options, error, message):
     with pytest.raises(error, match=message):
         run(pipeline := Staged(), **options)
     assert pipeline.seen == []
+
+
+def test_a_search_too_short_to_find_a_safe_setting_asks_for_more_calls():
+    def pipeline(rows, params):
+        return np.full(len(rows), params["share"]), np.full(len(rows), params["share"] < 0.99)
+
+    with pytest.warns(UserWarning, match="too short to rule out a safer one"):
+        assert run(pipeline, space={"share": Real(0, 0.9)}, budget=70).calls_needed > 70
+
+
+def test_a_dict_with_a_row_under_each_key_is_named():
+    with pytest.raises(TypeError, match="a dict must hold columns"):
+        run(Staged(), {f"question {row}": {"id": row} for row in range(9)})
