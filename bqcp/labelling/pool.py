@@ -14,6 +14,7 @@ from bqcp.conformal.scores import score_identity
 from bqcp.conformal.sets import Sets
 from bqcp.labelling.draws import shuffled_order
 from bqcp.labelling.loss_model import miss_probability
+from bqcp.models.adapt import adapt
 from bqcp.predictors.assembly import build_predictor
 from bqcp.predictors.base import ConformalPredictor, parts_of
 from bqcp.predictors.parts import Parts
@@ -39,7 +40,7 @@ class Pool:
 
     def __init__(self, predictor: ConformalPredictor, rows: TableLike, seed: int, has_target: bool) -> None:
         self._parts = _usable_parts(predictor)
-        self._rows = pd.DataFrame(rows) if isinstance(rows, dict) else rows
+        self._rows = pd.DataFrame(rows) if _is_flat_table(rows, self._parts) else rows
         self.guarantee, self.count, self.model_calls = self._parts.guarantee, count_rows(self._rows), 0
         if self.count == 0:
             raise ValueError("the pool has no rows")
@@ -167,6 +168,13 @@ class Pool:
                 "had then; go back to that model"
             )
         self._unchecked_rows = 0
+
+
+def _is_flat_table(rows: TableLike, parts: Parts) -> bool:
+    """Whether this dict of columns goes to the model as a frame. A simulator gets the user's own arrays."""
+    if not isinstance(rows, dict) or adapt(parts.model.estimator).solver is not None:
+        return False
+    return all(getattr(column, "ndim", 1) <= 1 for column in rows.values())
 
 
 def _usable_parts(predictor: ConformalPredictor) -> Parts:

@@ -6,7 +6,12 @@ from contextlib import contextmanager
 import gpytorch
 import numpy as np
 import torch
-from gpytorch.likelihoods import BernoulliLikelihood, FixedNoiseGaussianLikelihood, GaussianLikelihood
+from gpytorch.likelihoods import (
+    BernoulliLikelihood,
+    FixedNoiseGaussianLikelihood,
+    GaussianLikelihood,
+    LikelihoodList,
+)
 from torch import Tensor, nn
 
 from bqcp.checks import name_rows, to_numpy
@@ -69,7 +74,8 @@ def _evaluating(modules: list[nn.Module]) -> Iterator[None]:
 def _block(model: nn.Module, likelihood: nn.Module | None, X: Tensor) -> tuple[Family | None, Tables]:
     """The family and its (rows, members, 1) tables. An ensemble or a fully Bayesian GP has many members."""
     likelihood = getattr(model, "likelihood", None) if likelihood is None else likelihood
-    is_gaussian = isinstance(likelihood, GaussianLikelihood | FixedNoiseGaussianLikelihood)
+    parts = likelihood.likelihoods if isinstance(likelihood, LikelihoodList) else [likelihood]
+    is_gaussian = all(isinstance(part, GaussianLikelihood | FixedNoiseGaussianLikelihood) for part in parts)
     if hasattr(model, "posterior") and (is_gaussian or not isinstance(likelihood, gpytorch.Module)):
         if model.num_outputs != 1:
             raise ValueError(f"the model has {model.num_outputs} outputs; pass model.subset_output([0])")

@@ -48,4 +48,5 @@ def _components(ordered: np.ndarray, count: int, std: np.ndarray) -> tuple[np.nd
     bandwidth = 0.9 * spread * ordered.shape[1] ** -0.2
     gaps = np.pad(np.diff(means, axis=1), ((0, 0), (1, 1)), "edge")
     scales = np.maximum(np.minimum(gaps[:, :-1], gaps[:, 1:]), bandwidth[:, None])
-    return means, np.maximum(scales, 1e-9 * (1 + np.abs(means)))  # All of a row's draws may be equal.
+    floor = 1e-9 * (np.abs(means) + (spread == 0)[:, None])  # All of a row's draws may be equal.
+    return means, np.maximum(scales, floor)

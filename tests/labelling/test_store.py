@@ -134,3 +134,17 @@ def test_a_damaged_or_newer_file_gets_a_clear_message(tmp_path, damage, message)
         connection.execute(damage)
     with pytest.raises(ValueError, match=message):
         open_loop(path, job()[0], budget=1000)
+
+
+def test_a_dict_with_a_matrix_in_it_reaches_the_model_as_it_is(tmp_path):
+    class Summing:
+        def predict(self, rows):
+            return rows["tokens"].sum(axis=1)
+
+    pool = {"tokens": np.arange(600.0).reshape(200, 3), "length": np.full(200, 3)}
+    loop = ActiveCalibrator(
+        ConformalRegressor(Summing()), pool, budget=60, storage=tmp_path / "labels.sqlite"
+    )
+    rows = loop.ask(60)
+    loop.tell(rows, pool["tokens"][rows].sum(axis=1) + 1)
+    assert loop.status.size == 2

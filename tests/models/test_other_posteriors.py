@@ -4,7 +4,7 @@ import gpytorch
 import numpy as np
 import pytest
 import torch
-from botorch.models import SingleTaskGP
+from botorch.models import ModelListGP, SingleTaskGP
 from scipy import stats
 
 import bqcp
@@ -104,3 +104,25 @@ def test_a_variational_gp_comes_with_its_likelihood():
     np.testing.assert_allclose(heavy.prediction, mean, atol=1e-6)
     with pytest.raises(TypeError, match=r"\(model, likelihood\)"):
         ConformalRegressor(model).conformalize(X, Y)
+
+
+def test_draws_in_a_tiny_unit_give_the_same_sets():
+    draws = RNG.normal(size=(60, 50)) * RNG.uniform(0.1, 3, (60, 1))
+    large, tiny = (
+        ConformalRegressor("draws")
+        .conformalize(unit * draws[:, 1:], unit * draws[:, 0])
+        .predict_set(unit * draws[:, 1:])
+        .size
+        / unit
+        for unit in (1, 1e-12)
+    )
+    np.testing.assert_allclose(tiny, large, rtol=1e-3)
+
+
+def test_a_list_of_one_gp_is_that_gp_and_a_longer_one_is_named():
+    X = torch.linspace(0, 1, 12, dtype=torch.float64)[:, None]
+    gp, y = SingleTaskGP(X, X.sin()), X[:, 0].cos()
+    alone, listed = (ConformalRegressor(m).conformalize(X, y).threshold_ for m in (gp, ModelListGP(gp)))
+    assert listed == pytest.approx(alone)
+    with pytest.raises(ValueError, match="has 2 outputs"):
+        ConformalRegressor(ModelListGP(gp, gp)).conformalize(X, y)

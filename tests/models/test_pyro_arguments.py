@@ -141,3 +141,14 @@ def test_tune_runs_an_emulated_model_only_at_its_nodes():
     report = bqcp.tune(posterior, TABLE, y, risk="posterior", budget=3).report
     assert report.cost["solves"] == 4 * 90 == sum(rows for _, rows in solves if rows == 90)
     assert len({slope for slope, _ in solves}) <= 5
+
+
+def test_arviz_data_gives_the_outputs_of_its_draws():
+    xarray = pytest.importorskip("xarray")
+
+    def line(X, y=None):
+        slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+        pyro.sample("obs", dist.Normal(slope * X[:, 0], 1.0).to_event(1), obs=y)
+
+    data = xarray.Dataset({"slope": (("chain", "draw"), [[1.0, 2.0, 3.0], [4.0, 5.0, 9.0]])})
+    assert PyroPosterior(line, data).predict_outputs([[2.0]]).prediction == pytest.approx([8.0])

@@ -22,6 +22,7 @@ from bqcp.models.pyro.evaluator import ModelEvaluator
 from bqcp.models.pyro.probe import Draws, sample_guide, stack_draws
 from bqcp.models.pyro.rows import ModelRows, RowReader, likely_forms
 from bqcp.models.pyro.snapshot import Snapshot, copy_for_evaluation
+from bqcp.models.simulators.draws import arviz_variables, is_arviz
 from bqcp.models.simulators.solves import check_nodes
 from bqcp.models.torch_state import LOCK
 from bqcp.quadrature.measures import Empirical, Indices
@@ -40,7 +41,7 @@ class PyroPosterior:
 
     Args:
         model: a Pyro model that treats each row on its own.
-        posterior: `mcmc.get_samples()`, or a fitted guide. A dict of draws is taken to come from the exact
+        posterior: `mcmc.get_samples()`, ArviZ data or a fitted guide. Draws are taken to come from the exact
             posterior, so pass a guide itself rather than its draws.
         nodes: the draws at which the model runs for each row: "all", a number, or "auto". Short of "all", a
             Gaussian process emulates the likelihood's parameters at the others, as in `Posterior`.
@@ -91,6 +92,8 @@ class PyroPosterior:
         self._count = max(_GUIDE_DRAWS, self._max_draws)
         if hasattr(posterior, "get_samples"):
             posterior = posterior.get_samples()
+        if is_arviz(posterior):
+            posterior = arviz_variables(posterior)
         self._is_exact = isinstance(posterior, Mapping)
         if isinstance(posterior, Mapping):
             self._keep_draws(posterior)

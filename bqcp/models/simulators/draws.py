@@ -83,9 +83,8 @@ class PosteriorDraws:
 
 def _variables(draws: DrawsLike, most: int, seed: int) -> dict[Hashable, Any]:
     """Each variable's values, with the draws along the first axis."""
-    library = type(draws).__module__.partition(".")[0]
-    if library in ("arviz", "xarray"):
-        return _arviz_variables(draws)
+    if is_arviz(draws):
+        return arviz_variables(draws)
     if isinstance(draws, Mapping):
         return dict(draws)
     if column_names(draws) is not None:
@@ -104,7 +103,11 @@ def _variables(draws: DrawsLike, most: int, seed: int) -> dict[Hashable, Any]:
     return {_VECTOR: table[:, None] if len(shape) == 1 else table}
 
 
-def _arviz_variables(data: Any) -> dict[Hashable, np.ndarray]:
+def is_arviz(draws: DrawsLike) -> bool:
+    return type(draws).__module__.partition(".")[0] in ("arviz", "xarray")
+
+
+def arviz_variables(data: Any) -> dict[Any, np.ndarray]:
     """From ArviZ's InferenceData, an xarray DataTree, or the Dataset of their posterior group."""
     variables = getattr(getattr(data, "posterior", data), "data_vars", None)
     if not variables:
