@@ -11,9 +11,9 @@ _STRING_VIEW = "string_view[pyarrow]"
 
 
 def to_numpy(values: Any) -> np.ndarray:
-    """Rows by position, from NumPy, pandas, torch or a sequence. A masked value is a missing one."""
-    if np.ma.isMaskedArray(values) and values.dtype.kind in "biuf":
-        return np.where(values.mask, np.nan, values.data) if values.mask.any() else values.data
+    """Rows by position, from NumPy, pandas, torch or a sequence. Masked values are missing."""
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        return values.astype(float if values.dtype.kind in "biuf" else object).filled(np.nan)
     return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
 
 

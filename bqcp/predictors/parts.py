@@ -18,7 +18,7 @@ from bqcp.conformal.sets import Sets
 from bqcp.models.adapt import adapt
 from bqcp.models.protocols import UserModel
 from bqcp.predictors.fitted_model import FittedModel
-from bqcp.predictors.probe import Ask, Probe
+from bqcp.predictors.probe import Ask, BuiltinFits, Probe
 from bqcp.predictors.version1 import AttributeSums
 from bqcp.tables.containers import TableLike, take_rows
 
@@ -101,7 +101,7 @@ class Parts:
     conformity_score: ScoreChoice  # as the user chose it
     resolved_score: Score | None = None
     calibrator: Calibrator | None = None
-    probe: Probe | AttributeSums | None = None  # recognises a user's model
+    probe: Probe | AttributeSums | BuiltinFits | None = None  # recognises the model
     notes: Mapping[str, Any] = field(default_factory=dict)  # plain values, saved for the command line
 
     @property
@@ -159,7 +159,7 @@ class Parts:
             self, model=model.remembering(X), resolved_score=score, calibrator=calibrator, probe=None
         )
         if not model.is_users:
-            return parts
+            return replace(parts, probe=BuiltinFits.of(model))
         scores = None if calibrator.calibration is None else calibrator.calibration.scores
         return replace(parts, probe=parts.take_probe(X, outputs, scores))
 
@@ -178,6 +178,8 @@ class Parts:
 
     def model_change(self) -> str | None:
         """How the model differs from the one that was calibrated, if it does."""
+        if isinstance(self.probe, BuiltinFits):
+            return self.probe.difference(self.model)
         if isinstance(self.probe, AttributeSums):
             return self.probe.difference(self.model.estimator)
         return None if self.probe is None else self.probe.difference(self.probe_outputs)

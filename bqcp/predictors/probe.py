@@ -11,6 +11,7 @@ from sklearn.exceptions import NotFittedError
 
 from bqcp.conformal.outputs import Outputs
 from bqcp.predictors.arguments import table_length
+from bqcp.predictors.fitted_model import FittedModel
 from bqcp.tables.containers import TableLike, copy_rows
 
 Ask = Callable[[TableLike], Outputs]
@@ -95,6 +96,23 @@ class Probe:
             return "it gives other kinds of output"
         gap = np.abs(found - self.answers).max()
         return f"its outputs for {table_length(self.rows)} calibration rows differ by up to {gap:.3g}"
+
+
+@dataclass(frozen=True, eq=False)
+class BuiltinFits:
+    """Knows built-in models without asking them, by the column encoder that each of their fits makes anew."""
+
+    encoders: list
+
+    @classmethod
+    def of(cls, model: FittedModel) -> Self:
+        estimators = [member.estimator for member in model.members]
+        models = [each for whole in estimators for each in getattr(whole, "models", [whole])]
+        return cls([getattr(each, "encoder_", None) for each in models])
+
+    def difference(self, model: FittedModel) -> str | None:
+        is_same = list(map(id, self.encoders)) == list(map(id, self.of(model).encoders))
+        return None if is_same else "it was fitted again, or replaced"
 
 
 def _answers(ask: Ask, rows: TableLike) -> np.ndarray:

@@ -23,7 +23,7 @@ from bqcp.predictors.calibrators import CALIBRATORS
 from bqcp.predictors.features import Features
 from bqcp.predictors.fitted_model import FittedModel, FoldModels
 from bqcp.predictors.parts import Parts
-from bqcp.predictors.probe import Probe
+from bqcp.predictors.probe import BuiltinFits, Probe
 from bqcp.predictors.saved_study import SavedStudy
 from bqcp.predictors.version1 import AttributeSums, gives_only_margins, migrate
 from bqcp.report.report import Report, report_from_state, report_to_state
@@ -160,7 +160,7 @@ def _from_state(state: dict[str, Any], estimator: Any, function: Any, loss: Any)
         conformity_score=_chosen_score(state, score),
         resolved_score=score,
         calibrator=CALIBRATORS[state["method"]].from_state(state["calibration"]),
-        probe=_probe_from_state(state),
+        probe=_probe_from_state(state) if "model" in state["own"] else BuiltinFits.of(model),
         notes=state["notes"],
     )
 

@@ -32,6 +32,9 @@ class Scoring(Protocol):
     def issue(self, outputs: Outputs, low: np.ndarray, high: np.ndarray) -> tuple[Sets, np.ndarray]:
         """The sets at (n, 1) thresholds, or at (n, K) for K classes, and an (n, width) record of the rows."""
 
+    def no_sets(self) -> Sets:
+        """The sets of no rows."""
+
     def encode(self, y: ArrayLike) -> np.ndarray:
         """Checked targets, as `targets.py` encodes them."""
 
@@ -68,6 +71,9 @@ class IntervalScoring:
         records[:, 2:4], records[:, 4], records[:, 5:] = sets.hull(), isinstance(sets, CountSets), parameters
         return sets, records
 
+    def no_sets(self) -> Sets:
+        return IntervalSets(np.empty((0, 2)))
+
     def encode(self, y: ArrayLike) -> np.ndarray:
         targets = check_targets(y, "regression")
         if targets.ndim != 1:
@@ -100,6 +106,9 @@ class BoxScoring:
         records = np.dstack([sets.hull(), *fields])
         return sets, records.reshape(len(outputs), len(self._names) * records.shape[2])
 
+    def no_sets(self) -> Sets:
+        return BoxSets([IntervalSets(np.empty((0, 2))) for _ in self._names], self._names)
+
     def encode(self, y: ArrayLike) -> np.ndarray:
         targets = target_table(y, self._names)
         self._guarantee.support_of().check(targets)
@@ -129,6 +138,9 @@ class LabelScoring:
         plain = LabelSets(table <= high, outputs.labels, outputs.multilabel)
         sets = self._guarantee.finish(plain, outputs, lambda rows: self._score.best(outputs[rows], seed))
         return sets, np.hstack([table, cast(LabelSets, sets).mask])
+
+    def no_sets(self) -> Sets:
+        return LabelSets(np.empty((0, len(self._classes)), dtype=bool), self._classes, self._is_multilabel)
 
     def encode(self, y: ArrayLike) -> np.ndarray:
         table = np.broadcast_to(0.0, (len(check_targets(y, self._task)), len(self._classes)))

@@ -17,7 +17,7 @@ from bqcp.streaming.setup import StreamSetup
 from bqcp.streaming.state import StreamState
 from bqcp.streaming.status import StreamStatus
 from bqcp.streaming.store import FileStore, MemoryStore
-from bqcp.tables.containers import TableLike, as_frame, column_names, take_rows
+from bqcp.tables.containers import TableLike, as_frame, column_names, count_rows, take_rows
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -75,6 +75,10 @@ class Stream:
             if by != "class" or self._state.setup.by != "class":
                 raise ValueError(f"by must hold one group a row, got {by!r}")
             by = None
+        if not count_rows(X):  # a day without rows, which most models would refuse
+            sets = self._state.scoring.no_sets()
+            sets.rows = np.arange(0)
+            return sets
         return self._state.issue(self._state.outputs(X), by)
 
     def predict_interval(self, X: TableLike, *, by: ArrayLike | None = None) -> np.ndarray:
@@ -121,6 +125,8 @@ class Stream:
             raise TypeError("y is required, got None")
         labels: Any = [y] if np.isscalar(y) else y
         values = to_numpy(as_frame(labels) if column_names(labels) else labels)
+        if values.dtype.kind == "U":  # NumPy would spell a NaN among words as "nan"
+            values = np.asarray(labels, dtype=object)
         if values.ndim == 0:
             labels = values = values.reshape(1)
         if not len(values) and (rows is None or not np.size(rows)):

@@ -135,3 +135,17 @@ def test_a_folder_holds_only_a_few_of_the_users_rows(tmp_path):
     data = (tmp_path / "predictor.npz").read_bytes()
     assert sum(row.tobytes() in data for row in X) == PROBE_ROWS
     assert unpack(data)["probe"]["rows"].shape == (PROBE_ROWS, 4)
+
+
+@pytest.mark.parametrize("targets", [1, 2])
+def test_a_built_in_model_that_is_refitted_or_replaced_is_refused(targets, tmp_path):
+    X, y = make_regression(60, 2, n_targets=targets, noise=1, random_state=0)
+    predictor = ConformalRegressor("bayes").fit(X[:30], y[:30]).conformalize(X[30:], y[30:])
+    predictor.save(tmp_path)
+    loaded, copied = load(tmp_path), pickle.loads(pickle.dumps(predictor))
+    assert np.array_equal(copied.predict_interval(X), predictor.predict_interval(X))
+    copied.model_ = ConformalRegressor("bayes").fit(X, y).model_
+    (loaded.model_ if targets == 1 else loaded.model_.models[1]).fit(X, X[:, 0])
+    for changed in (copied, loaded):
+        with pytest.raises(ValueError, match="fitted again, or replaced"):
+            changed.predict_set(X)

@@ -271,3 +271,19 @@ def test_the_plot_shows_the_rolling_figures_and_the_alarm():
     assert size.lines[0].get_ydata()[0] == pytest.approx(sizes[:100].mean())
     assert size.lines[-1].get_xdata()[0] == stream.status.alarm_row + 1
     plt.close("all")
+
+
+@pytest.mark.parametrize("y", [Y, CLASSES, np.column_stack([Y, -Y])], ids=["real", "classes", "boxes"])
+def test_days_without_rows_and_labels_that_are_masked_or_nan_are_passed_over(y):
+    kind = (
+        ConformalClassifier(LogisticRegression()) if y is CLASSES else ConformalRegressor(LinearRegression())
+    )
+    stream = kind.fit(X[:50], y[:50]).conformalize(X[50:99], y[50:99]).stream()
+    nothing = stream.predict_set(X[:0])
+    stream.update(y[:0], rows=nothing.rows)
+    assert nothing.size.shape == (0,) and list(nothing) == []
+    rows, labels = stream.predict_set(X[:3]).rows, np.ma.array(y[:3])
+    labels[1:] = np.ma.masked
+    stream.update(labels, rows=rows)
+    stream.update([y[1].tolist(), np.full(y.shape[1:], np.nan).tolist()], rows=rows[1:])
+    assert (stream.status.answered, stream.status.waiting) == (2, 1)
