@@ -32,6 +32,8 @@ def rows_to_state(rows: Any) -> Any:
         arrays = [matrix.data, matrix.indices, matrix.indptr]
         return {"kind": "sparse", "shape": matrix.shape, "items": arrays, "matrix": sparse.isspmatrix(rows)}
     if _is_instance(rows, "torch", "Tensor"):
+        if str(rows.dtype) == "torch.bfloat16":  # which NumPy lacks
+            return {"kind": "bfloat16", "items": rows_to_state(rows.float())}
         return {"kind": "tensor", "items": rows.detach().cpu().numpy()}
     if isinstance(rows, pd.Series):
         return {
@@ -62,6 +64,8 @@ def rows_from_state(state: Any) -> Any:
             return (sparse.csr_matrix if is_matrix else sparse.csr_array)(tuple(arrays), shape=tuple(shape))
         case {"kind": "tensor", "items": array}:
             return import_module("torch").tensor(array)
+        case {"kind": "bfloat16", "items": tensor}:
+            return rows_from_state(tensor).bfloat16()
         case {"kind": "series", "name": name, "items": frame}:
             return rows_from_state(frame)["x"].rename(rows_from_state(name))
         case {"kind": "frame"}:

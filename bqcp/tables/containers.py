@@ -56,7 +56,16 @@ def take_rows(X: TableLike, rows: np.ndarray | slice) -> TableLike:
 def copy_rows(X: TableLike, rows: np.ndarray) -> TableLike:
     """A few rows that share nothing with X, and so do not keep a whole Dataset alive."""
     chosen = take_rows(X, rows)
-    return copy.deepcopy(read_rows(chosen) if is_dataset(X) else chosen)
+    return copy.deepcopy(_detached(read_rows(chosen) if is_dataset(X) else chosen))
+
+
+def _detached(rows: TableLike) -> TableLike:
+    """A tensor that is part of a computation cannot be copied, and would keep that computation alive."""
+    if type(rows) is dict:
+        return {name: _detached(column) for name, column in rows.items()}
+    if type(rows) in (list, tuple):
+        return type(rows)(map(_detached, rows))
+    return rows.detach() if hasattr(type(rows), "detach") else rows
 
 
 def column_names(X: TableLike) -> list[Hashable] | None:

@@ -149,3 +149,14 @@ def test_a_built_in_model_that_is_refitted_or_replaced_is_refused(targets, tmp_p
     for changed in (copied, loaded):
         with pytest.raises(ValueError, match="fitted again, or replaced"):
             changed.predict_set(X)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_features_straight_from_a_backbone_can_be_probe_rows(dtype, tmp_path):
+    torch.manual_seed(0)
+    features, head = torch.nn.Linear(2, 3)(torch.randn(40, 2)).to(dtype), torch.nn.Linear(3, 1).to(dtype)
+    ConformalRegressor(head).conformalize(features, torch.randn(40)).save(tmp_path)
+    load(tmp_path, model=head)
+    head.bias.data += 1
+    with pytest.raises(ValueError, match="not the model"):
+        load(tmp_path, model=head)
