@@ -100,10 +100,13 @@ class TuningData:
         return HeldOut(positions, outputs, name)
 
     def join(self, folds: list[HeldOut]) -> HeldOut:
-        """The rows of several folds. A model that picks its own score may pick another on some, which go."""
+        """The rows of several folds. A model that picks its own score may pick another on some, which go.
+
+        A row that several folds hold out is kept once. A copy would reveal its error to a learned scale.
+        """
         folds = [fold for fold in folds if _layout(fold) == _layout(folds[0])]
         positions = np.concatenate([fold.positions for fold in folds])
-        kept = self.subsample(np.arange(len(positions)))
+        kept = self.subsample(np.sort(np.unique(positions, return_index=True)[1]))
         outputs = concatenate([fold.outputs for fold in folds])
         return HeldOut(positions[kept], outputs[kept], folds[0].score_name)
 

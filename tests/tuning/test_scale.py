@@ -10,6 +10,7 @@ from sklearn.ensemble import GradientBoostingRegressor
 from sklearn.feature_extraction import DictVectorizer
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LinearRegression, Ridge
+from sklearn.model_selection import RepeatedKFold
 from sklearn.pipeline import make_pipeline
 
 import bqcp
@@ -127,3 +128,9 @@ def test_a_pair_of_quantile_models_is_tuned_together_and_apart():
     assert predictor.predict_set(X).contains(y).mean() == pytest.approx(0.9, abs=0.08)
     with pytest.raises(ValueError, match="upper__alpha"):
         bqcp.tune(pair, X, y, space={"upper__alpah": bqcp.Real(0.8, 0.9)})
+
+
+def test_rows_that_several_folds_hold_out_do_not_make_a_useless_scale_look_good():
+    rng, cv = np.random.default_rng(0), RepeatedKFold(n_splits=2, n_repeats=5)
+    predictor = bqcp.tune(Ridge(), rng.normal(size=(300, 5)), rng.normal(size=300), cv=cv)
+    assert predictor.score_.name == "absolute"
