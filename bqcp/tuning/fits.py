@@ -1,4 +1,4 @@
-"""Fits outside a study, each paid for once: the final model, and the default model on each fold."""
+"""Fits outside a study, each paid for once: the final model, and one model on each fold."""
 
 import math
 import warnings
@@ -45,40 +45,44 @@ def fit_default(data: TuningData, execution: Execution, store: TuningStore) -> t
     model = data.settings.candidates.build({})
     if data.rows.outputs is not None:
         return model, data.outputs_at(model, data.subsample(np.arange(len(data.rows))))
-    of_folds = None if _has_own_held_out(data, model) else _fit_default_folds(data, execution, store)
+    of_folds = None if _has_own_held_out(data, model) else fit_folds(data, {}, {}, execution, store)
     model, own = fit_final(data, {}, execution, store)
     held = of_folds or own
     assert held is not None
     return model, held
 
 
-def _fit_default_folds(data: TuningData, execution: Execution, store: TuningStore) -> HeldOut:
-    """The default model's outputs on as many folds as the search can use and the budget allows."""
+def fit_folds(
+    data: TuningData, params: Params, known: dict[int, HeldOut], execution: Execution, store: TuningStore
+) -> HeldOut:
+    """The outputs on the `known` folds, and on as many others as the search can use and the budget allows."""
     useful = math.ceil(MOST_SCORED_ROWS / np.mean([len(fold.test) for fold in data.folds]))
-    wanted = range(min(len(data.folds), data.settings.budget, useful))
-    held = {fold: HeldOut.from_state(state) for fold in wanted if (state := store.get(f"fold {fold}"))}
-    with execution.progress("Fitting folds", len(wanted), len(held)) as advance:
+    count = min(len(data.folds), data.settings.budget, useful)
+    wanted = [fold for fold in range(len(data.folds)) if fold not in known][: max(count - len(known), 0)]
+    names = {fold: f"fold {fold}" + (f" {fingerprint(params)}" if params else "") for fold in wanted}
+    held = known | {fold: HeldOut.from_state(state) for fold in wanted if (state := store.get(names[fold]))}
+    with execution.progress("Fitting folds", len(wanted), len(held) - len(known)) as advance:
 
         def keep(fold: int, outputs: HeldOut) -> None:
             held[fold] = outputs
-            store.put(f"fold {fold}", outputs.to_state)
+            store.put(names[fold], outputs.to_state)
             advance(1)
 
         if not held:
-            keep(0, data.fit_fold(0, {}))
+            keep(0, data.fit_fold(0, params))
         try:
             if _needs_more_folds(data, held[min(held)]):
-                _fit_each(data, [fold for fold in wanted if fold not in held], execution, keep)
+                _fit_each(data, params, [fold for fold in wanted if fold not in held], execution, keep)
         except KeyboardInterrupt:
             execution.stop()
             warnings.warn("interrupted: going on with the folds that are fitted", stacklevel=2)
-    data.fits.extend(f"fold {fold}" for fold in held)
+    data.fits.extend(names[fold] for fold in wanted if fold in held)
     return data.join([held[fold] for fold in sorted(held)])
 
 
 def _needs_more_folds(data: TuningData, first: HeldOut) -> bool:
     """Whether anything that is searched on held-out rows can reach the final sets."""
-    if needs_scale(first) or may_try_scale(data, first):
+    if data.settings.min_slice_coverage or needs_scale(first) or may_try_scale(data, first):
         return True
     settings, score = data.settings, data.default_score(first, data.objective(first))
     has_knobs = bool(settings.candidates.space_of_score(score.knobs))
@@ -86,15 +90,19 @@ def _needs_more_folds(data: TuningData, first: HeldOut) -> bool:
 
 
 def _fit_each(
-    data: TuningData, folds: list[int], execution: Execution, keep: Callable[[int, HeldOut], None]
+    data: TuningData,
+    params: Params,
+    folds: list[int],
+    execution: Execution,
+    keep: Callable[[int, HeldOut], None],
 ) -> None:
-    """Fit the default model for each fold, while there is time. One that fails loses no other's fit."""
+    """Fit the model for each fold, while there is time. One that fails loses no other's fit."""
     in_time = (fold for fold in folds if execution.seconds_left)
     if execution.executor is None:
         for fold in in_time:
-            keep(fold, data.fit_fold(fold, {}))
+            keep(fold, data.fit_fold(fold, params))
         return
-    futures = {execution.executor.submit(data.fit_fold, fold, {}): fold for fold in in_time}
+    futures = {execution.executor.submit(data.fit_fold, fold, params): fold for fold in in_time}
     try:
         for future in as_completed(futures):
             if future.exception() is None:

@@ -13,7 +13,7 @@ from bqcp.storage.state import pack, unpack
 from bqcp.tuning.candidates import Candidates, with_params
 from bqcp.tuning.data import HeldOut, TuningData
 from bqcp.tuning.execution import Execution
-from bqcp.tuning.fits import fit_final
+from bqcp.tuning.fits import fit_final, fit_folds
 from bqcp.tuning.problem import Selection, TuningProblem
 from bqcp.tuning.scale import learn_scale, needs_scale
 from bqcp.tuning.score_search import score_problem_on
@@ -63,7 +63,11 @@ def _evaluate(data: TuningData, fold: int, params: Params) -> Evaluation:
 def _select(data: TuningData, execution: Execution, store: TuningStore, study: Study) -> Selection:
     """Fit the best model on all tuning rows, and tune its score on the outputs that its trials stored."""
     best, candidates = study.best, data.settings.candidates
-    held = _held_out_of(data, study, best.params)
+    known = _held_out_of(data, study, best.params)
+    if data.settings.min_slice_coverage:  # One fold has too few rows of a slice to measure its coverage.
+        held = fit_folds(data, best.params, known, execution, store)
+    else:
+        held = data.join(list(known.values()))
     model, _ = fit_final(data, best.params, execution, store)
     problem = score_problem_on(data, model, held)
     score_study = problem.open_study(None, data.settings.seed)
@@ -84,11 +88,13 @@ def _is_default(candidates: Candidates, params: Params) -> bool:
     return candidates.model_params(params) == candidates.model_params(candidates.default_params() | fidelity)
 
 
-def _held_out_of(data: TuningData, study: Study, params: Params) -> HeldOut:
-    """The outputs on the folds at which these params were tried. If no trial stored any, one is fitted."""
+def _held_out_of(data: TuningData, study: Study, params: Params) -> dict[int, HeldOut]:
+    """The outputs on each fold at which these params were tried. If no trial stored any, one is fitted."""
     tried = {int(t.theta): t.number for t in study.trials if t.state == "done" and t.params == params}
-    artifacts = [state_of(study).artifact(number) for _, number in sorted(tried.items())]
-    states = [state for artifact in artifacts if artifact and (state := unpack(artifact)["held"])]
-    if not states:
-        data.fits.append("fold")
-    return data.join(list(map(HeldOut.from_state, states)) or [data.fit_fold(min(tried, default=0), params)])
+    artifacts = {fold: state_of(study).artifact(number) for fold, number in sorted(tried.items())}
+    states = {fold: state for fold, each in artifacts.items() if each and (state := unpack(each)["held"])}
+    if states:
+        return {fold: HeldOut.from_state(state) for fold, state in states.items()}
+    data.fits.append("fold")
+    fold = min(tried, default=0)
+    return {fold: data.fit_fold(fold, params)}

@@ -61,6 +61,7 @@ def score_problem_on(data: TuningData, model: UserModel, held: HeldOut) -> Tunin
             is_held_back = is_smaller and not rival.is_no_worse(Normalized(), objective, default)
             if is_smaller and not is_held_back:
                 score, judge, chosen_scale = Normalized(), rival, learned
+        judge.warn_if_out_of_reach(score)
         thresholds = judge.thresholds(score)
         if settings.constraint == "worst":
             thresholds = _worst_thresholds(judge, score, data.folds_of(held), thresholds)

@@ -81,16 +81,35 @@ class SlicedObjective(Objective):
 
     def raised_confidence(self, score: Score) -> float | None:
         """The overall coverage at which every slice meets the floor; None if the guarantee's is enough."""
-        floor = self.settings.min_slice_coverage
-        if not floor or not self.masks:
+        if not self.settings.min_slice_coverage or not self.masks:
             return None
+        needed = min(self._needed_coverage(score), self._highest_confidence)
+        return needed if needed > self._coverage(score) else None
+
+    def warn_if_out_of_reach(self, score: Score) -> None:
+        """Say so if the floor takes a higher confidence than the calibration rows can give."""
+        floor = self.settings.min_slice_coverage
+        if floor and self.masks and self._needed_coverage(score) > self._highest_confidence:
+            warnings.warn(
+                f"min_slice_coverage={floor:g} may not be met: it takes sets that cover more than "
+                f"{self._highest_confidence:.1%} of all rows, for which there are too few calibration rows; "
+                "the guarantee still holds",
+                stacklevel=1,
+            )
+
+    @property
+    def _highest_confidence(self) -> float:
+        """Past this level, the calibration rows would give an infinite threshold."""
+        return 1 - 1 / self.calibration_count
+
+    def _needed_coverage(self, score: Score) -> float:
+        floor = self.settings.min_slice_coverage
+        assert floor is not None
         needed = max(
             np.quantile(ranks, floor, weights=weights, method="inverted_cdf")
             for ranks, weights in self._ranks_by_slice(score)
         )
-        # Past this level, the calibration rows would give an infinite threshold.
-        needed = min(float(needed) + 1 / len(self.sample.weights), 1 - 1 / self.calibration_count)
-        return needed if needed > self._coverage(score) else None
+        return float(needed) + 1 / len(self.sample.weights)
 
     def _worst_coverage(self, score: Score) -> float:
         """The lowest coverage of a slice when all rows together are covered as the guarantee asks."""

@@ -188,3 +188,28 @@ def test_a_group_too_small_for_the_floor_warns_and_stays_widened(weights):
         floored = tune("precomputed", X, Y, min_slice_coverage=0.9, **call).threshold_
     assert floored["small"] == widened["small"] > plain["small"]
     assert floored["large"] > widened["large"]
+
+
+@pytest.mark.parametrize("space", [{}, {"alpha": Choice([1.0, 1.1])}])
+def test_a_floor_is_measured_on_every_fold_and_a_resumed_run_repeats_none(space, tmp_path, monkeypatch):
+    rng, fits, fit = np.random.default_rng(0), [], Ridge.fit
+    monkeypatch.setattr(Ridge, "fit", lambda *arguments: fits.append(1) or fit(*arguments))
+    features, rare = rng.normal(size=(800, 1)), rng.random(800) < 0.08
+    y = np.where(rare, 3, 1) * rng.normal(size=800)
+    options = {"slices": {"rare": rare}, "min_slice_coverage": 0.8, "storage": tmp_path / "run.sqlite"}
+    options |= {"space": space, "conformity_score": "absolute", "budget": 5, "callback": stop}
+    predictor = tune(Ridge(), features, y, **options)
+    assert 2 * stats.norm.cdf(predictor.threshold_ / 3) - 1 > 0.7
+    assert predictor.report.cost["fits"] == len(fits) == 6
+    resumed = tune(Ridge(), features, y, **options | {"timeout": 0})
+    assert resumed.threshold_ == predictor.threshold_ and len(fits) == 7
+
+
+def stop(trial):
+    raise StopIteration
+
+
+def test_a_floor_that_the_calibration_rows_cannot_reach_gets_a_warning():
+    options = {"conformity_score": "absolute", "slices": {"noisy": NOISY}, "calibration_size": 30}
+    with pytest.warns(UserWarning, match="min_slice_coverage=0.95 may not be met"):
+        tune("precomputed", X, Y, min_slice_coverage=0.95, **options)
