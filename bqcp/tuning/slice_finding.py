@@ -7,6 +7,7 @@ small trees over the features: one predicts a row's set size, and the other its 
 
 import math
 from dataclasses import dataclass, replace
+from decimal import ROUND_CEILING, Context
 
 import numpy as np
 from scipy import stats
@@ -107,7 +108,10 @@ def _columns(X: TableLike, count: int) -> dict[str, np.ndarray]:
         values, names = read_features(frame.add_prefix("column " if column_names(X) is None else ""), count)
     except (TypeError, ValueError):  # The cells are the model's business, and may be anything.
         return {}
-    return dict(zip(names, values.T, strict=True))
+    columns = dict(zip(names, values.T, strict=True))
+    # A missing number is in no range, and such rows are often the hardest.
+    gaps = {f"{name}=missing": np.isnan(column) for name, column in columns.items()}
+    return columns | {name: gap.astype(float) for name, gap in gaps.items() if gap.any()}
 
 
 def _width(X: TableLike) -> float:
@@ -140,9 +144,16 @@ def _leaves(features: dict[str, np.ndarray], target: np.ndarray, fewest: int) ->
         if tree.children_left[node] < 0:
             return [list(ranges.values())] if ranges else []
         name, values = names[tree.feature[node]], distinct[tree.feature[node]]
-        cut = float(values[int(tree.threshold[node])])
+        place = int(tree.threshold[node])
+        cut = _round_cut(*values[place : place + 2].tolist())
         so_far = ranges.get(name, Range(name, is_category="=" in name and values.tolist() == [0, 1]))
         left = below(tree.children_left[node], ranges | {name: replace(so_far, high=cut)})
         return left + below(tree.children_right[node], ranges | {name: replace(so_far, low=cut)})
 
     return below(0, {})
+
+
+def _round_cut(low: float, high: float) -> float:
+    """The number of fewest digits from `low` to halfway to `high`, so that a short name can be exact."""
+    rounded = (float(Context(digits, ROUND_CEILING).create_decimal(repr(low))) for digits in range(1, 16))
+    return next((cut for cut in rounded if cut - low < high - cut), low)

@@ -86,6 +86,6 @@ class Range:
     def __str__(self) -> str:
         if self.is_category:
             return self.feature if self.high == math.inf else f"not {self.feature}"
-        ends = [f"above {self.low:.6g}"] * (self.low > -math.inf)
-        ends += [f"up to {self.high:.6g}"] * (self.high < math.inf)
+        ends = [f"above {self.low:.15g}"] * (self.low > -math.inf)
+        ends += [f"up to {self.high:.15g}"] * (self.high < math.inf)
         return f"{self.feature} {' and '.join(ends)}"

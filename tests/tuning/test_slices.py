@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse, stats
+from sklearn.dummy import DummyRegressor
 from sklearn.linear_model import Ridge
 
 import bqcp
@@ -213,3 +214,18 @@ def test_a_floor_that_the_calibration_rows_cannot_reach_gets_a_warning():
     options = {"conformity_score": "absolute", "slices": {"noisy": NOISY}, "calibration_size": 30}
     with pytest.warns(UserWarning, match="min_slice_coverage=0.95 may not be met"):
         tune("precomputed", X, Y, min_slice_coverage=0.95, **options)
+
+
+def worst_found(column, is_hard):
+    y = np.where(is_hard, 1000, 1) * np.random.default_rng(1).normal(size=len(column))
+    return tune(DummyRegressor(), pd.DataFrame({"x": column}), y, space={}).report.by_slice[0]["slice"]
+
+
+def test_the_rows_that_lack_a_number_are_found_as_a_slice():
+    column = np.random.default_rng(0).random(2000)
+    assert worst_found(np.where(column < 0.2, np.nan, column), column < 0.2) == "x=missing"
+
+
+def test_the_name_of_a_found_slice_has_the_digits_that_tell_its_rows_from_others():
+    step = np.random.default_rng(0).integers(4, size=2000)
+    assert worst_found(1_700_000_001 + step, step == 1) == "x above 1700000001 and up to 1700000002"
