@@ -25,6 +25,7 @@ from bqcp.models.protocols import (
     UserModel,
     implements,
 )
+from bqcp.models.validation import for_one_target
 from bqcp.tables.containers import TableLike, count_rows
 
 
@@ -161,7 +162,10 @@ class Adapter(ABC):
         table = target_table(y, names)
         if self.fits_targets_together:
             return self._fit(X, table, settings)
-        return PerTargetModel([self._fit(X, column, settings) for column in table.T])
+        each = [
+            replace(settings, fit_params=for_one_target(settings.fit_params, j)) for j in range(len(names))
+        ]
+        return PerTargetModel([self._fit(X, column, own) for column, own in zip(table.T, each, strict=True)])
 
     def outputs(
         self,

@@ -79,7 +79,8 @@ class TuningData:
         labels = rows.fit_targets if settings.task == "classification" else None
         mask = settings.fit_params.validation_mask(units, labels, settings.seed)
         held = rows[np.flatnonzero(mask)]
-        return rows[np.flatnonzero(~mask)], settings.fit_params.validation_arguments(held.X, held.fit_targets)
+        arguments = settings.fit_params.validation_arguments(held.X, held.fit_targets, labels)
+        return rows[np.flatnonzero(~mask)], arguments
 
     def fit_fold(self, fold: int, params: Params) -> HeldOut:
         """The outputs for one fold, from a fit on the others."""

@@ -14,13 +14,11 @@ from scipy import sparse, stats
 from bqcp.checks import check_probability, to_numpy
 from bqcp.models.adapt import adapt
 from bqcp.models.protocols import Params, UserModel
+from bqcp.models.validation import TAKE_PAIRS, TARGET_ARGUMENT, unprefixed
 from bqcp.tables.containers import TableLike, as_frame, count_rows
+from bqcp.tables.datasets import is_dataset
 
-# The arguments by which LightGBM, XGBoost, CatBoost, Keras and scikit-learn take validation rows. Some take
-# pairs (X, y), and the others take X and name a second argument for y.
-_TAKE_PAIRS = ("eval_set", "validation_data")
-_TARGET_ARGUMENT = {"X_val": "y_val", "eval_X": "eval_y"}
-_VALIDATION_ARGUMENTS = (*_TAKE_PAIRS, *_TARGET_ARGUMENT, *_TARGET_ARGUMENT.values())
+_VALIDATION_ARGUMENTS = (*TAKE_PAIRS, *TARGET_ARGUMENT, *TARGET_ARGUMENT.values())
 _FALSE_REFUSAL_RATE = 1e-6  # the chance that independent validation rows are taken for rows of X
 
 
@@ -44,17 +42,21 @@ class FitParams:
             return mask
         return mask & ~np.isin(units, units[~np.isin(labels, labels[~mask])])
 
-    def validation_arguments(self, X: TableLike, y: TableLike) -> Params:
-        """Validation rows in the form that their argument takes."""
-        name = self.validation_name
-        if name in _TARGET_ARGUMENT:
-            return {name: X, _TARGET_ARGUMENT[name]: y}
+    def validation_arguments(self, X: TableLike, y: TableLike, labels: np.ndarray | None) -> Params:
+        """Validation rows in the form that their argument takes. `labels` are a classifier's, in all rows."""
+        name, classes = self.validation_name, [] if labels is None else np.unique(labels).tolist()
+        if name == "eval_X" and classes != list(range(len(classes))):
+            name = (
+                "eval_set"  # LightGBM 4.7 numbers the labels of this, but takes those of eval_y as they are.
+            )
+        if name in TARGET_ARGUMENT:
+            return {name: X, TARGET_ARGUMENT[name]: y}
         return {"eval_set": [(X, y)]} if name == "eval_set" else {"validation_data": (X, y)}
 
     def shared_arguments(self) -> Params:
         """Each fit gets its own callbacks, since one for early stopping remembers the best round."""
         return {
-            name: copy.deepcopy(value) if _unprefixed(name) == "callbacks" else value
+            name: copy.deepcopy(value) if unprefixed(name) == "callbacks" else value
             for name, value in self.shared.items()
         }
 
@@ -76,7 +78,7 @@ def check_fit_params(
     per_row: Params = {}
     shares: dict[str, float] = {}
     for name, value in given.items():
-        if _unprefixed(name) not in _VALIDATION_ARGUMENTS:
+        if unprefixed(name) not in _VALIDATION_ARGUMENTS:
             (per_row if _is_per_row(value, count_rows(X)) else shared)[name] = value
         elif isinstance(value, Real):
             shares[name] = _check_share(name, value, given)
@@ -89,65 +91,72 @@ def check_fit_params(
     return FitParams(shared, *next(iter(shares.items()), (None, 0.0))), per_row
 
 
-def _unprefixed(name: str) -> str:
-    """The name without the step of a pipeline."""
-    return name.rpartition("__")[2]
-
-
 def _is_per_row(value: object, count: int) -> bool:
     is_sequence = isinstance(value, list | tuple | range) or len(getattr(value, "shape", ())) > 0
     return (is_sequence or hasattr(value, "to_pandas")) and count_rows(value) == count
 
 
 def _check_share(name: str, value: Real, given: Mapping[str, object]) -> float:
-    if name != _unprefixed(name):
+    if name != unprefixed(name):
         raise ValueError(
             f"fit_params[{name!r}] cannot be a share, because the earlier steps of the pipeline would not "
             "transform those rows. Use the model's own validation_fraction, or a model without a pipeline"
         )
-    if name in _TARGET_ARGUMENT.values() or _TARGET_ARGUMENT.get(name) in given:
+    if name in TARGET_ARGUMENT.values() or TARGET_ARGUMENT.get(name) in given:
         raise ValueError("give a share of validation rows for X_val or eval_X alone; their targets follow")
     return check_probability(f"fit_params[{name!r}]", value)
 
 
 def _validation_pairs(name: str, given: Mapping[str, object]) -> list[tuple[TableLike, TableLike]]:
-    """The pairs (X, y) of a validation argument. One in a library's own container cannot be read."""
-    value, own = given[name], _unprefixed(name)
-    if own in _TARGET_ARGUMENT:
-        targets = given.get(name.removesuffix(own) + _TARGET_ARGUMENT[own])
+    """The pairs (X, y) of a validation argument. Of CatBoost's Pool, only y is read."""
+    value, own = given[name], unprefixed(name)
+    if own in TARGET_ARGUMENT:
+        targets = given.get(name.removesuffix(own) + TARGET_ARGUMENT[own])
         if isinstance(value, tuple) and isinstance(targets, tuple):
             return list(zip(value, targets, strict=False))
         return [] if value is None or targets is None else [(value, targets)]
-    if own not in _TAKE_PAIRS:
+    if own not in TAKE_PAIRS:
         return []
     pairs = value if isinstance(value, list) else [value]
+    pairs = [(None, pair.get_label()) if hasattr(pair, "get_label") else pair for pair in pairs]
     return [(pair[0], pair[1]) for pair in pairs if isinstance(pair, tuple | list) and len(pair) >= 2]
 
 
 def _check_other_rows(name: str, X_valid: TableLike, y_valid: TableLike, X: TableLike, y: ArrayLike) -> None:
-    """Refuse validation rows that were taken from X, since some of them would calibrate.
-
-    Independent rows equal a row of X about as often as the rows of X equal each other. A binomial test
-    allows for that.
-    """
-    own, other = _row_hashes(X, y), _row_hashes(X_valid, y_valid)
-    repeated = np.count_nonzero(pd.Series(own).duplicated(keep=False))
-    found = np.count_nonzero(np.isin(other, own))
-    if stats.betabinom.sf(found - 1, len(other), repeated + 1, len(own) - repeated + 1) < _FALSE_REFUSAL_RATE:
-        raise ValueError(
-            f"{found:,} of the {len(other):,} rows in fit_params[{name!r}] are rows of X, so early stopping "
-            "would see calibration rows and void the guarantee. Give other rows, or a share such as "
-            f"{{{_unprefixed(name)!r}: 0.2}}, which each fit takes from its own rows"
+    """Refuse validation rows that were taken from X, since some of them would calibrate."""
+    own, other = _row_hashes(y), _row_hashes(y_valid)
+    # Rows that were transformed, or that cannot be read, still show by targets that occur once in y.
+    singles = own[~pd.Series(own).duplicated(keep=False).to_numpy()]
+    if np.isin(other, own).all() and _is_beyond_chance(np.isin(other, singles), own):
+        raise _seen_rows(
+            name, f"all {len(other):,} rows in fit_params[{name!r}] have the targets of rows of X"
+        )
+    if X_valid is None or any(is_dataset(rows) or isinstance(rows, Mapping) for rows in (X, X_valid)):
+        return
+    own = _row_hashes(X, y)
+    if _is_beyond_chance(found := np.isin(_row_hashes(X_valid, y_valid), own), own):
+        raise _seen_rows(
+            name, f"{found.sum():,} of the {len(found):,} rows in fit_params[{name!r}] are rows of X"
         )
 
 
-def _row_hashes(X: TableLike, y: ArrayLike) -> np.ndarray:
-    """(n,) a hash of each row with its target, whatever the container and the precision of its numbers."""
-    if sparse.issparse(X):
-        X = X @ np.cos(np.arange(X.shape[1]))
-    elif len(getattr(X, "shape", ())) > 2:
-        X = to_numpy(X).reshape(count_rows(X), -1)
-    columns = [column for table in (X, y) for _, column in as_frame(table).infer_objects().items()]
+def _is_beyond_chance(found: np.ndarray, own: np.ndarray) -> bool:
+    """A binomial test. Independent rows equal one of our `own` about as often as those equal each other."""
+    repeated = np.count_nonzero(pd.Series(own).duplicated(keep=False))
+    chance = stats.betabinom.sf(found.sum() - 1, len(found), repeated + 1, len(own) - repeated + 1)
+    return bool(chance < _FALSE_REFUSAL_RATE)
+
+
+def _seen_rows(name: str, evidence: str) -> ValueError:
+    return ValueError(
+        f"{evidence}, so early stopping would see calibration rows and void the guarantee. Give other rows, "
+        f"or a share such as {{{unprefixed(name)!r}: 0.2}}, which each fit takes from its own rows"
+    )
+
+
+def _row_hashes(*tables: TableLike) -> np.ndarray:
+    """(n,) a hash of each row of the tables, whatever the container and the precision of its numbers."""
+    columns = [column for table in tables for _, column in as_frame(_flat(table)).infer_objects().items()]
     plain = [
         column.to_numpy(np.float32, na_value=np.nan)
         if column.dtype.kind in "biuf"
@@ -155,3 +164,9 @@ def _row_hashes(X: TableLike, y: ArrayLike) -> np.ndarray:
         for column in columns
     ]
     return pd.util.hash_pandas_object(pd.DataFrame(dict(enumerate(plain))), index=False).to_numpy()
+
+
+def _flat(X: TableLike) -> TableLike:
+    if sparse.issparse(X):
+        return X @ np.cos(np.arange(X.shape[1]))
+    return to_numpy(X).reshape(count_rows(X), -1) if len(getattr(X, "shape", ())) > 2 else X

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from catboost import Pool
 from scipy import sparse
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.linear_model import BayesianRidge, Ridge
@@ -105,6 +106,8 @@ def test_xgboost_stops_early_on_labels_that_are_text_or_rare():
         {"eval_set": (pd.DataFrame(X[:20]), list(y[:20]))},
         {"step__eval_set": [(X + 1, y), (X[-20:].astype(np.float32), y[-20:])]},
         {"X_val": X, "y_val": y},
+        {"step__eval_set": [(2 * X[:20], y[:20])]},
+        {"eval_set": Pool(X[:20], y[:20])},
         {"eval_X": (X[:20],), "eval_y": (y[:20],)},
     ],
 )
@@ -114,8 +117,9 @@ def test_validation_rows_from_X_are_refused(fit_params):
 
 
 def test_sparse_validation_rows_from_X_are_refused():
+    rows, rounded = sparse.csr_array(X), y.round()
     with pytest.raises(ValueError, match="20 of the 20 rows"):
-        tune(Ridge(), sparse.csr_array(X), y, fit_params={"eval_set": [(sparse.csr_array(X[:20]), y[:20])]})
+        tune(Ridge(), rows, rounded, fit_params={"eval_set": [(rows[:20], rounded[:20])]})
 
 
 def test_other_validation_rows_are_passed_whole_even_if_they_equal_rows_of_X_by_chance():
@@ -226,3 +230,23 @@ def test_bad_arguments_are_refused_before_any_fit(tmp_path, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         tune(**{"model": Recording(), "X": X, "y": y, "space": SPACE, "storage": tmp_path / "s"} | options)
     assert FITS == [] and list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("classes", [["no", "yes"], [1, 2]])
+def test_lightgbm_validates_on_the_right_labels_whatever_they_are_called(classes):
+    def losses(labels):
+        model = lightgbm.LGBMClassifier(n_estimators=5, min_child_samples=3, n_jobs=1, verbose=-1)
+        return tune(model, X, labels, space={}, fit_params={"eval_X": 0.3}).model_.evals_result_
+
+    codes = (y > 0).astype(int)
+    assert losses(np.array(classes)[codes]) == losses(codes)
+
+
+@pytest.mark.parametrize("name", ["eval_set", "validation_data", "X_val"])
+def test_the_clone_for_each_of_several_targets_validates_on_that_target(name):
+    FITS.clear()
+    tune(Recording(), X, np.column_stack([IDS, -IDS]), space={}, fit_params={name: 0.25})
+    for (_, params), sign in zip(FITS, [1, -1, 1, -1], strict=True):
+        pair = (params["X_val"], params["y_val"]) if name == "X_val" else params[name]
+        rows, targets = pair[0] if name == "eval_set" else pair
+        assert np.array_equal(targets, sign * rows[:, 0])
