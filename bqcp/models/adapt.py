@@ -317,7 +317,7 @@ class QuantilePairAdapter(Adapter):
         return lower.with_params(shared | own("lower__")), upper.with_params(shared | own("upper__"))
 
     def _outputs(self, X: TableLike, task: str | None, score: str | None, confidence: float) -> Outputs:
-        lower, upper = (regressor_outputs(member, X, "absolute").prediction for member in self.model)
+        lower, upper = (each.outputs(X, self.task, score="absolute").prediction for each in self._members)
         return Outputs(lower=lower, upper=upper)
 
     def _target_outputs(

@@ -26,7 +26,8 @@ from bqcp.models.protocols import (
     implements,
 )
 from bqcp.models.validation import for_one_target
-from bqcp.tables.containers import TableLike, count_rows
+from bqcp.tables.containers import TableLike, count_rows, take_rows
+from bqcp.tables.datasets import dataset_of, is_dataset
 
 
 @dataclass(frozen=True)
@@ -180,6 +181,8 @@ class Adapter(ABC):
 
         Given the (k,) names of several real `targets`, each of the outputs is (n, k).
         """
+        if is_dataset(X) and dataset_of(X) is not X:  # A loader may shuffle, or drop its last batch.
+            X = take_rows(X, slice(None))
         if targets is None:
             outputs = self._outputs(X, task, score, confidence)
         else:

@@ -12,10 +12,11 @@ from bqcp.models.encoding import TableEncoder
 from bqcp.models.stack.forest import Forest, fit_forest
 from bqcp.models.stack.training import TrainingSet
 from bqcp.tables.containers import TableLike, as_frame
-from bqcp.tables.datasets import is_dataset
+from bqcp.tables.datasets import input_batches, is_dataset
 
 _TREES, _LEAF_ROWS = 120, 8
 _MOST_SPARSE_COLUMNS = 512  # A wider matrix, such as counts of words, is not made dense.
+_BATCH_ROWS = 1024
 _FLOOR = 0.02  # of the mean error, so that no row's interval shrinks to a point
 
 
@@ -74,6 +75,8 @@ def _inputs(encoder: TableEncoder | None, X: TableLike, prediction: np.ndarray) 
     column = np.clip(prediction, -1e30, 1e30)[:, None]
     if encoder is None:
         return column
+    if is_dataset(X):  # A network that was tuned on a table also takes the same rows from a loader.
+        X = np.concatenate([batch.detach().cpu().double() for batch in input_batches(X, _BATCH_ROWS)])
     if encoder.columns and isinstance(X, list) and isinstance(X[0], dict):  # Records may leave keys out.
         X = as_frame(X).rename(columns=str).reindex(columns=encoder.columns)
     return np.hstack([column, encoder.dense(X)])

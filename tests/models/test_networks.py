@@ -169,3 +169,42 @@ ROWS = TensorDataset(torch.zeros(20, 2))
 def test_what_cannot_be_read_is_named(module, X, message):
     with pytest.raises((TypeError, ValueError), match=message):
         bqcp.ConformalRegressor(module).conformalize(X, np.arange(20.0))
+
+
+def line(slope, intercept=0.0):
+    module = nn.Linear(2, 1)
+    module.load_state_dict({"weight": torch.tensor([[slope, 0.0]]), "bias": torch.tensor([intercept])})
+    return module
+
+
+def noisy_line():
+    generator = torch.Generator().manual_seed(0)
+    X = torch.rand(400, 2, generator=generator)
+    return X, X[:, 0] + X[:, 1] ** 3 * torch.randn(400, generator=generator)
+
+
+def test_a_scale_that_was_learned_on_a_tensor_reads_the_same_rows_from_a_dataset_or_a_loader():
+    X, y = noisy_line()
+    predictor = bqcp.tune(line(1.0), X, y)
+    assert predictor.score_.name == "normalized"
+    for rows in (TensorDataset(X, y), DataLoader(TensorDataset(X, y), batch_size=64, shuffle=True)):
+        np.testing.assert_allclose(predictor.predict_interval(rows), predictor.predict_interval(X), atol=1e-5)
+
+
+def test_two_modules_are_a_pair_of_quantile_models():
+    X, y = noisy_line()
+    predictor = bqcp.ConformalRegressor((line(1.0, -1.0), line(1.0, 1.0))).conformalize(X, y)
+    plain = bqcp.ConformalRegressor(line(1.0)).conformalize(X, y)
+    np.testing.assert_allclose(predictor.predict_interval(X), plain.predict_interval(X), atol=1e-5)
+
+
+class ReadsLoader:
+    def predict(self, X):
+        return torch.cat([batch[0] for batch in X] if isinstance(X, DataLoader) else [X])[:, 0]
+
+
+def test_an_estimator_gets_a_shuffling_loader_in_order():
+    X, y = noisy_line()
+    loader = DataLoader(TensorDataset(X, y), batch_size=64, shuffle=True, drop_last=True)
+    predictor = bqcp.ConformalRegressor(ReadsLoader()).conformalize(X, y)
+    np.testing.assert_array_equal(predictor.predict_interval(loader), predictor.predict_interval(X))
