@@ -16,7 +16,7 @@ from bqcp.models.adapter import Adapter, FitSettings
 from bqcp.models.builtin import NAMES, make_model, model_name, model_to_state
 from bqcp.models.estimators import classifier_outputs, estimator_task, predicts_std, regressor_outputs
 from bqcp.models.label_encoding import LabelEncodedClassifier, needs_label_encoding
-from bqcp.models.parameters import default_arguments
+from bqcp.models.parameters import default_arguments, takes_any_keyword
 from bqcp.models.per_target import (
     PerTargetModel,
     finite_table,
@@ -236,6 +236,11 @@ class EstimatorAdapter(Adapter):
     """An object with scikit-learn's methods, as LightGBM's, XGBoost's and CatBoost's models also have."""
 
     @property
+    def name(self) -> str:
+        is_wrapped = isinstance(self.model, LabelEncodedClassifier)
+        return type(self.model.estimator).__name__ if is_wrapped else super().name
+
+    @property
     def task(self) -> str | None:
         return estimator_task(self.model)
 
@@ -387,8 +392,7 @@ class FactoryAdapter(Adapter):
         return default_arguments(self.model) | getattr(self.model, "keywords", {})
 
     def check_params(self, names: Collection[str]) -> None:
-        arguments = inspect.signature(self.model).parameters.values()
-        if not any(argument.kind is argument.VAR_KEYWORD for argument in arguments):
+        if not takes_any_keyword(self.model):
             super().check_params(names)
 
     def with_params(self, params: Params) -> UserModel:

@@ -13,7 +13,7 @@ from bqcp.conformal.box_score import check_box_score
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.targets import target_names, target_table
 from bqcp.models.conversions import complete_outputs
-from bqcp.models.parameters import check_param_names, clone_model, get_params, seed_model
+from bqcp.models.parameters import check_param_names, clone_model, get_params, seed_model, takes_any_keyword
 from bqcp.models.per_target import PerTargetModel
 from bqcp.models.protocols import (
     Bayesian,
@@ -132,7 +132,8 @@ class Adapter(ABC):
 
     def check_params(self, names: Collection[str]) -> None:
         """Refuse a key of a search space that is not among the parameters."""
-        check_param_names(names, self.get_params(), "the model")
+        is_open = hasattr(self.model, "get_params") and takes_any_keyword(type(self.model))
+        check_param_names(names, self.get_params(), "the model", is_open)
 
     def with_params(self, params: Params) -> UserModel:
         """An unfitted model with these parameters, or the model itself if there are none."""

@@ -52,14 +52,26 @@ def default_arguments(function: UserModel) -> Params:
     return {item.name: item.default for item in arguments if item.default is not item.empty}
 
 
-def check_param_names(names: Collection[str], known: Collection[str], owner: str) -> None:
-    """Refuse a key of a search space that `owner` does not have, and suggest the nearest one."""
+def takes_any_keyword(function: UserModel) -> bool:
+    """Whether a function or constructor has **kwargs."""
+    return any(item.kind is item.VAR_KEYWORD for item in inspect.signature(function).parameters.values())
+
+
+def check_param_names(
+    names: Collection[str], known: Collection[str], owner: str, is_open: bool = False
+) -> None:
+    """Refuse a key of a search space that `owner` does not have, and suggest the nearest one.
+
+    An open model, as LightGBM's is, has any parameter that its constructor was given.
+    """
     for name in names:
         if name in known:
             continue
         nested = [key for key in known if key.endswith(f"__{name}")]
         close = difflib.get_close_matches(name, known, 1) or nested
         hint = f"did you mean {close[0]!r}?" if close else f"it has {', '.join(list(known)[:30]) or 'none'}"
+        if is_open:
+            hint += f" (if the constructor takes {name} as a further keyword, give it a value there first)"
         raise ValueError(f"space has {name!r}, which is no parameter of {owner}; {hint}")
 
 

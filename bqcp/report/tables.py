@@ -21,7 +21,10 @@ def as_text(value: object) -> str:
     if isinstance(value, dict):
         shown = [f"{label}: {as_text(number)}" for label, number in value.items()][:_MOST_ENTRIES_PRINTED]
         return ", ".join(shown) + (f" and {len(value) - len(shown)} more" if len(value) > len(shown) else "")
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
+    if not isinstance(value, float):
+        return str(value)
+    rounded = float(f"{value:.4g}")
+    return f"{rounded:,.0f}" if 1e4 <= abs(rounded) < 1e12 else f"{value:.4g}"
 
 
 def params_as_text(params: dict[str, Any]) -> str:

@@ -41,6 +41,9 @@ def find_notes(
         )
     if sets.empty.mean() > _NOTABLE_EMPTY_SHARE:
         notes.append("Empty sets lower the mean size and always miss. allow_empty=False forbids them.")
+    outputs = measured.sample.outputs
+    if outputs.lower is not None and np.mean(outputs.lower > outputs.upper) > 0.5:
+        notes.append("The lower quantile is above the upper one in most rows. Are they swapped?")
     if isinstance(sets, LabelSets):
         notes += _poorly_covered_classes(measured, sets)
     if state_of(selection.study).interrupted:

@@ -5,6 +5,7 @@ import math
 from numbers import Integral
 
 import numpy as np
+from sklearn.model_selection import GroupKFold, GroupShuffleSplit, LeaveOneGroupOut, LeavePGroupsOut
 
 from bqcp.checks import check_count, check_probability
 from bqcp.conformal.calibration import fewest_rows
@@ -24,6 +25,7 @@ _SHARE_IF_FROZEN = {"data": 0.5, "posterior": 0.75}
 _LARGEST_SHARE = 0.75  # up to which the share is raised so that the threshold is finite
 _MOST_CALIBRATION_ROWS = 10_000  # past which a marginal threshold barely moves
 _FEWEST_TUNING_UNITS = 2  # one to fit on and one to hold out
+_GROUP_SPLITTERS = (GroupKFold, GroupShuffleSplit, LeaveOneGroupOut, LeavePGroupsOut)
 
 # The split needs a random stream of its own. On that of `default_rng(seed)`, it would undo a user's shuffle
 # with the same seed, and calibrate on the first rows of their sorted table.
@@ -48,6 +50,8 @@ def make_folds(settings: Settings, rows: LabelledRows, assigned: np.ndarray) -> 
     rows = rows[tuning]
     if isinstance(cv, list):
         return check_folds(restrict(cv, tuning), rows.clusters)
+    if rows.clusters is None and type(cv) in _GROUP_SPLITTERS:
+        raise ValueError(f"cv={type(cv).__name__} needs a group for each row; give them as clusters=")
     pairs = copy.deepcopy(cv).split(rows.X, rows.fit_targets, rows.clusters)
     return check_folds(read_folds(pairs, len(rows)), rows.clusters)
 

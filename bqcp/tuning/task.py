@@ -14,8 +14,16 @@ TASKS = ("regression", "classification", "multilabel")
 _MOST_AMBIGUOUS_VALUES = 20
 
 
-def infer_task(model: UserModel, X: TableLike, y: ArrayLike, score: object, task: str | None) -> str:
-    """The task that was asked for, or else the one that the model, the score or the targets imply."""
+def infer_task(
+    model: UserModel,
+    X: TableLike,
+    y: ArrayLike,
+    score: object,
+    task: str | None,
+    *,
+    has_support: bool = False,
+) -> str:
+    """The task that was asked for, or else the one that the model, the score, a support or y implies."""
     of_model = adapt(model).infer_task(X)
     if y is None:
         raise TypeError("y is required, got None")
@@ -27,6 +35,8 @@ def infer_task(model: UserModel, X: TableLike, y: ArrayLike, score: object, task
         if of_model is not None and (of_model == "regression") != (task == "regression"):
             raise ValueError(f"task is {task!r}, but the model is for {of_model}")
     task, targets = task or of_model or _task_of_score(score), to_numpy(y)
+    if task is None and has_support:
+        return "regression"
     if targets.ndim == 2 and targets.shape[1] > 1 and task != "regression":
         return "multilabel"
     return task or _task_of_targets(targets)

@@ -154,7 +154,7 @@ def tune(
     """
     seed = check_count("seed", seed, 0)
     table = check_table(X)
-    task = infer_task(model, table, y, conformity_score, task)
+    task = infer_task(model, table, y, conformity_score, task, has_support=support is not None)
     given: Sequence[Any] = [] if start is None else start if isinstance(start, list | tuple) else [start]
     if support is not None and task != "regression":
         raise ValueError(f"support is for regression, but the task is {task}")

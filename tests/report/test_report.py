@@ -152,3 +152,9 @@ def test_the_page_lists_the_trials_with_their_errors():
         "alpha": 1
     }
     assert report.html().count("&lt;i&gt;no&lt;/i&gt;</td>") == report.failures > 0
+
+
+def test_large_sizes_are_written_out_and_swapped_quantiles_are_noted():
+    outputs = {"lower": [1000.0] * 40, "upper": [-1000.0] * 40}
+    text = repr(tune("precomputed", outputs, [21_240.5, -21_240.5] * 20, space={}).report)
+    assert "42,480" in text and "e+04" not in text and "Are they swapped?" in text

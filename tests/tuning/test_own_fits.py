@@ -96,7 +96,7 @@ def test_xgboost_stops_early_on_labels_that_are_text_or_rare():
     labels = np.where(IDS < 6, IDS.astype(str), np.where(y > 0, "high", "low"))
     model = XGBClassifier(n_estimators=300, early_stopping_rounds=2, n_jobs=1)
     predictor = tune(model, X, labels, space={}, fit_params={"eval_set": 0.4, "verbose": False})
-    assert predictor.model_.estimator.best_iteration < 100
+    assert predictor.model_.estimator.best_iteration < 100 and predictor.report.model == "XGBClassifier"
 
 
 @pytest.mark.parametrize(
@@ -250,3 +250,26 @@ def test_the_clone_for_each_of_several_targets_validates_on_that_target(name):
         pair = (params["X_val"], params["y_val"]) if name == "X_val" else params[name]
         rows, targets = pair[0] if name == "eval_set" else pair
         assert np.array_equal(targets, sign * rows[:, 0])
+
+
+@pytest.mark.parametrize("model", [Recording(), (Recording(2.0), Recording())])
+@pytest.mark.parametrize("targets", [y, np.column_stack([y, -y, 2 * y])])
+def test_the_report_counts_every_call_of_fit(model, targets):
+    FITS.clear()
+    assert tune(model, X, targets, space={}).report.cost["fits"] == len(FITS)
+
+
+def test_a_splitter_that_needs_groups_asks_for_clusters():
+    with pytest.raises(ValueError, match="give them as clusters="):
+        record(cv=GroupKFold(3))
+
+
+def test_a_further_keyword_of_lightgbm_is_searched_once_it_has_a_value():
+    model, space = lightgbm.LGBMRegressor(n_estimators=2, n_jobs=1, verbose=-1), {"max_bin": Integer(4, 8)}
+    with pytest.raises(ValueError, match="give it a value there first"):
+        tune(model, X, y, space=space)
+    assert tune(model.set_params(max_bin=5), X, y, space=space, budget=1).report.params == {"max_bin": 5}
+
+
+def test_a_support_says_that_few_whole_numbers_are_quantities():
+    assert tune("bayes", X, IDS % 3, space={}, support="counts").report.task == "regression"
