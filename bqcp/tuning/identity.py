@@ -4,6 +4,7 @@ A hash of a function's source misses the globals and helpers that it reads. So t
 user's code is also run on a few fixed inputs, which reveals what reaches it by any other way.
 """
 
+import copy
 import os
 from collections.abc import Callable
 from functools import partial
@@ -90,7 +91,11 @@ def version_1(settings: Settings, rows: LabelledRows) -> dict[str, str]:
     assert rows.outputs is not None
     said = rows.outputs.prediction if rows.outputs.probabilities is None else rows.outputs.probabilities
     first = np.asarray(said)[:_VERSION_1_PROBE_ROWS].astype(np.float32)
-    return {"the hash of the model": fingerprint([settings.candidates.model, first])}
+    model = settings.candidates.model
+    if "draws_per_row" in getattr(model, "__dict__", ()):  # A PyroPosterior had no such attribute then.
+        model = copy.copy(model)
+        del model.draws_per_row
+    return {"the hash of the model": fingerprint([model, first])}
 
 
 def behaviour(settings: Settings, tuning_rows: LabelledRows) -> dict[str, Any]:

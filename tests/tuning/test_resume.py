@@ -6,13 +6,16 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pyro
 import pytest
+import torch
+from pyro.distributions import Normal
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import BayesianRidge, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
-from bqcp import Real, tune
+from bqcp import PyroPosterior, Real, tune
 from bqcp.models.gp import GPModel
 
 x = np.arange(120) / 120
@@ -159,6 +162,17 @@ def test_storage_of_version_1_knows_a_frozen_model(tmp_path):
     storage = shutil.copy(FIXTURES / "tuning-1-frozen.sqlite", tmp_path)
     outputs = {"prediction": x, "scale": 1 + X[:, 1]}
     assert len(tune("precomputed", outputs, y, budget=1, storage=storage).study.trials) == 9
+
+
+def test_storage_of_version_1_knows_a_pyro_posterior(tmp_path):
+    def line(X, y=None):
+        slope = pyro.sample("slope", Normal(0.0, 1.0))
+        with pyro.plate("rows", len(X)):
+            pyro.sample("obs", Normal(slope * X[:, 0], 0.25), obs=y)
+
+    model = PyroPosterior(line, {"slope": torch.tensor([0.75, 1.25], dtype=torch.float64)})
+    storage = shutil.copy(FIXTURES / "tuning-1-pyro.sqlite", tmp_path)
+    assert len(tune(model, X, y, space={}, storage=storage).study.trials) == 1
 
 
 def test_a_frozen_model_may_differ_by_rounding_and_in_its_attributes(tmp_path):
