@@ -4,9 +4,10 @@ import inspect
 from collections.abc import Callable
 
 import numpy as np
+import pandas as pd
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
-from sklearn.utils import get_tags
+from sklearn.utils import _safe_indexing, get_tags
 from sklearn.utils.validation import check_is_fitted
 
 from bqcp.conformal.outputs import Outputs
@@ -34,6 +35,24 @@ def predicts_std(model: UserModel) -> bool:
     while isinstance(model, Pipeline):
         model = model[-1]
     return _takes_return_std(model)
+
+
+def columns_read(model: UserModel) -> list[str] | None:
+    """The columns that a fitted pipeline's first step keeps, if it picks them from a table with names."""
+    if isinstance(model, FrozenEstimator):
+        return columns_read(model.estimator)
+    if isinstance(model, Pipeline):
+        return columns_read(model[0])
+    for name in ("best_estimator_", "regressor_"):
+        if hasattr(model, name):
+            return columns_read(getattr(model, name))
+    if not (hasattr(model, "transformers_") and hasattr(model, "feature_names_in_")):
+        return None
+    names = pd.DataFrame([model.feature_names_in_], columns=model.feature_names_in_)
+    kept = [
+        np.ravel(_safe_indexing(names, own, axis=1)) for _, step, own in model.transformers_ if step != "drop"
+    ]
+    return [name for name in names if any(name in each for each in kept)]
 
 
 def regressor_outputs(

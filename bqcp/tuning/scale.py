@@ -6,7 +6,10 @@ import numpy as np
 
 from bqcp.conformal.interval_scores import Normalized
 from bqcp.models.adapt import adapt
+from bqcp.models.estimators import columns_read
 from bqcp.models.learned_scale import LearnedScale
+from bqcp.models.protocols import UserModel
+from bqcp.tables.containers import as_frame
 from bqcp.tuning.data import HeldOut, TuningData
 from bqcp.tuning.slice_floor import SlicedObjective
 
@@ -27,21 +30,24 @@ def may_try_scale(data: TuningData, held: HeldOut) -> bool:
     return is_free and has_features and _is_point(held) and len(data.rows) >= _FEWEST_ROWS
 
 
-def learn_scale(data: TuningData, held: HeldOut) -> tuple[LearnedScale, HeldOut]:
-    """The scale for new rows, and the held-out outputs with a scale that did not see their own errors."""
+def learn_scale(data: TuningData, held: HeldOut, model: UserModel = None) -> tuple[LearnedScale, HeldOut]:
+    """The scale for new rows, and the held-out outputs with a scale that did not see their own errors.
+
+    It reads no column that the fitted `model` drops, since new rows may not have that one.
+    """
     rows, outputs = data.rows[held.positions], held.outputs
     assert outputs.prediction is not None
-    scale, own = LearnedScale.fit(
-        rows.X, outputs.prediction, rows.fit_targets, data.settings.seed, rows.clusters
-    )
+    columns = columns_read(model)
+    X = rows.X if columns is None else as_frame(rows.X)[columns]
+    scale, own = LearnedScale.fit(X, outputs.prediction, rows.fit_targets, data.settings.seed, rows.clusters)
     return scale, HeldOut(held.positions, replace(outputs, scale=own), Normalized.name)
 
 
 def learn_best_scale(
-    data: TuningData, held: HeldOut, objective: SlicedObjective
+    data: TuningData, held: HeldOut, model: UserModel, objective: SlicedObjective
 ) -> tuple[LearnedScale, HeldOut]:
     """The same, raised to the power that gives the smallest sets."""
-    scale, held = learn_scale(data, held)
+    scale, held = learn_scale(data, held, model)
     own = np.asarray(held.outputs.scale)
     raised = {power: replace(held, outputs=replace(held.outputs, scale=own**power)) for power in _POWERS}
     power = min(

@@ -38,7 +38,7 @@ def score_problem(data: TuningData, execution: Execution, store: TuningStore) ->
 
 def score_problem_on(data: TuningData, model: UserModel, held: HeldOut) -> TuningProblem:
     """The same problem for a fitted model whose held-out outputs are known."""
-    scale, held = learn_scale(data, held) if needs_scale(held) else (None, held)
+    scale, held = learn_scale(data, held, model) if needs_scale(held) else (None, held)
     settings, default = data.settings, data.default_score(held, data.objective(held))
     objective = SlicedObjective(data, held, default)
     objective.warn_of_unwatched_slices()
@@ -55,7 +55,7 @@ def score_problem_on(data: TuningData, model: UserModel, held: HeldOut) -> Tunin
         params, is_held_back = _choose(study, objective, default, start[0])
         score, judge, chosen_scale = with_params(default, params), objective, scale
         if may_try_scale(data, held):
-            learned, scaled = learn_best_scale(data, held, objective)
+            learned, scaled = learn_best_scale(data, held, model, objective)
             rival = objective.with_outputs(scaled.outputs)
             is_smaller = is_reliably_smaller(rival, Normalized(), default, _WINS_FOR_A_SCALE)
             is_held_back = is_smaller and not rival.is_no_worse(Normalized(), objective, default)

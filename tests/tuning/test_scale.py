@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.base import clone
+from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.ensemble import GradientBoostingRegressor
 from sklearn.feature_extraction import DictVectorizer
 from sklearn.feature_extraction.text import CountVectorizer
@@ -134,3 +135,16 @@ def test_rows_that_several_folds_hold_out_do_not_make_a_useless_scale_look_good(
     rng, cv = np.random.default_rng(0), RepeatedKFold(n_splits=2, n_repeats=5)
     predictor = bqcp.tune(Ridge(), rng.normal(size=(300, 5)), rng.normal(size=300), cv=cv)
     assert predictor.score_.name == "absolute"
+
+
+@pytest.mark.parametrize("kept", [["noise", "trend"], [0, 1], make_column_selector("trend|noise")])
+def test_the_scale_reads_no_column_that_the_pipeline_drops(kept):
+    X, y = draw(300)
+    model = make_pipeline(make_column_transformer(("passthrough", kept)), Ridge())
+    known = X.assign(afterwards=np.abs(y - 3 * X["trend"]))
+    predictor = bqcp.tune(model, known, y, budget=2)
+    assert predictor.score_.name == "normalized"
+    intervals = predictor.predict_interval(known)
+    np.testing.assert_array_equal(predictor.predict_interval(X.assign(afterwards=np.nan)), intervals)
+    with pytest.warns(UserWarning, match="afterwards"):
+        np.testing.assert_array_equal(predictor.predict_interval(X), intervals)
