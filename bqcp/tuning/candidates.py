@@ -11,7 +11,7 @@ from bqcp.conformal.scores import CLASS_SCORES, REGRESSION_SCORES, make_score, r
 from bqcp.limits import check_limit
 from bqcp.models.adapt import adapt
 from bqcp.models.builtin import NAMES, make_model
-from bqcp.models.parameters import check_param_names
+from bqcp.models.parameters import check_param_names, get_params
 from bqcp.models.protocols import Params, UserModel
 from bqcp.search.space import Choice, Dimension, Fidelity, Real, Space
 from bqcp.tuning.fidelity import FidelityLike, check_fidelity
@@ -100,7 +100,8 @@ def check_candidates(
         raise ValueError("fidelity makes the trials of a model's knobs cheaper, but space has no such knob")
     for name in levels.keys() & model_space.keys():
         raise ValueError(f"{name!r} is the fidelity, so it cannot also be in space")
-    adapter.check_params([*model_space, *(() if of_rows else levels)])
+    keys, of_options = [*model_space, *(() if of_rows else levels)], _params_of_options(model_space)
+    adapter.check_params([name for name in keys if name not in of_options])
     if isinstance(score, str):
         names = REGRESSION_SCORES if task == "regression" else CLASS_SCORES
         check_option("conformity_score", score, ("auto", *names))
@@ -118,6 +119,14 @@ def check_candidates(
         score = adapter.expected_score(task)
     check_score_keys(score_space, make_score(score) if isinstance(score, str) else score)
     return replace(candidates, score=score)
+
+
+def _params_of_options(space: Mapping[str, Dimension]) -> set[str]:
+    """The nested keys that a `Choice` among estimators brings, as for a step of a pipeline."""
+    choices = {key: knob.options for key, knob in space.items() if isinstance(knob, Choice)}
+    return {
+        f"{key}__{name}" for key, options in choices.items() for each in options for name in get_params(each)
+    }
 
 
 def _check_conditions(*spaces: Mapping[str, Dimension]) -> None:

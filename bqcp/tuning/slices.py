@@ -64,7 +64,8 @@ def _check_mask(name: str, values: ArrayLike, count: int) -> np.ndarray:
     mask = pd.Series(as_labels(f"the slice {name!r}", values, count))
     if not (is_boolean := mask.isin([True, False, 0, 1]).to_numpy()).all():
         raise ValueError(
-            f"the slice {name!r} must be True or False in every row, but is not in {name_rows(~is_boolean)}"
+            f"the slice {name!r} must be True or False in every row, but is not in {name_rows(~is_boolean)}; "
+            f"for a slice of each label, give that column alone, as in slices=X[{name!r}]"
         )
     if not mask.any():
         raise ValueError(f"the slice {name!r} has no rows")

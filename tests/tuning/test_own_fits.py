@@ -15,7 +15,7 @@ from sklearn.model_selection import GroupKFold, KFold, LeaveOneOut, PredefinedSp
 from sklearn.pipeline import make_pipeline
 from xgboost import XGBClassifier
 
-from bqcp import Integer, Real, tune
+from bqcp import Choice, Integer, Real, tune
 
 rng = np.random.default_rng(0)
 IDS = rng.permutation(120).astype(float)
@@ -273,3 +273,13 @@ def test_a_further_keyword_of_lightgbm_is_searched_once_it_has_a_value():
 
 def test_a_support_says_that_few_whole_numbers_are_quantities():
     assert tune("bayes", X, IDS % 3, space={}, support="counts").report.task == "regression"
+
+
+def test_an_estimator_that_may_replace_a_step_has_knobs_of_its_own():
+    other = BayesianRidge()
+    space = {"ridge": Choice([Ridge(), other]), "ridge__lambda_1": Real(1, 2, when={"ridge": [other]})}
+    start = {"ridge": other, "ridge__lambda_1": 1.5}
+    predictor = tune(
+        make_pipeline(Ridge()), X, y, space=space, start=start, budget=1, conformity_score="absolute"
+    )
+    assert isinstance(predictor.model_[-1], BayesianRidge) and predictor.model_[-1].lambda_1 == 1.5
