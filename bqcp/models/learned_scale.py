@@ -11,7 +11,7 @@ from bqcp.conformal.outputs import Outputs
 from bqcp.models.encoding import TableEncoder
 from bqcp.models.stack.forest import Forest, fit_forest
 from bqcp.models.stack.training import TrainingSet
-from bqcp.tables.containers import TableLike, as_frame
+from bqcp.tables.containers import TableLike, as_frame, column_names
 from bqcp.tables.datasets import input_batches, is_dataset
 
 _TREES, _LEAF_ROWS = 120, 8
@@ -29,6 +29,7 @@ class LearnedScale:
     centre: float  # of the predictions, which the trees read standardised, in float32
     spread: float
     power: float = 1.0
+    names: list[str] | None = None  # of all columns of X, if the encoder reads only some of them
 
     @classmethod
     def fit(
@@ -59,6 +60,8 @@ class LearnedScale:
         assert outputs.prediction is not None
         if len(outputs) == 0:
             return replace(outputs, scale=np.empty(0))
+        if self.names is not None and column_names(X) is None:
+            X = as_frame(X).set_axis(self.names, axis=1)
         inputs = _inputs(self.encoder, X, (outputs.prediction - self.centre) / self.spread)
         return replace(outputs, scale=(_FLOOR + self.forest.predict(inputs)[:, 0]) ** self.power)
 
@@ -68,7 +71,7 @@ class LearnedScale:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
         encoder = state["encoder"] and TableEncoder.from_state(state["encoder"])
-        return cls(Forest(**state["forest"]), encoder, state["centre"], state["spread"], state["power"])
+        return cls(**state | {"forest": Forest(**state["forest"]), "encoder": encoder})
 
 
 def _inputs(encoder: TableEncoder | None, X: TableLike, prediction: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from bqcp.models.adapt import adapt
 from bqcp.models.estimators import columns_read
 from bqcp.models.learned_scale import LearnedScale
 from bqcp.models.protocols import UserModel
-from bqcp.tables.containers import as_frame
+from bqcp.tables.containers import as_frame, column_names
 from bqcp.tuning.data import HeldOut, TuningData
 from bqcp.tuning.slice_floor import SlicedObjective
 
@@ -37,9 +37,11 @@ def learn_scale(data: TuningData, held: HeldOut, model: UserModel = None) -> tup
     """
     rows, outputs = data.rows[held.positions], held.outputs
     assert outputs.prediction is not None
-    columns = columns_read(model)
-    X = rows.X if columns is None else as_frame(rows.X)[columns]
+    columns, names = columns_read(model), list(column_names(rows.X) or ())
+    is_picked = columns is not None and set(columns) < set(names)
+    X = as_frame(rows.X)[columns] if is_picked else rows.X
     scale, own = LearnedScale.fit(X, outputs.prediction, rows.fit_targets, data.settings.seed, rows.clusters)
+    scale = replace(scale, names=names) if is_picked else scale
     return scale, HeldOut(held.positions, replace(outputs, scale=own), Normalized.name)
 
 
