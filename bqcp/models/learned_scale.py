@@ -29,7 +29,7 @@ class LearnedScale:
     centre: float  # of the predictions, which the trees read standardised, in float32
     spread: float
     power: float = 1.0
-    names: list[str] | None = None  # of all columns of X, if the encoder reads only some of them
+    names: list | None = None  # of all columns of X, if the encoder reads only some of them
 
     @classmethod
     def fit(
@@ -71,7 +71,8 @@ class LearnedScale:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
         encoder = state["encoder"] and TableEncoder.from_state(state["encoder"])
-        return cls(**state | {"forest": Forest(**state["forest"]), "encoder": encoder})
+        plain = (state["centre"], state["spread"], state["power"], state.get("names"))
+        return cls(Forest(**state["forest"]), encoder, *plain)
 
 
 def _inputs(encoder: TableEncoder | None, X: TableLike, prediction: np.ndarray) -> np.ndarray:
