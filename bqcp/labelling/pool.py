@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from bqcp.checks import name_rows
 from bqcp.conformal.calibration import Calibration
 from bqcp.conformal.labels import plain
 from bqcp.conformal.outputs import Outputs, concatenate
@@ -102,7 +103,14 @@ class Pool:
             self._check_model()
         else:
             self._unchecked_rows += len(new)
-        self._keep(new, self._call_model(self.rows(new)))
+        try:
+            self._keep(new, self._call_model(self.rows(new)))
+        except ValueError as error:
+            if isinstance(named := getattr(error, "rows", None), np.ndarray):  # those of a failed solve
+                vars(error)["rows"] = new[named]
+                is_named = np.isin(np.arange(self.count), new[named])
+                error.add_note(f"X was a part of the pool. In the pool, that is {name_rows(is_named)}.")
+            raise
 
     def sets(self, outputs: Outputs, threshold: float) -> Sets:
         return self.guarantee.sets(self.score, outputs, threshold)

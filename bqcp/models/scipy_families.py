@@ -17,6 +17,7 @@ _NEWER_CLASSES = {
     "StandardNormal": (stats.norm, ()),
     "Binomial": (stats.binom, ("n", "p")),
 }
+_OPEN_END = 1e100
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,8 @@ def decompose_scipy(distribution: Any, rows: int) -> tuple[Family | None, list[n
     names = (*(generator.shapes or "").replace(",", " ").split(), *defaults)
     given = defaults | dict(zip(names, distribution.args, strict=False)) | distribution.kwds
     columns = [_column(given[key], key, rows) for key in names]
+    if generator.name.startswith("trunc"):  # One end may be infinite, but tables hold only finite numbers.
+        columns[: generator.numargs] = np.clip(columns[: generator.numargs], -_OPEN_END, _OPEN_END)
     is_valid = ~np.isnan(generator.support(*columns)[0])
     columns = [np.where(is_valid, column, np.nan) for column in columns]
     if type(generator) is type(stats.bernoulli):

@@ -305,3 +305,37 @@ def test_a_torch_measure_gives_tensors_and_the_likelihood_gets_the_simulators_pr
 def test_draws_along_the_wrong_axis_are_named(draws):
     with pytest.warns(UserWarning, match="read as only [23] draws"):
         Posterior(decay, normal, draws)
+
+
+@pytest.mark.parametrize(
+    "likelihood",
+    [
+        lambda percent, _: stats.binom(20, percent / 100),
+        lambda percent, _: td.Binomial(20, torch.tensor(percent / 100)),
+    ],
+)
+def test_an_emulated_value_that_the_likelihood_refuses_gives_way_to_a_solve(likelihood):
+    def percent(theta, X):
+        return np.minimum(100, 100 + 50 * X * theta[2])
+
+    posterior, draws = Posterior(percent, likelihood, DRAWS[:32], nodes=6), DRAWS[:32]
+    outputs = posterior.predict_outputs(TIMES[::6])
+    exact = percent(draws.T, TIMES[::6, None]).mean(axis=1) / 5
+    assert (np.abs(outputs.prediction - exact) < 0.3 * outputs.scale).all()
+    assert posterior.predict_outputs(TIMES[[24]]).prediction == pytest.approx(outputs.prediction[4])
+
+
+@pytest.mark.filterwarnings("ignore:Some rows of `p`")
+def test_the_probabilities_of_classes_can_be_emulated():
+    def shares(theta, X):
+        return special.softmax(np.outer(X, theta), axis=1)
+
+    outputs = Posterior(shares, lambda p, _: stats.multinomial(1, p), DRAWS, nodes=8).predict_outputs(TIMES)
+    exact = np.mean([shares(theta, TIMES) for theta in DRAWS], axis=0)
+    np.testing.assert_allclose(outputs.probabilities, exact, atol=0.01)
+
+
+def test_a_normal_that_is_cut_at_one_end_has_its_density():
+    posterior = Posterior(np.multiply, lambda mean, _: stats.truncnorm(-mean, np.inf, loc=mean), [1.0])
+    found = posterior.predict_outputs(np.array([0.5])).density.log_prob(np.array([[-0.1, 2.0]]))
+    np.testing.assert_allclose(found, [[-np.inf, stats.norm.logpdf(1.5) - stats.norm.logcdf(0.5)]])

@@ -201,3 +201,11 @@ def test_an_error_that_cannot_leave_its_worker_is_still_traced_to_its_row():
 
     with PicklingExecutor(1) as executor, pytest.raises(ValueError, match=r"Diverged.* for row 17 of X"):
         bqcp.tune(Posterior(simulate, normal, DRAWS), X, y, executor=executor)
+
+
+def test_a_failed_solve_in_the_labelling_loop_names_its_row_of_the_pool():
+    X, _ = rows(500)
+    posterior = Posterior(lambda theta, t: np.where(t == X[321], np.nan, t), normal, DRAWS, nodes=1)
+    with pytest.raises(ValueError, match="In the pool, that is row 321") as caught:
+        bqcp.ActiveCalibrator(ConformalRegressor(posterior), X).ask(500)
+    assert caught.value.rows.tolist() == [321]

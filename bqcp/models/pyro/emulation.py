@@ -41,6 +41,9 @@ class ParameterLikelihood:
         ]
         return np.concatenate(kept, axis=2)
 
+    def accepts(self, values: np.ndarray, draws: np.ndarray) -> np.ndarray:
+        return np.ones(values.shape[:2], bool)
+
 
 class PyroEmulation:
     """The emulated posterior predictive over some draws."""

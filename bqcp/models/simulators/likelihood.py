@@ -51,7 +51,14 @@ class UserLikelihood:
     def admit(self, emulated: np.ndarray, solved: np.ndarray) -> np.ndarray:
         """Emulated values keep to the solves' side of 0 and of 1, unless the likelihood takes any number."""
         takes_negative, takes_large = self._takes
-        return keep_sides(emulated, solved, of_zero=not takes_negative, of_one=not takes_large)
+        kept = keep_sides(emulated, solved, of_zero=not takes_negative, of_one=not takes_large)
+        are_shares = ((np.abs(solved.sum(axis=2) - 1) < 1e-6) & (solved.min(axis=2) >= 0)).all(axis=1)
+        if solved.shape[2] > 1 and not takes_negative:  # The probabilities of classes keep their sum.
+            kept[are_shares] /= kept[are_shares].sum(axis=2, keepdims=True)
+        return kept
+
+    def accepts(self, values: np.ndarray, draws: np.ndarray) -> np.ndarray:
+        return np.column_stack([self._accepts(values[:, at], draw) for at, draw in enumerate(draws.tolist())])
 
     @cached_property
     def _takes(self) -> tuple[bool, bool]:
@@ -60,22 +67,25 @@ class UserLikelihood:
         outputs = math.prod(self._simulator.layout.row_shape)
         negative, large = np.full((2, outputs), -_FAR), np.full((2, outputs), _FAR)
         negative[1, 1:] = 0.5  # Probabilities that are all negative would be normalised to positive ones.
-        return self._accepts(negative), self._accepts(large)
+        return bool(self._accepts(negative, 0).all()), bool(self._accepts(large, 0).all())
 
-    def _accepts(self, values: np.ndarray) -> bool:
+    def _accepts(self, values: np.ndarray, draw: int) -> np.ndarray:
+        """(n, k) -> (n,). SciPy marks the rows that it refuses, but torch raises, and is then bisected."""
         try:
-            with np.errstate(all="ignore"):
-                self(values[:, None], np.array([0]), np.arange(len(values)))
+            family, tables = self._at_draw(values, draw)
         except ValueError:
-            return False
-        return True
+            if len(values) == 1:
+                return np.zeros(1, bool)
+            return np.concatenate([self._accepts(half, draw) for half in np.array_split(values, 2)])
+        return finite_rows(family, [table[:, None] for table in tables])[:, 0]
 
     def _at_draw(self, values: np.ndarray, draw: int) -> tuple[Family | None, Tables]:
         layout, draws = self._simulator.layout, self._simulator.draws
         assert layout is not None
         prediction = layout.restore(values)
         try:
-            distribution = self._function(prediction, draws[draw])
+            with np.errstate(all="ignore"):  # A NaN is reported, or mended, by the caller.
+                distribution = self._function(prediction, draws[draw])
         except Exception as error:
             raise ValueError(
                 f"likelihood raised {error!r} at theta = {draws.describe(draw)}. It is called as "

@@ -7,6 +7,7 @@ is treated alike in any batch, and calibration rows are treated as new rows will
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from numbers import Integral
 from typing import Protocol, Self
@@ -52,6 +53,9 @@ class DrawLikelihood(Protocol):
     def admit(self, emulated: np.ndarray, solved: np.ndarray) -> np.ndarray:
         """(n, p, k) emulated values, moved into the range that it accepts, where the (n, m, k) solves lie."""
 
+    def accepts(self, values: np.ndarray, draws: np.ndarray) -> np.ndarray:
+        """(n, m, k) values at m draws -> (n, m), whether each gives a distribution."""
+
 
 def keep_sides(emulated: np.ndarray, solved: np.ndarray, *, of_zero: bool, of_one: bool) -> np.ndarray:
     """Keep emulated values positive, and below 1, wherever all of a row's solves of that output are."""
@@ -79,6 +83,19 @@ class EmulatedModel:
     emulator: Emulator
     likelihood: DrawLikelihood
     nodes: int | str
+
+    def at_emulated(
+        self, values: np.ndarray, substitutes: Callable[[], np.ndarray], draws: np.ndarray, rows: np.ndarray
+    ) -> tuple[Family | None, Tables]:
+        """The likelihood of (n, m, k) values. Where it refuses one, it gets a real solve in its place.
+
+        The GP knows nothing of a likelihood's own limits, such as one output having to exceed another.
+        """
+        try:
+            return self.likelihood(values, draws, rows)
+        except ValueError:
+            is_accepted = self.likelihood.accepts(values, draws)
+        return self.likelihood(np.where(is_accepted[:, :, None], values, substitutes()), draws, rows)
 
     def theta_measure(self) -> Empirical | Indices:
         return Empirical(self.draws) if len(self.draws) > 1 else Indices(1)
@@ -140,11 +157,15 @@ class RowSolves:
     def _mix(self, draws: np.ndarray) -> Outputs:
         positions = np.arange(len(self))
         likelihoods = (
-            self.model.likelihood(self[block]._at(draws), draws, positions[block])
+            self[block]._likelihoods(draws, positions[block])
             for block in row_blocks(len(self), len(draws) * self.values.shape[2], _CELLS)
         )
         family, first = next(likelihoods)
         return mix_draws(family, chain([first], (tables for _, tables in likelihoods)))
+
+    def _likelihoods(self, draws: np.ndarray, rows: np.ndarray) -> tuple[Family | None, Tables]:
+        plain = replace(self, is_plain=np.ones(len(self), bool))
+        return self.model.at_emulated(self._at(draws), partial(plain._at, draws), draws, rows)
 
     def _at(self, draws: np.ndarray) -> np.ndarray:
         """(n, len(draws), k) the solved or emulated values at some of the draws."""
@@ -211,7 +232,8 @@ def _cross_validate(
     """Each row's relative leave-one-out error, and whether plain draws predict its solves better."""
     predicted = model.likelihood.admit(model.emulator.leave_one_out(solved), solved)
     places, scales = describe_draws(*model.likelihood(solved, draws, rows))
-    held_out, _ = describe_draws(*model.likelihood(predicted, draws, rows))
+    others = partial(np.roll, solved, 1, axis=1)
+    held_out, _ = describe_draws(*model.at_emulated(predicted, others, draws, rows))
     count, features = places.shape[1:]
     variance = np.mean(scales**2, axis=1) + places.var(axis=1, ddof=1).mean(axis=1)
     unit = np.sqrt(np.maximum(variance, 1e-300))
