@@ -209,3 +209,25 @@ def test_a_failed_solve_in_the_labelling_loop_names_its_row_of_the_pool():
     with pytest.raises(ValueError, match="In the pool, that is row 321") as caught:
         bqcp.ActiveCalibrator(ConformalRegressor(posterior), X).ask(500)
     assert caught.value.rows.tolist() == [321]
+
+
+class EagerExecutor(ThreadPoolExecutor):
+    """Every call has run before any result is read."""
+
+    def submit(self, function, *arguments):
+        (future := super().submit(function, *arguments)).result()
+        return future
+
+
+def test_a_simulator_may_reuse_its_array_in_a_worker():
+    (X, y), buffer = rows(40), np.empty(40)
+
+    def simulate(theta, times):
+        return np.multiply(theta[0], np.exp(-theta[1] * times), out=buffer[: len(times)])
+
+    with EagerExecutor(1) as executor:
+        serial, in_worker = (
+            bqcp.tune(Posterior(simulate, normal, DRAWS), X, y, space={}, executor=each).threshold_
+            for each in (None, executor)
+        )
+    assert in_worker == serial

@@ -132,7 +132,7 @@ class Simulator:
             self.usage.solves += len(rows)
 
     def _check(self, result: Any, rows: int) -> np.ndarray:
-        """(rows, k) a copy of one call's result, since a simulator may reuse its array."""
+        """One call's result as (rows, k) floats."""
         values = as_floats(result, "what simulate returns")
         if rows == 1 and values.shape == (() if self.layout is None else self.layout.row_shape):
             values = values[None]  # `squeeze` also takes away the axis of a single row.
@@ -176,6 +176,10 @@ class Simulator:
 def _attempt(simulate: Simulate, theta: Draw, X: TableLike) -> Any:
     """The result, or the simulator's error. An error that is raised past this is the executor's own."""
     try:
-        return simulate(theta, X)
+        result = simulate(theta, X)
     except Exception as error:
         return _Failure(error)
+    # A simulator may reuse its array, and a worker may call it again before this result is read.
+    if isinstance(result, torch.Tensor):
+        return result.detach().clone()
+    return result.copy() if isinstance(result, np.ndarray | list) else result
