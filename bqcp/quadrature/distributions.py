@@ -105,9 +105,7 @@ def as_transport(distribution: Any, name: str = "measure") -> Transport:
     kind = type(distribution).__name__
     if hasattr(distribution, "rvs") or hasattr(distribution, "sample"):
         raise TypeError(f"{name} is a {kind}, whose quantiles are unknown; pass Empirical(draws) of it")
-    if name != "measure":
-        raise TypeError(f"a list must hold SciPy or torch distributions, but {name} is of type {kind}")
     raise TypeError(
         "measure must be a Gaussian, GaussianMixture, Uniform, Empirical or Indices, a SciPy or torch "
-        f"distribution, or a list of distributions; {name} is of type {kind}"
+        f"distribution, or a list of SciPy's or torch's; {name} is of type {kind}"
     )

@@ -133,5 +133,5 @@ def test_a_table_of_values_is_summed_exactly():
 
 
 def test_a_list_of_anything_but_distributions_is_named():
-    with pytest.raises(TypeError, match=r"a list must hold SciPy or torch distributions, but measure\[1\]"):
+    with pytest.raises(TypeError, match=r"a list of SciPy's or torch's; measure\[1\]"):
         as_measure([stats.expon(), Gaussian(0, 1)])
