@@ -19,7 +19,7 @@ from bqcp.models.stack.training import MemberFit, TrainingSet
 from experiments.common import mean_and_error, options, publish
 from experiments.set_size import PARTS, load
 
-TABLES = {"regression": PARTS["regression"] + PARTS["other"], "classes": ["letter", "digits"]}
+TABLES = {"regression": PARTS["regression"] + PARTS["other"], "classes": PARTS["classes"]}
 FIRST_SEED = 200  # These splits are not those of the comparison with peers.
 MAX_TEST_ROWS = 1_000
 COVERAGES = np.linspace(0.87, 0.93, 7)  # Sizes are averaged over these, since one quantile is noisy.
@@ -72,6 +72,7 @@ SWITCHES: dict[str, dict[str, Switch]] = {
         "extra trees": "forest",
         "boosting": "boosting",
         "logistic regression": "linear",
+        "nearest class mean": "centroids",
         "GP with one lengthscale": "isotropic_gp",
         "logarithm of the GP's estimates": without_log_term,
         "penalty on the logits' weights": partial(patch.object, pooling, "_LOGIT_PENALTY", 0),

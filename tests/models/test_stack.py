@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 from sklearn.linear_model import ElasticNet, LogisticRegression
+from sklearn.metrics.pairwise import cosine_similarity
 from sklearn.tree import ExtraTreeClassifier, ExtraTreeRegressor
 
 from bqcp.models.stack import forest, gp
-from bqcp.models.stack.linear import elastic_net_path, logistic_regression
+from bqcp.models.stack.linear import elastic_net_path, logistic_regression, nearest_centroid
 from bqcp.models.stack.members import fit_members
 from bqcp.models.stack.network import fit_networks
 from bqcp.models.stack.pooling import pool_logits, pool_predictions, pool_scales
@@ -55,6 +56,14 @@ def test_logistic_regression_agrees_with_scikit_learns():
     np.testing.assert_allclose(found, LogisticRegression().fit(X, y).predict_proba(X), atol=0.005)
 
 
+def test_centroids_rank_classes_by_cosine_and_give_an_absent_class_no_score():
+    X, y = 3 + np.random.default_rng(0).normal(size=(40, 100)), np.arange(40) % 4
+    scores, centred = nearest_centroid(TrainingSet(X, y, 5, 0)).predict(X), X - X.mean(axis=0)
+    cosines = cosine_similarity(centred, [centred[y == label].mean(axis=0) for label in range(4)])
+    np.testing.assert_allclose(scores[:, :4], cosines * np.linalg.norm(centred, axis=1, keepdims=True))
+    assert not scores[:, 4].any()
+
+
 def test_a_gp_member_on_many_rows_is_sparse_and_as_good(monkeypatch):
     X = np.random.default_rng(0).uniform(-2, 2, (400, 2))
     data = TrainingSet(X, np.sin(2 * X[:, 0]) + np.random.default_rng(1).normal(0, 0.1, 400), 0, 0)
@@ -76,12 +85,12 @@ def test_the_gp_on_ranks_ignores_the_skew_of_a_column_and_follows_a_step():
     assert np.abs(skewed.member.predict(np.exp(3 * X[150:]))[:, 0] - y[150:]).mean() < 0.05
 
 
-@pytest.mark.parametrize("classes", [0, 2, 3])
-def test_no_member_predicts_noise_on_its_held_out_rows(classes):
+@pytest.mark.parametrize("classes, columns, members", [(0, 4, 5), (2, 4, 4), (3, 100, 5)])
+def test_no_member_predicts_noise_on_its_held_out_rows(classes, columns, members):
     rng = np.random.default_rng(classes)
     y = rng.integers(classes, size=200) if classes else rng.normal(size=200)
-    fits = fit_members(TrainingSet(rng.normal(size=(200, 4)), y, classes, 0))
-    assert len(fits) == (4 if classes else 5)
+    fits = fit_members(TrainingSet(rng.normal(size=(200, columns)), y, classes, 0))
+    assert len(fits) == members
     for name, (_, output) in fits.items():
         guess, truth = (output[:, -1], y == classes - 1) if classes else (output[:, 0], y)
         assert np.corrcoef(guess, truth)[0, 1] < 3.5 / np.sqrt(200), name

@@ -49,6 +49,8 @@ def logit_terms(name: str, outputs: np.ndarray) -> np.ndarray:
     if name.endswith("_gp"):  # A GP estimates class indicators, and its estimates can be negative.
         positive_part = np.logaddexp(0, _SOFTPLUS_SHARPNESS * outputs) / _SOFTPLUS_SHARPNESS
         return np.stack([outputs, np.log(positive_part + _SHARE_FLOOR / classes)])
+    if name == "centroids":
+        return outputs[None]
     if name == "forest":
         return np.log(outputs + _SHARE_FLOOR / classes)[None]
     return np.log(special.softmax(outputs, axis=1) + _LOGIT_FLOOR / classes)[None]

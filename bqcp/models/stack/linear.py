@@ -1,9 +1,10 @@
-"""Penalised linear models: an elastic net for regression, and logistic regression for classes.
+"""Linear models: an elastic net for regression, and logistic regression and centroids for classes.
 
-Both stop after a set amount of work, converged or not, and the held-out rows judge the result. Scikit-learn's
-solvers would warn of that, and silencing a warning changes state that all threads share.
+The first two stop after a set amount of work, converged or not, and the held-out rows judge the result.
+Scikit-learn's solvers would warn of that, and silencing a warning changes state that all threads share.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,7 +42,12 @@ def fit_linear(data: TrainingSet) -> MemberFit[Linear] | None:
     if data.X.size * data.classes > _MAX_LOGISTIC_CELLS:
         return None
     folds = _SMALL_TABLE_FOLDS if data.X.size < _SMALL_TABLE_CELLS else _LARGE_TABLE_FOLDS
-    return _fit_logistic(data, folds) if data.classes else _fit_elastic_net(data, folds)
+    return _fit_classes(logistic_regression, data, folds) if data.classes else _fit_elastic_net(data, folds)
+
+
+def fit_centroids(data: TrainingSet) -> MemberFit[Linear]:
+    """The member for embeddings with few rows of each class, which are too few to fit weights on."""
+    return _fit_classes(nearest_centroid, data, _SMALL_TABLE_FOLDS)
 
 
 def _fit_elastic_net(data: TrainingSet, folds: int) -> MemberFit[Linear]:
@@ -82,11 +88,19 @@ def elastic_net_path(data: TrainingSet, penalties: np.ndarray) -> Linear:
     return Linear(weights, level - centre @ weights)
 
 
-def _fit_logistic(data: TrainingSet, folds: int) -> MemberFit[Linear]:
+def _fit_classes(fit: Callable[[TrainingSet], Linear], data: TrainingSet, folds: int) -> MemberFit[Linear]:
     held_out = np.zeros((len(data), data.classes))
     for fitting, held in data.folds(folds):
-        held_out[held] = logistic_regression(data.take(fitting)).predict(data.X[held])
-    return MemberFit(logistic_regression(data), held_out)
+        held_out[held] = fit(data.take(fitting)).predict(data.X[held])
+    return MemberFit(fit(data), held_out)
+
+
+def nearest_centroid(data: TrainingSet) -> Linear:
+    """A row's projection on the direction of each class's mean, which ranks classes as the cosine does."""
+    centre = data.X.mean(axis=0)
+    sums = (data.X - centre).T @ data.target_matrix()
+    directions = sums / np.maximum(np.linalg.norm(sums, axis=0), 1e-9)
+    return Linear(directions, -centre @ directions)
 
 
 def logistic_regression(data: TrainingSet) -> Linear:

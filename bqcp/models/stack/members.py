@@ -6,13 +6,14 @@ from concurrent.futures import Executor, Future
 from bqcp.models.stack.boosting import Boosting, fit_boosting
 from bqcp.models.stack.forest import Forest, fit_forest
 from bqcp.models.stack.gp import MAX_ARD_COLUMNS, GPMember, fit_ard_gp, fit_isotropic_gp, fit_rank_gp
-from bqcp.models.stack.linear import Linear, fit_linear
+from bqcp.models.stack.linear import Linear, fit_centroids, fit_linear
 from bqcp.models.stack.network import Networks, fit_networks
 from bqcp.models.stack.training import Member, MemberFit, TrainingSet
 
 MEMBER_TYPES: dict[str, Callable[..., Member]] = {
     "forest": Forest,
     "linear": Linear,
+    "centroids": Linear,
     "boosting": Boosting,
     "networks": Networks,
     "ard_gp": GPMember,
@@ -47,6 +48,8 @@ def fit_members(data: TrainingSet, executor: Executor | None = None) -> dict[str
             jobs["rank_gp"] = submit(fit_rank_gp, data)
         jobs["boosting"] = submit(fit_boosting, data)
         jobs["linear"] = submit(fit_linear, data)
+        if data.classes and width >= _WIDE_TABLE_COLUMNS:
+            jobs["centroids"] = submit(fit_centroids, data)
         importance = jobs["forest"].result().member.importance
         if not data.classes:
             jobs["ard_gp"] = submit(fit_ard_gp, data, importance)
