@@ -14,8 +14,9 @@ from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.scores import Score
 from bqcp.models.conversions import with_classes
 from bqcp.models.protocols import Bayesian, Params
+from bqcp.search.recommendation import recommend
 from bqcp.search.space import Dimension, Real
-from bqcp.search.study import Study
+from bqcp.search.study import Study, state_of
 from bqcp.storage.fingerprint import fingerprint
 from bqcp.tables.containers import TableLike
 from bqcp.tuning.candidates import score_params, with_params, within
@@ -62,7 +63,8 @@ def posterior_problem(data: TuningData, execution: Execution, store: TuningStore
     inside = boundary | {name: tail / reach**0.25 for name, tail in first.items()}
 
     def select(study: Study) -> Selection:
-        best = study.best
+        # `study.best` warns of an unmet constraint, which matters only if the searched threshold is kept.
+        best = study.best if settings.correction == "widen" else recommend(state_of(study).surrogate())
         params, own = best.params, within(knobs, score_params(default))
         # Under a bound on the mean miss rate, a tail gives the same risk at any knobs. So the default's can
         # take the place of knobs that won only by the noise in the simulated risks.

@@ -174,10 +174,19 @@ def _frozen_outputs(settings: Settings, rows: LabelledRows) -> Outputs:
     if model.solver is None or targets is not None:
         outputs = model.outputs(rows.X, settings.task, confidence=confidence, score=name, targets=targets)
     else:
+        # A y that the model cannot take is refused before the solves are paid for.
+        first = take_rows(rows.X, slice(1))
+        probe = model.check_outputs(model.solver.probe_outputs(first), first, settings.task, confidence, name)
+        _check_possible(rows, probe[np.zeros(len(rows), int)], settings)
         solved = model.solver.outputs(rows.X, storage=settings.storage, executor=settings.executor)
         outputs = model.check_outputs(solved, rows.X, settings.task, confidence, name)
     if outputs.multilabel and outputs.labels.tolist() == list(range(rows.y.shape[1])):
         outputs = replace(outputs, classes=rows.classes(settings.task))
-    encode_targets(rows.y, outputs)  # raises for a class that the model does not know
+    _check_possible(rows, outputs, settings)
     check_score_keys(candidates.score_space or {}, candidates.default_score(name, outputs))
     return outputs
+
+
+def _check_possible(rows: LabelledRows, outputs: Outputs, settings: Settings) -> None:
+    """Refuse a class that the model does not know, and a fraction where it gives whole numbers."""
+    settings.guarantee.support_of(outputs).check(encode_targets(rows.y, outputs))

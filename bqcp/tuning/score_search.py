@@ -49,7 +49,14 @@ def score_problem_on(data: TuningData, model: UserModel, held: HeldOut) -> Tunin
     start += sobol_params(space, _STARTS_PER_KNOB * len(space), settings.seed)
 
     def evaluate(theta: int, params: Params) -> float:
-        return objective.expected_size(with_params(default, params))
+        score = with_params(default, params)
+        size = objective.expected_size(score)
+        if np.isinf(size) and (share := np.isposinf(objective.scores(score)).mean()):
+            raise ValueError(
+                f"the sets are infinite, because {share:.0%} of the targets have an infinite score; does the "
+                "model's likelihood rule them out?"
+            )
+        return size
 
     def select(study: Study) -> Selection:
         params, is_held_back = _choose(study, objective, default, start[0])

@@ -18,7 +18,7 @@ import bqcp
 from bqcp import ConformalRegressor, Posterior
 
 DRAWS = np.random.default_rng(0).normal([1.0, 0.5], [0.2, 0.15], size=(48, 2))
-CHECKS = 10  # Solves in `tune` that only find the task, or that check the simulator.
+CHECKS = 11  # Solves in `tune` that only find the task, or that check y or the simulator.
 
 
 class Decay:

@@ -9,7 +9,7 @@ import torch
 from scipy import stats
 from sklearn.linear_model import BayesianRidge, LogisticRegression, Ridge
 
-from bqcp import PyroPosterior, Real, tune
+from bqcp import Posterior, PyroPosterior, Real, tune
 from bqcp.tuning.rows import LabelledRows
 from bqcp.tuning.split import CALIBRATION, assign_folds
 
@@ -147,3 +147,19 @@ def test_a_resumed_search_aims_at_the_same_risk(tmp_path):
 def test_what_cannot_be_done_says_what_can(model, targets, options, message):
     with pytest.raises(ValueError, match=message):
         tune(model, X, targets, **options)
+
+
+def test_targets_that_a_simulator_cannot_give_are_refused_before_its_solves():
+    solved = []
+
+    def simulate(theta, X):
+        solved.extend(X)
+        return theta[0] + 0 * X
+
+    draws, x = np.linspace(2, 3, 8)[:, None], np.random.default_rng(0).random(60)
+    with pytest.raises(ValueError, match="outside the support: whole numbers"):
+        tune(Posterior(simulate, lambda rate, _: stats.poisson(rate), draws), x, x)
+    assert len(solved) < 10
+    positive = Posterior(simulate, lambda median, _: stats.lognorm(1, scale=median), draws, nodes=2)
+    with pytest.raises(RuntimeError, match="of the targets have an infinite score"):
+        tune(positive, x, x - 0.5, space={})
