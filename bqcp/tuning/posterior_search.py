@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bqcp.conformal.guarantee import Guarantee
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.scores import Score
 from bqcp.models.conversions import with_classes
@@ -46,7 +47,9 @@ def posterior_problem(data: TuningData, execution: Execution, store: TuningStore
     settings = data.settings
     model, _ = fit_final(data, {}, execution, store)
     predictive = data.outputs_at(model, _choose_rows(data))
-    simulated = simulate_targets(predictive.outputs, np.random.default_rng([settings.seed, 3]))
+    simulated = simulate_targets(
+        predictive.outputs, settings.guarantee, np.random.default_rng([settings.seed, 3])
+    )
     objective = data.objective(predictive, simulated)
     default = data.default_score(predictive, objective)
     evaluate = PosteriorRisk(model, data.rows[predictive.positions].X, objective, default)
@@ -124,7 +127,7 @@ class PosteriorRisk:
         if outputs.probabilities is not None:
             outputs = with_classes(outputs, sample.outputs.labels)
         rng = np.random.default_rng([self.objective.guarantee.seed, int(fingerprint([theta, params]), 16)])
-        risks = self.objective.risks(sets, simulate_targets(outputs, rng))
+        risks = self.objective.risks(sets, simulate_targets(outputs, self.objective.guarantee, rng))
         size = weighted_mean(sets.size, sample.weights)
         return size, (np.max(risks - self._targets) + self.max_risk if self._is_shared else risks)
 
@@ -143,12 +146,12 @@ class PosteriorRisk:
         return dict(zip(self._tail_names, tails.tolist(), strict=True))
 
 
-def simulate_targets(outputs: Outputs, rng: np.random.Generator) -> np.ndarray:
-    """(S, n) encoded targets drawn from the model's own outputs."""
+def simulate_targets(outputs: Outputs, guarantee: Guarantee, rng: np.random.Generator) -> np.ndarray:
+    """(S, n) encoded targets drawn from the model's own outputs, and moved to the nearest possible value."""
     count = math.ceil(_SIMULATED_TARGETS / len(outputs))
     if outputs.probabilities is None:
         assert outputs.density is not None
-        return outputs.density.sample(count, rng).T
+        return guarantee.support_of(outputs).nearest(outputs.density.sample(count, rng).T)
     # Stratified sampling: one draw from each of `count` equal slices of a row's distribution.
     uniform = (np.arange(count)[:, None] + rng.random((count, len(outputs)))) / count
     edges = np.cumsum(outputs.probabilities, axis=1)

@@ -163,3 +163,11 @@ def test_targets_that_a_simulator_cannot_give_are_refused_before_its_solves():
     positive = Posterior(simulate, lambda median, _: stats.lognorm(1, scale=median), draws, nodes=2)
     with pytest.raises(RuntimeError, match="of the targets have an infinite score"):
         tune(positive, x, x - 0.5, space={})
+
+
+def test_targets_that_are_simulated_for_counts_are_whole_numbers():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(80, 1))
+    options = {"risk": "posterior", "support": "counts", "space": {}, "budget": 2}
+    predictor = tune("bayes", x, rng.poisson(50 + 5 * x[:, 0]), **options)
+    assert all(0 < trial.risk < 0.3 for trial in predictor.study.trials)
