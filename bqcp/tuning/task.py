@@ -35,7 +35,7 @@ def infer_task(
         if of_model is not None and (of_model == "regression") != (task == "regression"):
             raise ValueError(f"task is {task!r}, but the model is for {of_model}")
     task, targets = task or of_model or _task_of_score(score), to_numpy(y)
-    if task is None and has_support:
+    if task is None and has_support and targets.dtype.kind in "iuf":
         return "regression"
     if targets.ndim == 2 and targets.shape[1] > 1 and task != "regression":
         return "multilabel"
