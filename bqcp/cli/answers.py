@@ -1,7 +1,7 @@
 """The columns that `bqcp predict` can write. Each function gives a few, by name, with a value a row."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -99,10 +99,15 @@ def read_targets(table: Table, columns: Sequence[str], predictor: Predictor) -> 
         )
     if isinstance(predictor, ConformalClassifier):
         return respell(table.text(columns[0], required=True), predictor.classes_.tolist())
-    found = [table.find(name) for name in columns]
-    if all(name in table for name in wanted) and set(map(table.find, wanted)) == set(found):
-        found = wanted  # the targets' own columns may be named in any order
+    found = in_order_of_targets(table, columns, wanted)
     return np.column_stack([table.numbers(name, required=True) for name in found])
+
+
+def in_order_of_targets(table: Table, columns: Sequence[str], targets: Sequence[Hashable]) -> list[str]:
+    """The targets' own columns may be named in any order. Any others stay as they were given."""
+    found = [table.find(name) for name in columns]
+    own = [table.find(str(name)) for name in targets if str(name) in table]
+    return own if sorted(own) == sorted(found) else found
 
 
 def set_columns(sets: Sets) -> list[Iterable]:

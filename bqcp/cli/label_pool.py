@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 import bqcp
+from bqcp.cli.ledger import without_time
 from bqcp.cli.saved import read_rows
 from bqcp.limits import check_limit
 from bqcp.predictors.base import ConformalPredictor, parts_of
@@ -63,7 +64,7 @@ def read_pool(
     else:
         if fixed := sorted(given.keys() - {"confidence", "assurance"}):
             raise ValueError(f"--{fixed[0].replace('_', '-')} is settled by the --predictor; leave it out")
-        predictor = bqcp.load(saved)
+        predictor = without_time(bqcp.load(saved))  # a stream would ignore the certified threshold
         parts = parts_of(predictor)
         if parts.task == "multilabel":
             raise ValueError("bqcp label takes one label a row; use ActiveCalibrator for this predictor")

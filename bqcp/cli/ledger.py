@@ -20,7 +20,7 @@ from bqcp.checks import name_rows
 from bqcp.cli.answers import set_columns
 from bqcp.conformal.outputs import Outputs
 from bqcp.predictors.assembly import Predictor
-from bqcp.predictors.base import parts_of
+from bqcp.predictors.base import parts_of, with_notes
 from bqcp.predictors.streams import KNOBS_NOTE
 from bqcp.storage.names import STREAM
 from bqcp.streaming.state import stored_labels
@@ -73,9 +73,16 @@ def time_column(predictor: Predictor, folder: Path, flag: str | None) -> str | N
     """The column that orders new rows, or None if this folder's sets do not come from a stream."""
     notes = parts_of(predictor).notes
     column = flag or notes.get(TIME_NOTE, {}).get("column")
-    if column is None and (KNOBS_NOTE in notes or (folder / STREAM).exists()):
+    if column is None and (notes.get(KNOBS_NOTE) or (folder / STREAM).exists()):
         raise ValueError(f"the sets of {folder} follow rows in time; name the column of times with --time")
     return column
+
+
+def without_time(predictor: Predictor) -> Predictor:
+    """A copy whose folder gives its own sets, and not those of a stream."""
+    return with_notes(
+        predictor, **{name: {} for name in (KNOBS_NOTE, TIME_NOTE) if name in parts_of(predictor).notes}
+    )
 
 
 def read_new_times(predictor: Predictor, table: Table, column: str) -> np.ndarray:

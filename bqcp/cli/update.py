@@ -82,6 +82,7 @@ def _read_labels(table: "Table", names: list[str], parts: "Parts") -> "tuple[np.
     """The labels, and (n,) whether each row has one."""
     import numpy as np
 
+    from bqcp.cli.answers import in_order_of_targets
     from bqcp.conformal.labels import name_labels, positions
     from bqcp.tables.layout import respell
 
@@ -96,6 +97,7 @@ def _read_labels(table: "Table", names: list[str], parts: "Parts") -> "tuple[np.
         if (unknown := (cells != "") & (positions(labels.tolist(), classes) < 0)).any():
             table.refuse(names[0], unknown, f"is none of the classes {name_labels(classes)}", _ADVICE)
         return labels, cells != ""
+    names = in_order_of_targets(table, names, parts.model.targets)
     values = np.column_stack([table.numbers(name) for name in names])
     for name, column in zip(names, values.T, strict=True):
         if (outside := ~(parts.guarantee.support_of().contains(column) | np.isnan(column))).any():

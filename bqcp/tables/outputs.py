@@ -25,7 +25,8 @@ def no_regression_outputs(table: Table) -> ValueError:
     """The error for a table in which `regression_outputs` finds nothing."""
     return ValueError(
         f"{table.source} needs a column named prediction (with scale, if the model gives one), or "
-        f"columns named lower and upper; it has {quote_all(table.names)}"
+        f"columns named lower and upper; it has {quote_all(table.names)}. For draws from a sampler, "
+        "use bqcp calibrate --model draws"
     )
 
 

@@ -182,3 +182,19 @@ def test_months_are_dates_to_the_model_and_the_target_is_no_time(run, write, tmp
     command += ["--model", "bayes", "--budget", 1, "--out", tmp_path / "out", "--time"]
     assert "is the target" in run(*command, "sales", status=2).output
     assert "1 numeric, 1 date" in run(*command, "date").output
+
+
+def test_several_targets_may_be_named_in_any_order(run, write, update, tmp_path):
+    table = TABLE[:100].assign(sales_prediction=14, price_prediction=3, day=DAY[:100])
+    path, flags = write(table.to_csv(index=False)), ["--target", "price", "--target", "sales"]
+    run("calibrate", path, "--target", "sales", "--target", "price", "--out", tmp_path / "out")
+    assert update(tmp_path / "out", table[:20], "--time", "day", *flags)["coverage"] > 0.7
+
+
+def test_labelling_with_a_predictor_of_rows_in_time_gives_the_certified_sets(
+    model, predict, run, write, tmp_path
+):
+    pool, out = write(TABLE.to_csv(index=False)), tmp_path / "out"
+    run("label", pool, "--predictor", model, "--out", out, "--ask", tmp_path / "sheet.csv")
+    assert predict(out, TABLE[["price"]][:2])["row"].tolist() == [0, 1]
+    assert not (out / "stream.sqlite").exists()
