@@ -14,7 +14,7 @@ from bqcp.models.per_target import name_targets
 from bqcp.models.precomputed import read_logits
 from bqcp.models.protocols import UserModel
 from bqcp.predictors.features import Features
-from bqcp.tables.containers import TableLike
+from bqcp.tables.containers import TableLike, as_frame
 
 if TYPE_CHECKING:
     from bqcp.models.learned_scale import LearnedScale
@@ -30,6 +30,7 @@ class FittedModel:
     fitted_on: str | None = None  # the hash of the rows that `fit` or `tune` had
     features: Features | None = None  # the named columns that a user's model is given
     scale: "LearnedScale | None" = None  # from `tune`, for a model that gives only a prediction
+    draws: int | None = None  # how many each calibration row had, for the model "draws"
     # Format version 1 calibrated any margins as logits, also those for the three pairs of three classes.
     takes_any_margins: bool = False
 
@@ -51,6 +52,11 @@ class FittedModel:
     def outputs(self, X: TableLike, confidence: float, want: str | None) -> Outputs:
         """What the model says about the rows. `want` names the score that will read it."""
         outputs = self._ask(X, confidence, want)
+        if self.draws is not None and (draws := as_frame(X).shape[1]) != self.draws:
+            raise ValueError(
+                f"X has {draws:,} draws a row, but the calibration rows had {self.draws:,}; the guarantee "
+                "needs as many, one in each column"
+            )
         if self.classes is None or self.task == "regression":
             return outputs
         is_positional = isinstance(self.estimator, str) or outputs.multilabel
@@ -64,7 +70,7 @@ class FittedModel:
         """This model with its classes settled by calibration rows, and its outputs for those rows."""
         # A model that was fitted elsewhere may have been fitted anew, on other columns.
         model = self if self.fitted_on is not None else replace(self, features=None)
-        model = replace(model, takes_any_margins=False)
+        model = replace(model, draws=None, takes_any_margins=False)
         if self.task == "regression":
             model = replace(model, classes=self._targets_of(X, y))
         outputs = model._ask(X, confidence, want)
@@ -74,6 +80,8 @@ class FittedModel:
 
     def remembering(self, X: TableLike) -> Self:
         """This model, which from now on is given its columns as X has them, unless it knows some already."""
+        if isinstance(self.estimator, str) and self.estimator == "draws":
+            return replace(self, draws=as_frame(X).shape[1])
         if self.features is not None or not self.is_users:
             return self
         return replace(self, features=Features.of(X))

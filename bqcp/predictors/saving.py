@@ -118,6 +118,7 @@ def _to_state(parts: Parts) -> dict[str, Any]:
         else [adapt(each.estimator).to_state() for each in parts.model.members],
         "features": parts.model.features and vars(parts.model.features),
         "scale": parts.model.scale and parts.model.scale.to_state(),
+        "draws": parts.model.draws,
         "probe": _probe_to_state(parts),
         "sketch": sums and {"class": sums.kind, "sums": sums.sums},
         "classes": list(map(plain, classes)) if classes is not None and classes.dtype == object else classes,
@@ -144,7 +145,7 @@ def _from_state(state: dict[str, Any], estimator: Any, function: Any, loss: Any)
         estimator, template = estimators if by_fold else estimators[0], state["models"][0]["name"]
     features = state["features"] and Features.from_state(state["features"])
     model = (FoldModels if by_fold else FittedModel)(
-        estimator, state["task"], classes, state["fitted_on"], features
+        estimator, state["task"], classes, state["fitted_on"], features, draws=state.get("draws")
     )
     if state["sketch"] and state["task"] == "classification" and len(classes) == 3:
         model = replace(model, takes_any_margins=gives_only_margins(template))

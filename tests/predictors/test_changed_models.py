@@ -160,3 +160,12 @@ def test_features_straight_from_a_backbone_can_be_probe_rows(dtype, tmp_path):
     head.bias.data += 1
     with pytest.raises(ValueError, match="not the model"):
         load(tmp_path, model=head)
+
+
+def test_new_rows_need_as_many_draws_as_the_calibration_rows_had(tmp_path):
+    draws = np.random.default_rng(0).normal(size=(30, 41))
+    ConformalRegressor("draws").conformalize(draws[:, 1:], draws[:, 0]).save(tmp_path)
+    predictor = load(tmp_path)
+    with pytest.raises(ValueError, match="8 draws a row, but the calibration rows had 40"):
+        predictor.predict_set(draws[:, :8])
+    assert len(predictor.conformalize(draws[:, 1:9], draws[:, 0]).predict_set(draws[:, :8])) == 30
