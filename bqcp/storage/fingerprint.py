@@ -9,7 +9,7 @@ import functools
 import hashlib
 import inspect
 import json
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Set, Sized
 from types import FunctionType
 from typing import Any
 
@@ -101,8 +101,22 @@ def _contents(obj: Any) -> object:
         return _chosen_parameters(obj)
     if hasattr(type(obj), "state_dict"):
         return obj.state_dict()
-    public = {name: value for name, value in getattr(obj, "__dict__", {}).items() if name[0] != "_"}
-    return public or (None if " at 0x" in repr(obj) else repr(obj))
+    # A Dataset may keep its rows under a private name.
+    rows = len(obj) if isinstance(obj, Sized) and hasattr(obj, "__getitem__") else 0
+    attributes = getattr(obj, "__dict__", {}).items()
+    kept = {name: value for name, value in attributes if name[0] != "_" or (rows and _has_rows(value, rows))}
+    return kept or (None if " at 0x" in repr(obj) else repr(obj))
+
+
+def _has_rows(value: Any, rows: int) -> bool:
+    """Whether this holds an item for each row, or is a dict or a tuple of columns that do."""
+    if isinstance(value, Mapping | tuple) and value:
+        columns = value.values() if isinstance(value, Mapping) else value
+        if all(_has_rows(column, rows) for column in columns):
+            return True
+    if hasattr(value, "shape"):
+        return tuple(value.shape[:1]) == (rows,)
+    return isinstance(value, list | tuple) and len(value) == rows
 
 
 def _digest(array: np.ndarray) -> str:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import deque
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -37,6 +38,8 @@ def take_rows(X: TableLike, rows: np.ndarray | slice) -> TableLike:
         return X[rows]
     if is_dataset(X):
         return subset(X, rows)
+    if isinstance(X, deque):
+        return take_rows(list(X), rows)
     if hasattr(X, "iloc"):
         return without_string_views(X).iloc[rows]
     if _is_columns(X):

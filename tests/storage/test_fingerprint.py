@@ -114,3 +114,20 @@ def test_library_code_has_no_globals_to_follow():
 
     models = [Ridge(2.0), ConformalRegressor("precomputed"), np.mean, np.arange(3)]
     assert fingerprint(models, follow_globals=True) == fingerprint(models)
+
+
+@pytest.mark.parametrize("hold", [np.array, list, lambda values: {"x": np.array(values)}])
+def test_a_dataset_counts_by_its_private_rows_and_not_by_its_counters(hold):
+    class Rows:
+        def __init__(self, values, reads):
+            self._rows, self._reads = hold(values), reads
+
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, row):
+            raise AssertionError("hashing reads no row")
+
+    assert (
+        fingerprint(Rows([1, 2, 3], 0)) == fingerprint(Rows([1, 2, 3], 9)) != fingerprint(Rows([1, 2, 4], 0))
+    )

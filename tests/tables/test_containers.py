@@ -1,4 +1,4 @@
-from collections import namedtuple
+from collections import deque, namedtuple
 
 import numpy as np
 import pandas as pd
@@ -63,3 +63,9 @@ def test_columns_without_names_stay_as_they_are(X):
 def test_what_has_no_rows_is_refused(X):
     with pytest.raises(TypeError, match="must be a table"):
         count_rows(X)
+
+
+def test_rows_are_taken_from_a_deque():
+    assert take_rows(deque("abc"), np.array([2, 0])) == ["c", "a"] and take_rows(deque("abc"), slice(1)) == [
+        "a"
+    ]
