@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bqcp.quadrature.discrete import CategoricalMeasure
 from bqcp.quadrature.integrated import IntegratedGP
 from bqcp.quadrature.kernels import FEW
 from bqcp.search.fitting import OutcomePrior, fit_outcome
@@ -29,6 +30,7 @@ _FAILURE_PRIOR = OutcomePrior(0.25)
 _MAX_FAILURE_RATE = 0.5  # The search avoids params that it expects to fail more often than this.
 _NEGLIGIBLE_NOISE = 3e-3  # Noise below this share of an outcome's variance is taken for none.
 _CERTAIN_MARGIN = 1e3  # A limit that is this many standard deviations away is met beyond doubt.
+_MANY_REPEATS, _REPEAT_ERRORS = 8, 2.0  # So many trials hold a size within so many errors of their mean.
 
 
 class Prediction(NamedTuple):
@@ -105,6 +107,7 @@ class StudySurrogate:
         observed = np.column_stack([self._observed_sizes.numpy(), self.observed_risks])
         mean = np.where((observed >= 0).all(axis=0), mean.clip(0), mean)
         prediction = Prediction(mean[:, 0], std[:, 0], mean[:, 1:], std[:, 1:])
+        self._hold_to_repeats(codes, prediction)
         self._overwrite_known(codes, prediction)
         return prediction
 
@@ -134,6 +137,22 @@ class StudySurrogate:
         is_plain = worst or self.problem.measure.dimension > FEW
         warps = [Warp()] if is_plain else risk_warps(risks, float(self.limits[column]))
         return self._fit(f"risk {column}", risks, warps, _RISK_PRIOR, worst)
+
+    def _hold_to_repeats(self, codes: Sequence[Codes], prediction: Prediction) -> None:
+        """Params that were tried on many folds or seeds keep a size near the mean of their own trials.
+
+        The GP has one noise level, so it would charge steady params for the spread of erratic ones.
+        """
+        if not isinstance(measure := self.problem.measure, CategoricalMeasure):
+            return
+        groups = group_by_codes(self.done)
+        for row, point in enumerate(codes):
+            if len(records := groups.get(point, [])) >= _MANY_REPEATS:
+                sizes = np.array([record.size for record in records])
+                masses = measure.mass(stack_nodes(records)).numpy()
+                mean = np.average(sizes, weights=masses)
+                reach = _REPEAT_ERRORS * np.linalg.norm(masses * (sizes - mean)) / masses.sum()
+                prediction.size_mean[row] = np.clip(prediction.size_mean[row], mean - reach, mean + reach)
 
     def _overwrite_known(self, codes: Sequence[Codes], prediction: Prediction) -> None:
         """Params that were tried at every θ need no model, and a worst risk is no lower than one seen.

@@ -62,11 +62,11 @@ def test_spread_over_seeds_that_are_never_repeated_still_counts():
         return 1.0 if params["kind"] == "steady" else (8.0 if seed % 3 == 0 else 0.2)
 
     # "wild" has the mean 2.8, but the geometric mean 0.68.
-    # The GP takes the spread over θ to be alike everywhere, which misleads it in about one study in three.
     space = {"kind": Choice(["wild", "steady"])}
     studies = [Study(space, Indices(10_000), seed=seed).optimize(evaluate, 30) for seed in range(5)]
     assert np.median([state_of(study).predict([{"kind": "wild"}]).size_mean for study in studies]) > 1.5
-    assert sum(study.best.params == {"kind": "steady"} for study in studies) >= 3
+    assert all(study.best.params == {"kind": "steady"} for study in studies)
+    assert [study.best.size for study in studies] == pytest.approx([1] * 5)
 
 
 @pytest.mark.parametrize(
