@@ -15,7 +15,7 @@ from bqcp.tuning.rows import LabelledRows
 def count_calls(rows: LabelledRows, data: TuningData, selection: Selection) -> dict[str, float]:
     """The report's `cost`. A resumed run counts the work of the runs before it as well."""
     trials = sum(trial.state != "pending" for trial in selection.study.trials)
-    model, each = adapt(selection.model), _fits_in(selection.model)
+    model, each = adapt(selection.model), fits_in(selection.model)
     if data.settings.candidates.fidelity:
         state = state_of(selection.study)
         spent = state.cost(record for record in state.store.records() if record.state != "pending")
@@ -33,11 +33,11 @@ def count_calls(rows: LabelledRows, data: TuningData, selection: Selection) -> d
     return {"solves": len(rows) * model.draws_per_row + in_trials, "solves_per_row": model.draws_per_row}
 
 
-def _fits_in(model: UserModel) -> int:
+def fits_in(model: UserModel) -> int:
     """The calls of `fit` behind a fitted model: one for each of a pair, and for each target's clone."""
     if isinstance(model, PerTargetModel):
-        return sum(map(_fits_in, model.models))
-    return sum(map(_fits_in, model)) if isinstance(model, tuple) else int(not adapt(model).is_frozen)
+        return sum(map(fits_in, model.models))
+    return sum(map(fits_in, model)) if isinstance(model, tuple) else int(not adapt(model).is_frozen)
 
 
 def count_solves(*parts: Outputs) -> dict[str, float]:

@@ -122,7 +122,8 @@ def test_classes_groups_frozen_models_and_own_ranges():
         predictor = bqcp.tune(
             LogisticRegression(), X, labels, time=DAY, by="class", space=space, budget=3, executor=pool
         )
-    assert [line["group"] for line in predictor.report.by_group] == ["high", "low"]
+    assert {line["class"] for line in predictor.report.by_class} == {"high", "low"}
+    assert not predictor.report.by_group
     assert predictor.stream().predict_set([[19.0]])[0] == ["high"]
 
     frozen, space = (
@@ -191,3 +192,9 @@ def test_the_fewest_rows_that_the_error_names_are_enough():
     with pytest.raises(ValueError, match="at least 120 rows"):
         bqcp.tune(LinearRegression(), X[:60], Y[:60], time=range(60))
     assert bqcp.tune(LinearRegression(), X[:120], Y[:120], time=range(120), budget=1).report.size > 0
+
+
+def test_errors_that_outrun_every_setting_get_a_note_and_no_warning_about_the_study(recwarn):
+    report = bqcp.tune("precomputed", np.zeros(1000), 1.5**DAY * Y, time=DAY, budget=5).report
+    assert any(note.startswith("No setting kept its coverage") for note in report.notes)
+    assert not [warning for warning in recwarn if "feasible" in str(warning.message)]

@@ -11,10 +11,11 @@ from bqcp.models.adapt import adapt
 from bqcp.models.protocols import Params, UserModel
 from bqcp.report.report import Report, TableRow
 from bqcp.search.study import Study
+from bqcp.search.trials import Best
 from bqcp.streaming.history import History
 from bqcp.tuning import plot_data
 from bqcp.tuning.breakdown import Measured
-from bqcp.tuning.calls import count_solves
+from bqcp.tuning.calls import count_solves, fits_in
 from bqcp.tuning.candidates import with_params
 from bqcp.tuning.in_time.backtest import Backtest, backtest
 from bqcp.tuning.in_time.blocks import calibration_block
@@ -34,6 +35,7 @@ _NEEDS_UPDATES = (
 def report_in_time(
     search: TimeSearch,
     study: Study,
+    best: Best,
     model: UserModel,
     score: Score,
     calibration: Calibration,
@@ -41,7 +43,7 @@ def report_in_time(
 ) -> Report:
     """`rows` are the calibration rows, with the model's outputs."""
     assert rows.schedule is not None
-    settings, best, trials = search.settings, study.best, study.trials
+    settings, trials = search.settings, study.trials
     block = calibration_block(settings, rows.schedule)
     used, first = rows[np.concatenate([block.warm_up, block.replayed])], len(block.warm_up)
 
@@ -77,13 +79,13 @@ def report_in_time(
         untuned_is_estimate=False,
         coverage_range=None,
         empty_share=float(found.sets.empty.mean()),
-        by_group=_by_group(found) if settings.by else [],
+        by_group=_by_group(found) if settings.by == "group" else [],
         by_size=[],
         by_slice=breakdown.by_slice(slices),
         by_class=breakdown.by_class(found.targets),
         trials=list_trials(study),
-        notes=[_NEEDS_UPDATES, *breakdown.slice_notes(slices, in_time=True)],
-        cost=_cost(search, study, rows),
+        notes=[_NEEDS_UPDATES, *_coverage_notes(best), *breakdown.slice_notes(slices, in_time=True)],
+        cost=_cost(search, study, model, rows),
         importance=knob_importance(search.data, study),
         replay={
             "rows": len(found.missed),
@@ -97,6 +99,15 @@ def report_in_time(
             "sets": plot_data.example_sets(found.sets, sample, rows[block.replayed].X),
         },
     )
+
+
+def _coverage_notes(best: Best) -> list[str]:
+    if best.feasible:
+        return []
+    return [
+        f"No setting kept its coverage on the tuning rows; the nearest missed about {best.risk:.0%} of them. "
+        "The errors change faster than a stream follows, so expect stretches of low coverage."
+    ]
 
 
 def _mean_size(sizes: np.ndarray) -> float:
@@ -118,11 +129,11 @@ def _by_group(found: Backtest) -> list[TableRow]:
     ]
 
 
-def _cost(search: TimeSearch, study: Study, calibration: LabelledRows) -> dict[str, float]:
+def _cost(search: TimeSearch, study: Study, model: UserModel, calibration: LabelledRows) -> dict[str, float]:
     data, finished = search.data, [trial for trial in study.trials if trial.state != "pending"]
     if data.rows.outputs is None:
         in_trials = finished if data.settings.candidates.model_space else {trial.theta for trial in finished}
-        return {"fits": len(in_trials) + 1}
+        return {"fits": fits_in(model) * (len(in_trials) + 1)}
     if calibration.outputs is not None and calibration.outputs.solves is not None:
         return count_solves(data.rows.outputs, calibration.outputs)
     is_precomputed = adapt(data.settings.candidates.model).is_precomputed

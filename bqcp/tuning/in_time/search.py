@@ -35,6 +35,7 @@ _KEPT_MISSES = (5, 200)  # the range of a window of scores, by the misses that i
 # with 1 / step. So the range starts at a real target's default step.
 _STEPS = (0.02, 0.5)
 _MISS_RATE_SLACK = 0.1  # as a share of α, and beyond the sampling error
+_BATCH_CORRELATION = 0.2  # Rows that get the same thresholds tend to be missed together.
 
 
 def split_space(space: Mapping[str, Dimension] | None) -> tuple[Mapping[str, Dimension] | None, dict]:
@@ -115,7 +116,8 @@ class TimeSearch:
         """A stream's miss rate is α in the long run. A block may pass that by chance, but not by much."""
         alpha, counts = self.settings.guarantee.target, [len(block.replayed) for block in self.blocks]
         rows = min(counts) if self.settings.constraint == "worst" else sum(counts)
-        return alpha * (1 + _MISS_RATE_SLACK) + 2 * math.sqrt(alpha * (1 - alpha) / rows)
+        design_effect = 1 + (self.batch - 1) * _BATCH_CORRELATION
+        return alpha * (1 + _MISS_RATE_SLACK) + 2 * math.sqrt(design_effect * alpha * (1 - alpha) / rows)
 
     def evaluate(self, block: int, params: Params) -> tuple[float, float]:
         held, first = self._outputs(block, params), len(self.blocks[block].warm_up)

@@ -11,7 +11,9 @@ from bqcp.models.adapt import adapt
 from bqcp.predictors.assembly import Predictor, build_predictor
 from bqcp.predictors.streams import KNOBS_NOTE
 from bqcp.quadrature.measures import Indices
+from bqcp.search.recommendation import recommend
 from bqcp.search.space import Dimension
+from bqcp.search.study import state_of
 from bqcp.tuning.cross_validation import Fold
 from bqcp.tuning.data import TuningData, outputs_for
 from bqcp.tuning.execution import Execution
@@ -57,7 +59,8 @@ def tune_in_time(
         # 1 to 3. A GP over (block, params) is integrated over the blocks, and picks each trial.
         study = problem.open_study(store.path, settings.seed)
         execution.search(problem, study, settings.callback)
-        params = study.best.params
+        best = recommend(state_of(study).surrogate())
+        params = best.params
         model, _ = fit_final(data, candidates.model_params(params), execution, store)
     score = search.score(params, data.outputs_at(model, blocks[-1].replayed).outputs)
 
@@ -86,7 +89,7 @@ def tune_in_time(
         fitted_on=None if adapt(model).is_frozen else hash_rows(),
         notes={KNOBS_NOTE: asdict(search.knobs(params))},
         report=report_in_time(
-            search, study, model, score, calibration, replace(calibration_rows, outputs=outputs)
+            search, study, best, model, score, calibration, replace(calibration_rows, outputs=outputs)
         ),
         study=study,
     )
