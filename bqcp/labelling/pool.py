@@ -19,7 +19,7 @@ from bqcp.models.adapt import adapt
 from bqcp.predictors.assembly import build_predictor
 from bqcp.predictors.base import ConformalPredictor, parts_of
 from bqcp.predictors.parts import Parts
-from bqcp.predictors.probe import PROBE_ROWS, Probe, agree, summarise
+from bqcp.predictors.probe import PROBE_ROWS, BuiltinFits, Probe, agree, summarise
 from bqcp.storage.fingerprint import fingerprint
 from bqcp.tables.containers import TableLike, count_rows, take_rows
 
@@ -52,6 +52,7 @@ class Pool:
         self._batches: list[Outputs] = []
         self._batch_of, self._place_of = np.full((2, self.count), -1)
         self._probe: Probe | None = None
+        self._builtin_fits = None if self._parts.model.is_users else BuiltinFits.of(self._parts.model)
         self._unchecked_rows = 0
 
         if self._parts.is_precomputed:  # this finds a bad row now, before any label is paid for
@@ -170,7 +171,8 @@ class Pool:
         self._batches.append(outputs)
 
     def _check_model(self) -> None:
-        if self._probe is not None and self._probe.difference(self._probe_model):
+        is_refitted = self._builtin_fits is not None and self._builtin_fits.difference(self._parts.model)
+        if is_refitted or (self._probe is not None and self._probe.difference(self._probe_model)):
             raise ValueError(
                 "the model has changed since the loop began, and the labels certify only the outputs that it "
                 "had then; go back to that model"

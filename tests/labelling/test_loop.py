@@ -351,6 +351,15 @@ def test_a_model_refitted_under_way_is_refused():
         _ = loop.predictor
 
 
+def test_a_built_in_model_refitted_under_way_is_refused():
+    X, y = classes(400)
+    predictor = ConformalClassifier("bayes").fit(X[300:], y[300:])
+    loop = label(ActiveCalibrator(predictor, X[:300]), y)
+    predictor.model_.fit(X, y)
+    with pytest.raises(ValueError, match="has changed"):
+        _ = loop.predictor
+
+
 @pytest.mark.parametrize("count", [6000, 300_000])
 def test_the_model_meets_little_more_than_the_rows_that_are_labelled(count):
     class Counting(LinearRegression):
