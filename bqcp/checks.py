@@ -13,8 +13,10 @@ _STRING_VIEW = "string_view[pyarrow]"
 def to_numpy(values: Any) -> np.ndarray:
     """Rows by position, from NumPy, pandas, torch or a sequence. Masked values are missing."""
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
-        return np.ma.filled(values.astype(float if values.dtype.kind in "biuf" else object), np.nan)
-    return np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+        return np.where(
+            values.mask, np.nan, values.data.astype(float if values.dtype.kind in "biuf" else object)
+        )
+    return np.asarray(values.detach().cpu() if hasattr(values, "detach") else without_string_views(values))
 
 
 def without_string_views(values: Any) -> Any:

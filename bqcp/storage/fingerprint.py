@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from bqcp.checks import to_numpy
+from bqcp.checks import to_numpy, without_string_views
 from bqcp.storage.user_code import PLAIN, is_library, normalised_source, used_by
 
 _BLOCK = 1 << 20  # values that are converted and hashed at a time
@@ -79,7 +79,7 @@ def _is_data(obj: object) -> bool:
 
 def _contents(obj: Any) -> object:
     if isinstance(obj, pd.DataFrame):
-        return [[name, np.asarray(column)] for name, column in obj.items()]
+        return [[name, np.asarray(without_string_views(column))] for name, column in obj.items()]
     if sparse.issparse(obj):
         matrix = sparse.csr_array(obj, copy=True)
         matrix.sum_duplicates()
