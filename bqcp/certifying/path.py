@@ -20,7 +20,7 @@ _SAFE_MARGIN, _BOLDEST_MARGIN = 8, -6
 _TRUSTED_MARGIN = 4  # The user's start opens the path if it seems to have this margin.
 # A whole step along the front spends this much margin, or this share of the size, or part of each. The first
 # figure is for calls that pay for only one test on all its rows, and falls as they pay for more.
-_MARGIN_STEP, _SMALLEST_MARGIN_STEP, _SIZE_STEP = 4.4, 0.6, 0.45
+_MARGIN_STEP, _SMALLEST_MARGIN_STEP, _SIZE_STEP = 4.4, 0.6, 0.8
 _WIDENING_MARGIN = 3  # Beyond this margin, where tests are easy and tell little, steps grow in proportion.
 _SMALLEST_GAIN = 0.01  # A step must be expected to lower the size by this share.
 _PESSIMISM = 2  # Sizes and risks are taken this many standard deviations above their posterior means.
