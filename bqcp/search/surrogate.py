@@ -31,6 +31,7 @@ _MAX_FAILURE_RATE = 0.5  # The search avoids params that it expects to fail more
 _NEGLIGIBLE_NOISE = 3e-3  # Noise below this share of an outcome's variance is taken for none.
 _CERTAIN_MARGIN = 1e3  # A limit that is this many standard deviations away is met beyond doubt.
 _MANY_REPEATS, _REPEAT_ERRORS = 8, 2.0  # So many trials hold a size within so many errors of their mean.
+_VAST = 10  # indices for each trial
 
 
 class Prediction(NamedTuple):
@@ -139,11 +140,13 @@ class StudySurrogate:
         return self._fit(f"risk {column}", risks, warps, _RISK_PRIOR, worst)
 
     def _hold_to_repeats(self, codes: Sequence[Codes], prediction: Prediction) -> None:
-        """Params that were tried on many folds or seeds keep a size near the mean of their own trials.
+        """Params that were tried on many of a vast number of seeds keep a size near their own mean.
 
-        The GP has one noise level, so it would charge steady params for the spread of erratic ones.
+        The GP has one noise level, so it would charge steady params for the spread of erratic ones. Among few
+        folds it knows better than that mean, since other params show which of the untried folds are hard.
         """
-        if not isinstance(measure := self.problem.measure, CategoricalMeasure):
+        measure, is_vast = self.problem.measure, self.problem.theta_count > _VAST * len(self.done)
+        if not (isinstance(measure, CategoricalMeasure) and is_vast):
             return
         groups = group_by_codes(self.done)
         for row, point in enumerate(codes):

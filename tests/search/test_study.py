@@ -69,6 +69,15 @@ def test_spread_over_seeds_that_are_never_repeated_still_counts():
     assert [study.best.size for study in studies] == pytest.approx([1] * 5)
 
 
+def test_params_gain_nothing_from_skipping_the_hard_fold():
+    rng, hardness = np.random.default_rng(0), np.ones(12)
+    hardness[rng.integers(12)] = 5
+    sizes = hardness[:, None] * (1 + 0.03 * np.arange(4)) * (1 + 0.01 * rng.normal(size=(12, 4)))
+    study = Study({"k": Choice([0, 1, 2, 3])}, Indices(12))
+    best = study.optimize(lambda fold, params: sizes[fold, params["k"]], 24).best
+    assert best.params == {"k": 0} and best.size == pytest.approx(hardness.mean(), rel=0.05)
+
+
 @pytest.mark.parametrize(
     ("measure", "mean", "worst"),
     [
