@@ -16,7 +16,8 @@ _LARGEST_DEVIATION = 5.0  # in spreads. One wild label moves the centre and the 
 _SMALLEST_SPREAD = 1e-3  # as a share of the first. After a constant stretch, it can soon grow back from this.
 
 # The CUSUM, in spreads. A label adds at most 3 to a sum, so it takes three labels or more to show a jump.
-_ALLOWANCE, _LARGEST_STEP, _LABELS_AT_A_JUMP = 1.0, 4.0, 3
+# The centre lags about one spread behind a steady trend, which the allowance must not take for jumps.
+_ALLOWANCE, _LABELS_AT_A_JUMP = 2.0, 3
 # No set is issued within a batch, so in a large one the CUSUM can wait for more evidence.
 _THRESHOLD, _THRESHOLD_PER_ROOT_BATCH = 6.0, 2.0
 # Residuals that come in runs look like jumps that are soon undone. Each of those raises the threshold.
@@ -37,7 +38,9 @@ class Standardiser:
     run: int = 0  # the labels since both were 0
     spread_before_run: float = 1.0
     caution: float = 1.0  # multiplies the CUSUM's threshold
-    jump: list[float] = field(default_factory=list)  # the centre before and after one that may yet be undone
+    jump: list[float] = field(default_factory=list)  # the centre before and after one in the last window
+    since_jump: int = 0  # labels
+    is_return: bool = False  # whether that jump undid the one before it
 
     @classmethod
     def of(cls, residuals: np.ndarray) -> Self:
@@ -54,7 +57,7 @@ class Standardiser:
         if self.rise == self.fall == 0:
             self.run, self.spread_before_run = 0, self.spread
         self.run, self.latest = self.run + 1, [*self.latest[1 - _LABELS_AT_A_JUMP :], residual]
-        step = max(-_LARGEST_STEP, min(_LARGEST_STEP, (residual - self.centre) / self.spread))
+        step = max(-_LARGEST_DEVIATION, min(_LARGEST_DEVIATION, (residual - self.centre) / self.spread))
         self.rise = max(0.0, self.rise + step - _ALLOWANCE)
         self.fall = max(0.0, self.fall - step - _ALLOWANCE)
         self.caution = max(1.0, self.caution * _CAUTION_DECAY)
@@ -62,14 +65,15 @@ class Standardiser:
         has_jumped, level = max(self.rise, self.fall) > threshold, self.centre
         if has_jumped:
             level, self.rise, self.fall = median(self.latest), 0.0, 0.0
-        if self._is_old_level(level):
-            self.centre, self.rows, self.jump = self.jump[0], window, []
-            self.caution *= _CAUTION_GROWTH
+        self.since_jump += 1
+        if self._is_old_level(level) and not self.is_return:
+            self.jump, self.since_jump, self.is_return = self.jump[::-1], 0, True
+            self.centre, self.rows, self.caution = self.jump[1], window, self.caution * _CAUTION_GROWTH
         elif has_jumped:
-            self.jump, self.centre, self.spread = [self.centre, level], level, self.spread_before_run
-            self.rows = _LABELS_AT_A_JUMP - 1
+            self.jump, self.since_jump, self.is_return = [self.centre, level], 0, False
+            self.centre, self.spread, self.rows = level, self.spread_before_run, _LABELS_AT_A_JUMP - 1
             return self.run - 1
-        elif self.rows >= window:
+        elif self.since_jump > window:
             self.jump = []
         return 0
 

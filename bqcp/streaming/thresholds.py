@@ -64,11 +64,11 @@ class AdaptiveThresholds:
         """The lower and the upper threshold. They are infinite while there are too few scores."""
         if len(self.ranked) < self.fewest:
             return -math.inf, math.inf
-        step, spread = min(self.knobs.step, _LARGEST_GAIN / batch), self.standardiser.spread
-        high = self.centre + spread * self.ranked[self._rank(step * self.excess_above) - 1]
+        spread = self.standardiser.spread
+        high = self.centre + spread * self.ranked[self._rank(self.excess_above, batch) - 1]
         if not self.two_tailed:
             return -math.inf, high
-        return self.centre + spread * self.ranked[-self._rank(step * self.excess_below)], high
+        return self.centre + spread * self.ranked[-self._rank(self.excess_below, batch)], high
 
     def add_outcome(self, below: bool, above: bool, limit: float) -> None:
         """Count a label against each tail. One between crossed thresholds is half a miss in each."""
@@ -101,11 +101,14 @@ class AdaptiveThresholds:
         self.excess_below, self.excess_above = rest.pop("excess_below"), rest.pop("excess_above")
         self.standardiser = Standardiser(**rest)
 
-    def _rank(self, fall: float) -> int:
-        """The conformal rank at the level after this fall, among the scores that there are."""
-        if self.standardised and fall > 0:
-            # The farthest quantiles cost much width and win back few misses, so the level nears 0 slowly.
-            fall /= 1 + fall / self.tail_alpha
+    def _rank(self, excess: float, batch: float) -> int:
+        """The conformal rank, among the scores that there are, for a tail with this excess of misses."""
+        step = min(self.knobs.step, _LARGEST_GAIN / batch)
+        fall = step * excess
+        if self.standardised and excess > 0:
+            # The misses of one batch may be a single event, so alone they never take the level to 0.
+            first = step * min(excess, batch)
+            fall += first / (1 + first / self.tail_alpha) - first
         count = len(self.ranked)
         return max(1, min(count, math.ceil((count + 1) * (1 - self.tail_alpha + fall) - 1e-9)))
 

@@ -12,7 +12,7 @@ from bqcp.streaming.alarm import DriftAlarm
 from bqcp.streaming.thresholds import AdaptiveThresholds
 
 # The limit leaves the thresholds room to recover from a sudden change by themselves: the misses that take a
-# quantile to the largest score, this many more, and two batches in which every row is missed.
+# quantile far into its tail, this many more, and two batches in which every row is missed.
 _SPARE_MISSES, _SPARE_BATCHES = 50, 2
 _COUNTS = ("answered", "misses", "waiting", "most_waiting", "longest_lag", "total_lag")
 

@@ -43,3 +43,19 @@ def test_bursts_that_are_soon_undone_stop_moving_the_centre():
             centres.append(standardiser.centre)
         farthest.append(max(centres))
     assert farthest[0] > 15 and max(farthest[1:]) < 1
+
+
+def test_a_burst_at_the_end_of_a_batch_does_not_inflate_later_sets():
+    widths = np.diff(intervals(NOISE + 100 * np.isin(np.arange(1200), range(788, 800)), 100))
+    assert widths[300:].max() < 2 * 3.29
+
+
+def test_a_steady_trend_under_delay_is_learned_and_not_taken_for_jumps():
+    y = NOISE + 0.1 * np.arange(1200)
+    stream, found = ConformalRegressor("precomputed").conformalize(np.zeros(600), y[:600]).stream(), []
+    for start in range(600, 1200, 4):
+        found.append(stream.predict_interval(np.zeros(4)))
+        if start >= 624:
+            stream.update(y[start - 24 : start - 20])
+    low, high = np.concatenate(found)[300:].T
+    assert np.max(high - low) < 3 * 3.29 and np.mean((low <= y[900:]) & (y[900:] <= high)) > 0.87
