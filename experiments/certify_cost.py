@@ -45,7 +45,7 @@ def ratio(ours: pd.Series, theirs: pd.Series) -> str:
 
 
 def main(argv=None):
-    args = options(__doc__, repeats=20, data=True).parse_args(argv)
+    args = options(__doc__, repeats=50, data=True).parse_args(argv)
     warnings.simplefilter("ignore")
     costs, details, configurations = [], [], []
     for name, pipeline in load_pipelines(args.data).items():

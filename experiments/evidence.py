@@ -59,7 +59,7 @@ def compare(repeats: int, wsabi_repeats: int, cache: Path | None) -> list[dict]:
 
 
 def main(argv=None):
-    parser = options(__doc__, repeats=3)
+    parser = options(__doc__, repeats=10)
     parser.add_argument("--wsabi-repeats", type=int, default=3, help="default: %(default)s")
     parser.add_argument("--cache", type=Path, help="a JSON file that keeps finished runs")
     args = parser.parse_args(argv)

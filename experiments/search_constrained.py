@@ -161,7 +161,7 @@ def describe(regrets: np.ndarray) -> str:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = options(__doc__, repeats=3)
+    parser = options(__doc__, repeats=8)
     parser.add_argument("--cache", type=Path, help="a folder in which to keep the peers' results")
     args = parser.parse_args(argv)
     runs = {

@@ -94,7 +94,7 @@ def cost(data: Path, repeats: int) -> list[dict[str, str]]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = options(__doc__, repeats=4, data=True)
+    parser = options(__doc__, repeats=8, data=True)
     parser.add_argument("--cache", type=Path, help="a folder that keeps the fits for another run")
     parser.add_argument("--only", choices=["bike", "cost"], help="run one of the two parts")
     args = parser.parse_args(argv)
