@@ -120,7 +120,7 @@ def by_table(runs):
 
 
 def main(argv=None):
-    parser = options(__doc__, repeats=4, data=True)
+    parser = options(__doc__, repeats=12, data=True)
     parser.add_argument(
         "--slow-repeats", type=int, default=1, help="splits for the slow peers and the noiseless search"
     )
