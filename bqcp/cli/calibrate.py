@@ -35,7 +35,7 @@ _SCORES = [
 
 @click.command(short_help="Calibrate the outputs of a model written in any language.")
 @click.argument("data", type=options.TABLE)
-@options.targets_option
+@options.target_options()
 @options.out_option
 @click.option(
     "--model",

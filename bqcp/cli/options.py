@@ -8,7 +8,10 @@ from typing import Any
 
 import click
 
+from bqcp.cli.messages import note
 from bqcp.tables.reading import Reading
+
+Command = Callable[..., None]
 
 TABLE = click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path)
 SAVED = click.Path(exists=True, file_okay=False, path_type=Path)
@@ -64,7 +67,7 @@ _READING = [
 ]
 
 
-def reading_options(command: Callable[..., None]) -> Callable[..., None]:
+def reading_options(command: Command) -> Command:
     """Add the flags that settle how a table is read, and pass them as one argument, `reading`."""
 
     @functools.wraps(command)
@@ -79,14 +82,33 @@ def reading_options(command: Callable[..., None]) -> Callable[..., None]:
     return gathered
 
 
-target_option = click.option("--target", required=True, metavar="COL", help="The column of true values.")
-targets_option = click.option(
-    "--target",
-    required=True,
-    multiple=True,
-    metavar="COL",
-    help="The column of true values. Repeat it for boxes around several numbers.",
-)
+def target_options(required: bool = True) -> Callable[[Command], Command]:
+    """Add the flags that name the columns of true values, and pass them as one tuple, `target`."""
+
+    def add(command: Command) -> Command:
+        @click.option(
+            "--target", required=required, multiple=True, metavar="COL", help="The column of true values."
+        )
+        @click.option(
+            "--extra-target",
+            multiple=True,
+            metavar="COL",
+            help="A further number to predict, which makes the sets boxes. Repeatable.",
+        )
+        @functools.wraps(command)
+        def gathered(target: tuple[str, ...], extra_target: tuple[str, ...], **arguments: Any) -> None:
+            if extra_target and not target:
+                raise click.UsageError("--extra-target needs --target")
+            # As with any flag of one value, a script may override --target by giving it again.
+            if len(set(target)) > 1:
+                note("Warning: only the last --target counts. To predict several columns, use --extra-target")
+            command(target=target[-1:] + extra_target, **arguments)
+
+        return gathered
+
+    return add
+
+
 support_option = click.option(
     "--support",
     callback=_support,

@@ -32,7 +32,7 @@ _POOLS = 4
 
 @click.command(short_help="Fit a model to a table, tune its sets and calibrate them.")
 @click.argument("data", type=options.TABLE)
-@options.targets_option
+@options.target_options()
 @options.out_option
 @click.option(
     "--model", type=click.Choice(["auto", "bayes", "gp", "mixture"]), default="auto", help="Default: auto."

@@ -25,7 +25,7 @@ _ADVICE = "correct it, or empty the cell to leave the row waiting"
 @click.command(short_help="Give the true values of predicted rows, so that later sets adapt.")
 @click.argument("folder", metavar="DIR", type=options.SAVED)
 @click.argument("labelled", type=options.TABLE)
-@click.option("--target", multiple=True, metavar="COL", help="The true values. Default: the predictor's.")
+@options.target_options(required=False)
 @options.time_option
 @click.option("--by", metavar="COL", help="The column of groups, if the predictor has groups.")
 @click.option("--rows", metavar="COL", help="Find the rows by the numbers that predict wrote.")
@@ -89,7 +89,7 @@ def _read_labels(table: "Table", names: list[str], parts: "Parts") -> "tuple[np.
     if parts.task == "multilabel":
         raise ValueError("a multilabel predictor is updated from Python, by stream.update")
     if len(names) != max(len(parts.model.targets), 1):
-        raise ValueError("name the column of true values with --target, once for each target")
+        raise ValueError("name the column of true values with --target, and any others with --extra-target")
     if parts.task != "regression":
         assert parts.classes is not None
         cells = table.text(names[0])
