@@ -6,6 +6,7 @@ import torch
 from botorch.acquisition.objective import PosteriorTransform
 from botorch.models.model import Model
 from botorch.posteriors import GPyTorchPosterior, Posterior
+from gpytorch import settings
 from gpytorch.distributions import MultitaskMultivariateNormal, MultivariateNormal
 from linear_operator.operators import DenseLinearOperator
 from torch import Tensor
@@ -14,6 +15,7 @@ from bqcp.search.outcomes import IntegratedOutcome
 
 SAFETY_MARGIN = 0.5  # A point counts as feasible if it meets its limits by this many standard deviations.
 _GREEDY_VARIANCE = 0.05  # A greedy model keeps this share of its variance.
+_JITTER = 1e-12
 
 
 class IntegratedModel(Model):
@@ -54,8 +56,10 @@ class IntegratedModel(Model):
             mean, blocks = mean + SAFETY_MARGIN * std, _GREEDY_VARIANCE * blocks
         # The blocks (..., q, q, outputs) become one matrix (..., q·outputs, q·outputs), zero between outputs.
         covariance = torch.diag_embed(blocks).transpose(-3, -2).flatten(-4, -3).flatten(-2)
-        floor = 1e-12 - covariance.diagonal(dim1=-2, dim2=-1).clamp_max(0)
-        covariance = DenseLinearOperator(covariance + torch.diag_embed(floor))
+        # A well-known point's variance can fall below GPyTorch's floor, of which it would warn the user.
+        floor = settings.min_variance.value(covariance.dtype)
+        variances = (covariance.diagonal(dim1=-2, dim2=-1) + _JITTER).clamp_min(floor)
+        covariance = DenseLinearOperator(covariance.diagonal_scatter(variances, dim1=-2, dim2=-1))
         if len(moments) == 1:
             posterior = GPyTorchPosterior(MultivariateNormal(mean[..., 0], covariance))
         else:

@@ -138,6 +138,14 @@ def test_a_posterior_is_the_same_alone_and_in_a_batch(model):
     np.testing.assert_allclose(model.posterior(X, output_indices=[1]).mean, batch.mean[..., 1:2])
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_variance_that_rounds_to_nothing_warns_nobody(model, monkeypatch):
+    X = torch.zeros(3, 1, 2, dtype=torch.float64)
+    variances = torch.tensor([-1e-6, 0, 1e-11], dtype=torch.float64).view(3, 1, 1)
+    monkeypatch.setattr(type(model.outcomes[0]), "moments", lambda _, X: (X[..., 0], variances))
+    np.testing.assert_allclose(model.posterior(X, output_indices=[0]).variance, 1e-10)
+
+
 def test_samples_have_the_full_covariance_and_independent_outputs(model):
     X = torch.tensor([[0.02, 0.0], [0.05, 0.0]], dtype=torch.float64)
     samples = SobolQMCNormalSampler(torch.Size([2048]), seed=0)(model.posterior(X))
