@@ -16,6 +16,8 @@ SIMULATED = {
     "level shift": {"shift": 4},
     "change of variance": {"factor": 3},
     "level shift, 200 rows a batch": {"shift": 4, "batch": 200},
+    "runs begin": {"runs": slice(2500, None), "batch": 2},
+    "runs end": {"runs": slice(2500), "batch": 2},
 }
 TUNED, FROZEN, UNTUNED = "bqcp, tuned", "bqcp, tuned with a frozen model", "bqcp, not tuned"
 
@@ -119,7 +121,9 @@ def main():
     if args.only in (None, "traffic"):
         rows = []
         for lane in (2, 3):
-            lines = compare([time_series.traffic(args.data, lane)], 1, [UNTUNED, TUNED], cached_peers)
+            lines = compare(
+                [time_series.traffic(args.data, lane)], args.repeats, [UNTUNED, TUNED], cached_peers
+            )
             rows += table(lines, 1, series=f"lane {lane}")
         publish("time-traffic", rows, args.write)
     if args.only in (None, "simulated"):

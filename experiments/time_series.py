@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+from scipy.signal import lfilter
 from sklearn.base import clone
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.linear_model import LinearRegression
@@ -63,10 +64,14 @@ def traffic(folder, lane):
     )
 
 
-def simulated(seed, shift=0, factor=1, batch=10):
-    """A line with normal noise. From row 2,500 its level shifts, or until row 3,300 the noise is scaled."""
+def simulated(seed, shift=0, factor=1, runs=slice(0), batch=10):
+    """A line with normal noise. From row 2,500 its level shifts, or until row 3,300 the noise is scaled.
+
+    The rows of `runs` get further errors, from an autoregression.
+    """
     rng, row = np.random.default_rng(seed), np.arange(4000)
     X = rng.normal(size=(4000, 3))
     noise = rng.normal(size=4000) * np.where((row >= 2500) & (row < 3300), factor, 1)
+    noise[runs] += lfilter([1], [1, -0.97], rng.normal(size=4000))[runs]
     y = X @ [2, -1, 0.5] + shift * (row >= 2500) + noise
     return Series(X, y, row // batch, LinearRegression(), 1400, 2000, 400 // batch)

@@ -11,6 +11,8 @@ from typing import Self
 
 import numpy as np
 
+from bqcp.streaming.means import RunningMeans, clip
+
 _SHORTEST_SPREAD_WINDOW = 40  # a spread from fewer rows is too noisy to gain from
 _LARGEST_DEVIATION = 5.0  # in spreads. One wild label moves the centre and the spread by no more than this.
 _SMALLEST_SPREAD = 1e-3  # as a share of the first. After a constant stretch, it can soon grow back from this.
@@ -41,6 +43,7 @@ class Standardiser:
     jump: list[float] = field(default_factory=list)  # the centre before and after one in the last window
     since_jump: int = 0  # labels
     is_return: bool = False  # whether that jump undid the one before it
+    means: RunningMeans | None = None  # of which the centre is one
 
     @classmethod
     def of(cls, residuals: np.ndarray) -> Self:
@@ -57,7 +60,7 @@ class Standardiser:
         if self.rise == self.fall == 0:
             self.run, self.spread_before_run = 0, self.spread
         self.run, self.latest = self.run + 1, [*self.latest[1 - _LABELS_AT_A_JUMP :], residual]
-        step = max(-_LARGEST_DEVIATION, min(_LARGEST_DEVIATION, (residual - self.centre) / self.spread))
+        step = clip((residual - self.centre) / self.spread, _LARGEST_DEVIATION)
         self.rise = max(0.0, self.rise + step - _ALLOWANCE)
         self.fall = max(0.0, self.fall - step - _ALLOWANCE)
         self.caution = max(1.0, self.caution * _CAUTION_DECAY)
@@ -68,29 +71,40 @@ class Standardiser:
         self.since_jump += 1
         if self._is_old_level(level) and not self.is_return:
             self.jump, self.since_jump, self.is_return = self.jump[::-1], 0, True
-            self.centre, self.rows, self.caution = self.jump[1], window, self.caution * _CAUTION_GROWTH
+            self.rows, self.caution = math.inf, self.caution * _CAUTION_GROWTH
+            self._move_to(self.jump[1])
         elif has_jumped:
             self.jump, self.since_jump, self.is_return = [self.centre, level], 0, False
-            self.centre, self.spread, self.rows = level, self.spread_before_run, _LABELS_AT_A_JUMP - 1
+            self.spread, self.rows = self.spread_before_run, _LABELS_AT_A_JUMP - 1
+            self._move_to(level)
             return self.run - 1
         elif self.since_jump > window:
             self.jump = []
         return 0
 
-    def add(self, residual: float, issued_centre: float, window: float) -> float:
+    def add(self, residual: float, issued_centre: float, window: float, batch: float, lag: int) -> float:
         """Learn from a residual, and return it standardised.
 
         It is measured from the centre that its row was given, so that delay widens sets. A row that was
         issued before a jump is the exception, since its error says nothing of the noise at the new level.
+        `lag` counts the labels since the row was issued, this one included, and is 0 if that is unknown.
         """
         is_outdated = math.isnan(issued_centre) or self._is_old_level(issued_centre)
         deviation = residual - (self.centre if is_outdated else issued_centre)
         largest = _LARGEST_DEVIATION * self.spread
-        self.rows = min(self.rows + 1, window)
-        self.centre += max(-largest, min(largest, residual - self.centre)) / self.rows
+        self.rows, self.means = self.rows + 1, self.means or RunningMeans.at(self.centre)
+        if lag:
+            self.means.judge(residual, largest, lag, batch)
+        self.means.add(residual, largest, window, batch, self.rows)
+        self.centre = self.means.best
         change = (min(largest, abs(deviation)) - self.spread) / max(window, _SHORTEST_SPREAD_WINDOW)
         self.spread = max(self.spread + change, self.least_spread)
         return deviation / self.spread
+
+    def _move_to(self, level: float) -> None:
+        self.centre = level
+        if self.means:
+            self.means.move_to(level)
 
     def _is_old_level(self, centre: float) -> bool:
         return bool(self.jump) and abs(centre - self.jump[0]) < abs(centre - self.jump[1])

@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from bqcp.streaming.means import WINDOWS, RunningMeans, clip
 from bqcp.streaming.standardiser import Standardiser
 
 _FEWEST_KEPT, _MISSES_KEPT = 1000, 20  # standardised residuals: this many, or enough to hold so many misses
@@ -23,13 +24,13 @@ _LARGEST_GAIN = 0.5  # of the step times the rows in a batch. Feedback with a la
 class StreamKnobs:
     """How fast the thresholds adapt. These are saved in a predictor's notes."""
 
-    window: int  # rows in the running centre and spread; without those, the scores that are kept
+    window: int  # rows in the running spread and the centre's own mean; without those, the scores kept
     step: float  # how far one label moves the level of a quantile
     batch: int = 1  # the rows of a group that are expected to be issued before the first of them is labelled
 
     @classmethod
     def default(cls, alpha: float, standardised: bool) -> Self:
-        return cls(50, alpha / 50) if standardised else cls(round(50 / alpha), alpha / 10)
+        return cls(WINDOWS[-1], alpha / 50) if standardised else cls(round(50 / alpha), alpha / 10)
 
 
 class AdaptiveThresholds:
@@ -52,7 +53,10 @@ class AdaptiveThresholds:
         return self.standardiser.centre
 
     def warm_up(self, scores: np.ndarray) -> None:
-        """Learn from scores in time order, as if they had come in batches."""
+        """Learn from scores in time order, as if they had come in batches.
+
+        They do not choose among the means, since real labels may come later than these are taken to.
+        """
         batch = self.knobs.batch
         scores = scores[-(self.most + 5 * max(self.knobs.window, batch)) :]
         for start in range(0, len(scores), batch):
@@ -73,17 +77,17 @@ class AdaptiveThresholds:
     def add_outcome(self, below: bool, above: bool, limit: float) -> None:
         """Count a label against each tail. One between crossed thresholds is half a miss in each."""
         share = 0.5 if below and above else 1.0
-        self.excess_below = max(-limit, min(limit, self.excess_below + share * below - self.tail_alpha))
-        self.excess_above = max(-limit, min(limit, self.excess_above + share * above - self.tail_alpha))
+        self.excess_below = clip(self.excess_below + share * below - self.tail_alpha, limit)
+        self.excess_above = clip(self.excess_above + share * above - self.tail_alpha, limit)
 
-    def add_score(self, score: float, issued_centre: float, batch: float) -> None:
-        """Learn from a score whose row was given this centre."""
+    def add_score(self, score: float, issued_centre: float, batch: float, lag: int = 0) -> None:
+        """Learn from a score whose row was given this centre, `lag` labels ago if that is known."""
         if self.standardised and not math.isnan(self.centre):
             window = max(self.knobs.window, batch)
             wrong = self.standardiser.watch(score, window, batch)
-            for _ in range(min(wrong, len(self.recent) - self.fewest)):
+            for _ in range(wrong and min(wrong, len(self.recent) - self.fewest)):
                 del self.ranked[bisect_left(self.ranked, self.recent.pop())]
-            score = self.standardiser.add(score, issued_centre, window)
+            score = self.standardiser.add(score, issued_centre, window, batch, lag)
         self.recent.append(score)
         insort(self.ranked, score)
         if len(self.recent) > self.most:
@@ -99,7 +103,8 @@ class AdaptiveThresholds:
         rest = dict(state)
         self._keep(rest.pop("recent"))
         self.excess_below, self.excess_above = rest.pop("excess_below"), rest.pop("excess_above")
-        self.standardiser = Standardiser(**rest)
+        means = rest.pop("means", None)
+        self.standardiser = Standardiser(**rest, means=means and RunningMeans(**means))
 
     def _rank(self, excess: float, batch: float) -> int:
         """The conformal rank, among the scores that there are, for a tail with this excess of misses."""

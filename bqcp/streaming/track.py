@@ -88,7 +88,7 @@ class Track:
         self.total_lag += lag
         self.longest_lag = max(self.longest_lag, lag)
         self.thresholds.add_outcome(below, above, self.limit)
-        self.thresholds.add_score(score, ticket.centre, self.batch)
+        self.thresholds.add_score(score, ticket.centre, self.batch, lag)
 
     def to_state(self) -> dict[str, Any]:
         counts = {name: getattr(self, name) for name in _COUNTS}

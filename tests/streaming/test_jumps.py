@@ -39,7 +39,7 @@ def test_bursts_that_are_soon_undone_stop_moving_the_centre():
         centres = []
         for residual in noise + 20 * (np.arange(200) < 5):
             standardiser.watch(residual, 50, 1)
-            standardiser.add(residual, standardiser.centre, 50)
+            standardiser.add(residual, standardiser.centre, 50, 1, 1)
             centres.append(standardiser.centre)
         farthest.append(max(centres))
     assert farthest[0] > 15 and max(farthest[1:]) < 1

@@ -14,6 +14,7 @@ from bqcp.conformal.scores import make_score
 from bqcp.models.adapt import adapt
 from bqcp.models.protocols import Params, UserModel
 from bqcp.search.space import Choice, Dimension, Integer, Real, sobol_params
+from bqcp.streaming.means import WINDOWS
 from bqcp.streaming.setup import is_standardised
 from bqcp.streaming.thresholds import StreamKnobs
 from bqcp.tuning.candidates import SCORE_PREFIX, score_params, with_params, within
@@ -27,13 +28,13 @@ from bqcp.tuning.store import TuningStore
 
 WINDOW, STEP = "stream__window", "stream__step"
 _POWER = SCORE_PREFIX + "scale_power"
-# The past cannot show a change that is yet to come, so on calm rows the search would take the longest window
-# that it is offered. One beyond 50 rows gains about 1% there, and loses more once the errors drift.
-_LONGEST_WINDOW, _LONGEST_IN_BATCHES = 50, 2
+_LONGEST_IN_BATCHES = 2  # A window of at least this many batches is always offered.
 _KEPT_MISSES = (5, 200)  # the range of a window of scores, by the misses that it is expected to hold
 # As shares of α. The interval score hardly tells small steps apart, while the bound on the miss rate grows
-# with 1 / step. So the range starts at a real target's default step.
+# with 1 / step, and so does the time for which a stretch can stay poorly covered. So the ranges have a floor.
 _STEPS = (0.02, 0.5)
+# Standardised residuals leave the step little to follow. A larger one wins on short blocks, and loses later.
+_STANDARDISED_STEPS = (0.04, 0.1)
 _MISS_RATE_SLACK = 0.1  # as a share of α, and beyond the sampling error
 _BATCH_CORRELATION = 0.2  # Rows that get the same thresholds tend to be missed together.
 
@@ -100,8 +101,10 @@ class TimeSearch:
     @property
     def defaults(self) -> Params:
         """The params of the score and the stream that stand unless others are clearly better."""
-        knobs = StreamKnobs.default(self.settings.guarantee.target, self._is_standardised)
-        return score_params(self._plain_score()) | {WINDOW: max(knobs.window, self.batch), STEP: knobs.step}
+        alpha = self.settings.guarantee.target
+        knobs = StreamKnobs.default(alpha, self._is_standardised)
+        window, step = max(knobs.window, self.batch), max(knobs.step, alpha * _STANDARDISED_STEPS[0])
+        return score_params(self._plain_score()) | {WINDOW: window, STEP: step}
 
     def starts(self) -> list[Params]:
         """The defaults, and then the other kinds of scale, which a first design might not reach."""
@@ -170,13 +173,14 @@ class TimeSearch:
 
     def _stream_ranges(self) -> dict[str, Dimension]:
         alpha = self.settings.guarantee.target
-        low, high = max(2, self.batch), max(_LONGEST_WINDOW, _LONGEST_IN_BATCHES * self.batch)
+        low, high = max(WINDOWS[0], self.batch), max(WINDOWS[-1], _LONGEST_IN_BATCHES * self.batch)
+        steps = _STANDARDISED_STEPS if self._is_standardised else _STEPS
         if not self._is_standardised:
             low, high = (round(misses / alpha) for misses in _KEPT_MISSES)
             high = max(high, _LONGEST_IN_BATCHES * self.batch)
         return {
             WINDOW: Integer(low, high, log=True),
-            STEP: Real(alpha * _STEPS[0], alpha * _STEPS[1], log=True),
+            STEP: Real(alpha * steps[0], alpha * steps[1], log=True),
         }
 
 
