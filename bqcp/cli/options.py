@@ -1,6 +1,7 @@
 """The arguments and flags that several commands share. Nothing here loads a numerical library."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
@@ -8,7 +9,6 @@ from typing import Any
 
 import click
 
-from bqcp.cli.messages import note
 from bqcp.tables.reading import Reading
 
 Command = Callable[..., None]
@@ -84,11 +84,10 @@ def reading_options(command: Command) -> Command:
 
 def target_options(required: bool = True) -> Callable[[Command], Command]:
     """Add the flags that name the columns of true values, and pass them as one tuple, `target`."""
+    text = "The column of true values." if required else "The true values. Default: the predictor's."
 
     def add(command: Command) -> Command:
-        @click.option(
-            "--target", required=required, multiple=True, metavar="COL", help="The column of true values."
-        )
+        @click.option("--target", required=required, multiple=True, metavar="COL", help=text)
         @click.option(
             "--extra-target",
             multiple=True,
@@ -101,7 +100,8 @@ def target_options(required: bool = True) -> Callable[[Command], Command]:
                 raise click.UsageError("--extra-target needs --target")
             # As with any flag of one value, a script may override --target by giving it again.
             if len(set(target)) > 1:
-                note("Warning: only the last --target counts. To predict several columns, use --extra-target")
+                message = "only the last --target counts. To predict several columns, use --extra-target"
+                warnings.warn(message, stacklevel=1)
             command(target=target[-1:] + extra_target, **arguments)
 
         return gathered

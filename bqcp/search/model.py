@@ -15,7 +15,7 @@ from bqcp.search.outcomes import IntegratedOutcome
 
 SAFETY_MARGIN = 0.5  # A point counts as feasible if it meets its limits by this many standard deviations.
 _GREEDY_VARIANCE = 0.05  # A greedy model keeps this share of its variance.
-_JITTER = 1e-12
+_JITTER = 1e-12  # added to each variance, so that a covariance of nearby points can be factorised
 
 
 class IntegratedModel(Model):

@@ -22,9 +22,7 @@ class RunningMeans:
     values: list[float]
     errors: list[float]  # discounted sums
     judged: list[float]  # earlier values, from before the latest labels' rows were issued
-    waiting: list[
-        float
-    ]  # later ones, which take their place once rows that were issued after them get labels
+    waiting: list[float]  # later ones, which take their place once rows issued after them get labels
     age: int = 0  # of `waiting`, in labels
 
     @classmethod
@@ -43,7 +41,8 @@ class RunningMeans:
     def judge(self, residual: float, largest: float, lag: int, batch: float) -> None:
         """Add each mean's error, up to `largest`. This is the `lag`-th label since its row was issued."""
         if lag <= self.age + 1:
-            self.judged, self.waiting, self.age = self.values if lag == 1 else self.waiting, self.values, 0
+            self.judged = self.values if lag == 1 else self.waiting
+            self.waiting, self.age = self.values, 0
         self.age += 1
         kept = 1 - 1 / max(_MEMORY, _MEMORY_IN_BATCHES * batch)
         for at, value in enumerate(self.judged):

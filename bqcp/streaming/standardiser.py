@@ -92,7 +92,8 @@ class Standardiser:
         is_outdated = math.isnan(issued_centre) or self._is_old_level(issued_centre)
         deviation = residual - (self.centre if is_outdated else issued_centre)
         largest = _LARGEST_DEVIATION * self.spread
-        self.rows, self.means = self.rows + 1, self.means or RunningMeans.at(self.centre)
+        self.rows += 1
+        self.means = self.means or RunningMeans.at(self.centre)
         if lag:
             self.means.judge(residual, largest, lag, batch)
         self.means.add(residual, largest, window, batch, self.rows)

@@ -85,7 +85,7 @@ class AdaptiveThresholds:
         if self.standardised and not math.isnan(self.centre):
             window = max(self.knobs.window, batch)
             wrong = self.standardiser.watch(score, window, batch)
-            for _ in range(wrong and min(wrong, len(self.recent) - self.fewest)):
+            for _ in range(min(wrong, len(self.recent) - self.fewest)):
                 del self.ranked[bisect_left(self.ranked, self.recent.pop())]
             score = self.standardiser.add(score, issued_centre, window, batch, lag)
         self.recent.append(score)

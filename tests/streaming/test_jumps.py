@@ -7,20 +7,9 @@ from bqcp.streaming.standardiser import Standardiser
 NOISE = np.random.default_rng(0).normal(size=1200)
 
 
-def intervals(y, batch, storage=None):
-    """The first 600 rows calibrate. A stream with storage is opened anew for each batch."""
-    predictor, found = ConformalRegressor("precomputed").conformalize(np.zeros(600), y[:600]), []
-    stream = predictor.stream(storage)
-    for labels in y[600:].reshape(-1, batch):
-        stream = predictor.stream(storage) if storage else stream
-        found.append(stream.predict_interval(np.zeros(batch)))
-        stream.update(labels)
-    return np.concatenate(found)
-
-
 @pytest.mark.parametrize("batch", [2, 100])
 @pytest.mark.parametrize("jump", [6, -50, 1e6])
-def test_sets_are_soon_back_to_their_width_after_a_jump_of_any_size(jump, batch):
+def test_sets_are_soon_back_to_their_width_after_a_jump_of_any_size(intervals, jump, batch):
     y = NOISE + jump * (np.arange(1200) >= 700)
     later = 100 + max(batch, 10)
     low, high = intervals(y, batch)[later:].T
@@ -28,7 +17,7 @@ def test_sets_are_soon_back_to_their_width_after_a_jump_of_any_size(jump, batch)
     assert np.max(high - low) < 1.7 * 3.29  # the width for unit normal noise
 
 
-def test_a_stored_stream_follows_jumps_as_one_in_memory_does(tmp_path):
+def test_a_stored_stream_follows_jumps_as_one_in_memory_does(intervals, tmp_path):
     y = (NOISE + 9 * np.isin(np.arange(1200), range(610, 619)) - 9 * (np.arange(1200) >= 650))[:700]
     np.testing.assert_array_equal(intervals(y, 2, tmp_path / "stream.sqlite"), intervals(y, 2))
 
@@ -45,7 +34,7 @@ def test_bursts_that_are_soon_undone_stop_moving_the_centre():
     assert farthest[0] > 15 and max(farthest[1:]) < 1
 
 
-def test_a_burst_at_the_end_of_a_batch_does_not_inflate_later_sets():
+def test_a_burst_at_the_end_of_a_batch_does_not_inflate_later_sets(intervals):
     widths = np.diff(intervals(NOISE + 100 * np.isin(np.arange(1200), range(788, 800)), 100))
     assert widths[300:].max() < 2 * 3.29
 

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 from scipy.signal import lfilter
 
-from bqcp import ConformalRegressor
 from bqcp.streaming import means
 from bqcp.streaming.means import RunningMeans
 
@@ -11,13 +10,9 @@ NOISE = np.random.default_rng(0).normal(size=2400)
 RUNS = lfilter([1], [1, -0.97], NOISE)
 
 
-def interval_score(y, batch):
-    """The first 600 rows calibrate, and the last 1,200 are judged."""
-    stream, found = ConformalRegressor("precomputed").conformalize(np.zeros(600), y[:600]).stream(), []
-    for labels in y[600:].reshape(-1, batch):
-        found.append(stream.predict_interval(np.zeros(batch)))
-        stream.update(labels)
-    low, high = np.concatenate(found)[600:].T
+def interval_score(found, y):
+    """Of the last 1,200 rows."""
+    low, high = found[-1200:].T
     distance = np.maximum(low - y[1200:], 0) + np.maximum(y[1200:] - high, 0)
     return np.mean(high - low + 20 * distance)
 
@@ -34,10 +29,10 @@ def interval_score(y, batch):
         pytest.param(NOISE + 2 * NOISE[ROW // 24], 24, 1.02, id="runs within a batch"),
     ],
 )
-def test_other_windows_gain_on_runs_and_cost_little_elsewhere(y, batch, most, monkeypatch):
-    with_choice = interval_score(y, batch)
+def test_other_windows_gain_on_runs_and_cost_little_elsewhere(intervals, y, batch, most, monkeypatch):
+    with_choice = interval_score(intervals(y, batch), y)
     monkeypatch.setattr(means, "WINDOWS", ())
-    assert with_choice < most * interval_score(y, batch)
+    assert with_choice < most * interval_score(intervals(y, batch), y)
 
 
 def test_a_short_window_is_given_up_once_the_runs_end():

@@ -101,9 +101,8 @@ class TimeSearch:
     @property
     def defaults(self) -> Params:
         """The params of the score and the stream that stand unless others are clearly better."""
-        alpha = self.settings.guarantee.target
-        knobs = StreamKnobs.default(alpha, self._is_standardised)
-        window, step = max(knobs.window, self.batch), max(knobs.step, alpha * _STANDARDISED_STEPS[0])
+        knobs = StreamKnobs.default(self.settings.guarantee.target, self._is_standardised)
+        window, step = max(knobs.window, self.batch), max(knobs.step, self._step_range.low)
         return score_params(self._plain_score()) | {WINDOW: window, STEP: step}
 
     def starts(self) -> list[Params]:
@@ -171,17 +170,19 @@ class TimeSearch:
             has_quantiles = outputs.lower is not None
         return is_standardised(task, self._plain_score(), has_quantiles)
 
+    @property
+    def _step_range(self) -> Real:
+        alpha = self.settings.guarantee.target
+        low, high = _STANDARDISED_STEPS if self._is_standardised else _STEPS
+        return Real(alpha * low, alpha * high, log=True)
+
     def _stream_ranges(self) -> dict[str, Dimension]:
         alpha = self.settings.guarantee.target
         low, high = max(WINDOWS[0], self.batch), max(WINDOWS[-1], _LONGEST_IN_BATCHES * self.batch)
-        steps = _STANDARDISED_STEPS if self._is_standardised else _STEPS
         if not self._is_standardised:
             low, high = (round(misses / alpha) for misses in _KEPT_MISSES)
             high = max(high, _LONGEST_IN_BATCHES * self.batch)
-        return {
-            WINDOW: Integer(low, high, log=True),
-            STEP: Real(alpha * steps[0], alpha * steps[1], log=True),
-        }
+        return {WINDOW: Integer(low, high, log=True), STEP: self._step_range}
 
 
 def typical_batch(data: TuningData) -> int:
