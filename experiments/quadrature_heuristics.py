@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from bqcp.quadrature import averaging, candidates, design, policies, trends
+from bqcp.quadrature import averaging, candidates, design, kernels, policies
 from bqcp.quadrature.result import StudentMixture
 from experiments import quadrature_problems as problems
 from experiments.common import mean_and_error, options, publish
@@ -35,9 +35,9 @@ HEURISTICS = {
     "Matérn kernels": (without_kernels(lambda c: c.stationary.smoothness < math.inf), "hinge", 1, 16),
     "products over axes": (without_kernels(lambda c: c.stationary.product), "kink", 2, 32),
     "learned directions": (without(candidates, "direction_candidates", bool), "even_wave", 4, 32),
-    "quadratic trend": (without_trend(trends.quadratic), "miscoverage", 4, 32),
-    "Hermite trends": (without_trend(trends.hermite), "miscoverage", 2, 16),
-    "radial trend": (without_trend(trends.radial), "bell", 2, 16),
+    "quadratic trend": (without_trend(kernels.quadratic), "miscoverage", 4, 32),
+    "Hermite trends": (without_trend(kernels.hermite), "miscoverage", 2, 16),
+    "radial trend": (without_trend(kernels.radial), "bell", 2, 16),
     "chosen nodes": (patch.object(policies, "_TRUSTED", 0), "miscoverage", 2, 16),
     "candidates in the tails": (patch.object(policies, "_TAIL_REACH", 0), "bell", 2, 16),
     "shrinking to the Sobol mean": (patch.object(StudentMixture, "shifted", lambda s, _: s), "step", 2, 16),

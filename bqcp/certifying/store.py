@@ -11,9 +11,8 @@ from typing import Any, NamedTuple, Self, TypeVar
 import numpy as np
 
 from bqcp.certifying.job import CertifyJob
-from bqcp.search.locks import RunLocks
 from bqcp.search.space import Codes
-from bqcp.storage.database import Database
+from bqcp.storage.journal import Format, Journal, RunLocks
 
 VERSION = 1
 
@@ -44,7 +43,7 @@ class CallStore:
     """The records of one job. As a context, it keeps other runs out, and saves the calls if the run fails."""
 
     def __init__(self, path: str | os.PathLike | None, job: CertifyJob) -> None:
-        self._database = Database(path, "certify", VERSION, _SCHEMA, job.identity())
+        self._database = Journal(path, Format("certify", VERSION, _SCHEMA), job.identity())
         self.path, self._job = self._database.path, job
         self._locks = RunLocks(self.path)
 

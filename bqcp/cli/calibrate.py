@@ -100,7 +100,7 @@ def calibrate(
 
     # Imported only now, so that a bad file is refused without waiting for scikit-learn.
     from bqcp.cli.saved import output_folder, save_with_layout
-    from bqcp.storage.names import STUDY
+    from bqcp.storage import STUDY
 
     if rows.task != "regression" and settings.pop("support") is not None:
         raise ValueError("--support is for regression, but the target holds classes")

@@ -16,7 +16,6 @@ from bqcp.cli.messages import note
 from bqcp.cli.output import write_json
 from bqcp.storage.files import is_free, lock_folder, write_safely
 from bqcp.tables.reading import Reading
-from bqcp.tables.spelling import quote_all
 
 if TYPE_CHECKING:
     from bqcp.cli.label_sheet import Sheets
@@ -131,7 +130,7 @@ def label(
 
 def _check_paths(out: Path, ask: Path | None) -> None:
     """Refuse, before anything is written, to start a loop among files that have the names of its own."""
-    from bqcp.storage.names import PREDICTOR
+    from bqcp.storage import PREDICTOR
 
     if is_free(out / STORAGE):
         if (out / PREDICTOR).exists():
@@ -178,6 +177,8 @@ def _converse(loop: "ActiveCalibrator", sheets: "Sheets", batch: int, keep_going
     from bqcp.cli.label_sheet import QUIT, SKIP
 
     classes = sheets.rows.classes
+    from bqcp.tables.spelling import quote_all
+
     wanted = "a number" if classes is None else f"one of {quote_all(list(map(str, classes)), 100)}"
     note(f"Type {wanted}; {SKIP} if a row has no label, or {QUIT} to stop.")
     answered = 0

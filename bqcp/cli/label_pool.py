@@ -15,8 +15,9 @@ from bqcp.cli.ledger import without_time
 from bqcp.cli.saved import read_rows
 from bqcp.limits import check_limit
 from bqcp.predictors.base import ConformalPredictor, parts_of
-from bqcp.tables.layout import REGRESSION_OUTPUTS, Layout
-from bqcp.tables.outputs import (
+from bqcp.tables.layout import (
+    REGRESSION_OUTPUTS,
+    Layout,
     could_be_a_class,
     no_regression_outputs,
     regression_outputs,

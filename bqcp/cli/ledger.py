@@ -22,13 +22,12 @@ from bqcp.conformal.outputs import Outputs
 from bqcp.predictors.assembly import Predictor
 from bqcp.predictors.base import parts_of, with_notes
 from bqcp.predictors.streams import KNOBS_NOTE
-from bqcp.storage.names import STREAM
-from bqcp.streaming.state import stored_labels
+from bqcp.storage import STREAM
+from bqcp.storage.journal import Format
 from bqcp.streaming.store import FileStore
-from bqcp.streaming.stream import stream_state
+from bqcp.streaming.stream import stored_labels, stream_state
 from bqcp.tables.spelling import match_labels
-from bqcp.tables.table import Table
-from bqcp.tables.times import read_times, time_kind
+from bqcp.tables.table import Table, read_times, time_kind
 
 TIME_NOTE = "time"  # among a predictor's notes: the "column" of `tune --time`, its "kind" and "latest" value
 VERSION = 1
@@ -108,7 +107,7 @@ class Ledger:
         self._state = stream_state(self.stream)
         assert isinstance(self._state.store, FileStore)
         self._database = self._state.store.database
-        self._database.open_kind("ledger", VERSION, _SCHEMA, {})
+        self._database.open(Format("ledger", VERSION, _SCHEMA), {})
 
     def predict(self, rows: TimedRows) -> tuple[list[int], list[list]]:
         """Each row's number, and the cells that describe its set. A row that was issued before keeps both."""

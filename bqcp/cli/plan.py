@@ -10,7 +10,7 @@ from bqcp.cli.output import write_json
 from bqcp.limits import LIMITS
 
 if TYPE_CHECKING:
-    from bqcp.conformal.plan import LabelPlan
+    from bqcp.conformal.threshold import LabelPlan
 
 
 @click.command(short_help="Say how many labels a guarantee needs, and what they give.")
@@ -42,8 +42,7 @@ def plan(
 
     Labels that fit or tune a model are extra.
     """
-    from bqcp.conformal.plan import labels_needed, plan_for_labels
-    from bqcp.conformal.threshold import rows_needed
+    from bqcp.conformal.threshold import labels_needed, plan_for_labels, rows_needed
 
     needed, raised_to = None, assurance
     if min_coverage is not None:  # the assurance is then about this bound, and the threshold is the plain one

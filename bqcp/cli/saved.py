@@ -9,11 +9,10 @@ import numpy as np
 
 from bqcp.predictors.base import ConformalPredictor, parts_of, with_notes
 from bqcp.predictors.parts import Parts
+from bqcp.storage import STREAM
 from bqcp.storage.files import LOCK_FILE, lock_folder
-from bqcp.storage.names import STREAM
-from bqcp.tables.cells import unnamed_columns
-from bqcp.tables.layout import Layout, read_groups, target_outputs
-from bqcp.tables.outputs import draw_columns
+from bqcp.tables.files import unnamed_columns
+from bqcp.tables.layout import Layout, draw_columns, read_groups, target_outputs
 from bqcp.tables.reading import Reading
 from bqcp.tables.table import Table
 

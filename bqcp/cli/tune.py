@@ -14,7 +14,7 @@ from bqcp.cli.messages import note
 from bqcp.cli.output import write_json
 from bqcp.cli.workers import workers
 from bqcp.limits import LIMITS
-from bqcp.storage.names import PREDICTOR, REPORT, STUDY
+from bqcp.storage import PREDICTOR, REPORT, STUDY
 from bqcp.tables.reading import Habits, Reading
 from bqcp.tables.spelling import quote, quote_all
 
@@ -93,9 +93,9 @@ def tune(
 
     DIR receives the predictor, the study and report.html. Run the same command again to resume.
     """
-    from bqcp.report.notes import recorded_warnings
+    from bqcp.report.report import recorded_warnings
     from bqcp.tables.labelled import Roles, with_features
-    from bqcp.tables.times import read_times, time_kind
+    from bqcp.tables.table import read_times, time_kind
 
     if settings["scheduler"] and settings["jobs"] > 1:
         raise click.UsageError("give --jobs or --scheduler, not both")
@@ -148,7 +148,7 @@ def tune_and_save(
     from bqcp.cli.ledger import TIME_NOTE
     from bqcp.cli.saved import output_folder, save_with_layout
     from bqcp.predictors.base import with_notes
-    from bqcp.report.notes import add_notes
+    from bqcp.report.report import add_notes
 
     with output_folder(out):
         if (out / PREDICTOR).exists() and not (out / STUDY).exists():
@@ -184,7 +184,7 @@ def _tune(
 
 def _read_as_stored(data: Path, reading: Reading, names: list[str], out: Path) -> "Table":
     """A search that began in format version 1 goes on with the table as that version read it."""
-    from bqcp.storage.database import stored_version
+    from bqcp.storage.journal import stored_version
     from bqcp.tables.table import read_table
 
     if stored_version(out / STUDY, "tuning") != 1:

@@ -83,7 +83,7 @@ def _read_labels(table: "Table", names: list[str], parts: "Parts") -> "tuple[np.
     import numpy as np
 
     from bqcp.cli.answers import in_order_of_targets
-    from bqcp.conformal.labels import name_labels, positions
+    from bqcp.tables.labels import name_labels, positions
     from bqcp.tables.layout import respell
 
     if parts.task == "multilabel":

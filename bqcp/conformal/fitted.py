@@ -9,11 +9,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bqcp.conformal.labels import factorize, matching_positions, name_labels, plain, positions, rows_by_code
 from bqcp.conformal.nested import Thresholds, raise_until
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.threshold import WeightedQuantiles, check_weights, warn_if_outweighed
 from bqcp.conformal.venn_abers import VennAbers
+from bqcp.tables.labels import factorize, matching_positions, name_labels, plain, positions, rows_by_code
 from bqcp.tables.spelling import closest_label
 
 

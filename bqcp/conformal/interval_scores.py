@@ -8,10 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from bqcp.conformal.blocks import row_blocks
-from bqcp.conformal.nested import Knobs, Score, Thresholds, knob, raise_until
-from bqcp.conformal.outputs import Outputs
-from bqcp.conformal.residuals import BandResiduals, ResidualMap, ScaledResiduals
+from bqcp.conformal.nested import (
+    BandResiduals,
+    Knobs,
+    ResidualMap,
+    ScaledResiduals,
+    Score,
+    Thresholds,
+    knob,
+    raise_until,
+)
+from bqcp.conformal.outputs import Outputs, row_blocks
 from bqcp.conformal.sets import IntervalSets
 from bqcp.conformal.support import REALS, Support
 

@@ -1,17 +1,160 @@
 """Scores by name, from a user's object, or from a stored state."""
 
+import copy
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, Self, cast
 
-from bqcp.checks import check_option
+import numpy as np
+
+from bqcp.checks import check_option, name_rows, to_numpy
 from bqcp.conformal.box_score import BoxScore, check_box_score, of_target
-from bqcp.conformal.custom_score import CustomLabelScore, CustomRegressionScore
-from bqcp.conformal.density_score import NegativeLogDensity
+from bqcp.conformal.density_score import NegativeLogDensity, profiles
 from bqcp.conformal.interval_scores import Absolute, IntervalScore, Normalized, Quantile, Relative, TwoTailed
 from bqcp.conformal.label_scores import APS, LAC, RAPS, SAPS, LabelScore, Multilabel, TopK
-from bqcp.conformal.nested import Score
+from bqcp.conformal.nested import Knobs, Score, Thresholds
 from bqcp.conformal.outputs import Outputs
+from bqcp.conformal.sets import IntervalSets, join_intervals
+from bqcp.conformal.support import REALS, Support
 from bqcp.conformal.targets import has_several_targets
+
+# A user's own score: any callable `score(outputs, y)` from (n, m) candidate targets to (n, m) scores.
+
+# With no density to give knots, look either side of the prediction at distances from 1e-12 to 1e12.
+_DISTANCES = np.exp2(np.arange(-40, 40.5, 0.5))
+_OFFSETS = np.concatenate([-_DISTANCES[::-1], [0], _DISTANCES])
+
+
+class CustomScore(Score):
+    """Passes knobs and parameters through to the user's object, if it has them."""
+
+    name = "custom"
+
+    def __init__(self, function: Callable) -> None:
+        self.function = function
+        self._anchor = {}
+
+    @property
+    def knobs(self) -> Knobs:
+        return dict(getattr(self.function, "knobs", {}))
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        if hasattr(self.function, "get_params"):
+            return self.function.get_params()
+        return {key: getattr(self.function, key) for key in self.knobs}
+
+    def set_params(self, **params: Any) -> Self:
+        known = self.get_params()
+        if unknown := [key for key in params if key not in known]:
+            raise ValueError(
+                f"the score has no parameter {unknown[0]!r}; it has {', '.join(known) or 'none'}"
+            )
+        self.function = copy.deepcopy(self.function)
+        if hasattr(self.function, "set_params"):
+            self.function.set_params(**params)
+        else:
+            for key, value in params.items():
+                setattr(self.function, key, value)
+        return self
+
+    def to_state(self) -> dict[str, Any]:
+        raise TypeError(
+            "a score of your own is code, which a saved folder never holds; pickle the predictor instead"
+        )
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CustomScore) and self.function == other.function
+
+    def __repr__(self) -> str:
+        return f"CustomScore({self.function!r})"
+
+
+class CustomLabelScore(CustomScore, LabelScore):
+    """Candidates are all the columns. The function sees a block's probabilities and the classes."""
+
+    _classes: np.ndarray
+    _multilabel: bool
+
+    def _for_classes_of(self, outputs: Outputs) -> Self:
+        """The classes come with each call: calibration rows may hold one that tuning rows lacked."""
+        score = copy.copy(self)
+        score._classes, score._multilabel = outputs.labels, outputs.multilabel
+        return score
+
+    def _table(self, p: np.ndarray, seed: int) -> np.ndarray:
+        outputs = Outputs(probabilities=p, classes=self._classes, multilabel=self._multilabel)
+        return _call(self.function, outputs, np.broadcast_to(np.arange(p.shape[1]), p.shape))
+
+    def _best(self, p: np.ndarray, seed: int) -> np.ndarray:
+        return self._table(p, seed).argmin(axis=1)
+
+
+class CustomRegressionScore(CustomScore):
+    """Sets are found as a density's are, by root finding on the negated score."""
+
+    def scores(self, outputs: Outputs, y: np.ndarray, seed: int = 0) -> np.ndarray:
+        return _call(self.function, outputs, y[:, None])[:, 0]
+
+    def sets(self, outputs: Outputs, thresholds: Thresholds, seed: int = 0) -> IntervalSets:
+        surface = _Negated(self.function, outputs)
+        levels = -np.broadcast_to(np.asarray(thresholds, dtype=np.float64), len(outputs))
+        parts = []
+        for rows, profile in profiles(surface):
+            parts.append(profile.intervals(surface[rows], levels[rows]))
+        return join_intervals(parts)
+
+    def best(self, outputs: Outputs, seed: int = 0) -> np.ndarray:
+        return np.concatenate([profile.mode for _, profile in profiles(_Negated(self.function, outputs))])
+
+    def sizes(
+        self, outputs: Outputs, thresholds: np.ndarray, seed: int = 0, support: Support = REALS
+    ) -> np.ndarray:
+        surface, sizes = _Negated(self.function, outputs), np.empty((len(outputs), len(thresholds)))
+        for rows, profile in profiles(surface):
+            for column, threshold in enumerate(thresholds):
+                sets = profile.intervals(surface[rows], np.full(len(profile.peak), -threshold))
+                sizes[rows, column] = support.cut(sets).size
+        return sizes
+
+
+class _Negated:
+    """A negated score in the place of a log density."""
+
+    def __init__(self, function: Callable, outputs: Outputs) -> None:
+        self.function, self.outputs = function, outputs
+
+    def __len__(self) -> int:
+        return len(self.outputs)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> Self:
+        return type(self)(self.function, self.outputs[rows])
+
+    def log_prob(self, y: np.ndarray) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return -_call(self.function, self.outputs, y, off_domain=True)
+
+    def knots(self) -> np.ndarray:
+        outputs = self.outputs
+        if outputs.density is not None:
+            return outputs.density.knots()
+        centre = outputs.prediction
+        if centre is None:
+            centre = np.mean([outputs.lower, outputs.upper], axis=0)  # type: ignore[arg-type]
+        return np.asarray(centre, dtype=np.float64)[:, None] + _OFFSETS
+
+
+def _call(function: Callable, outputs: Outputs, y: np.ndarray, off_domain: bool = False) -> np.ndarray:
+    """Checked scores. A candidate that may lie off the score's domain is outside the set if it gives NaN."""
+    scores = to_numpy(function(outputs, y)).astype(np.float64, copy=False)
+    if scores.shape != y.shape:
+        raise ValueError(
+            f"a score must return the shape of its candidates, {y.shape}, got {scores.shape}; "
+            "write outputs.prediction[:, None] to broadcast over them"
+        )
+    missing = np.isnan(scores)
+    if missing.any() and not off_domain:
+        raise ValueError(f"the score is NaN in {name_rows(missing.max(axis=1))}")
+    return np.where(missing, np.inf, scores)
+
 
 # A new score is a subclass of `Score` with a `name`, and an entry here under its task.
 _BY_TASK: dict[str, tuple[type[Score], ...]] = {

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bqcp.conformal import plots
-from bqcp.conformal.labels import factorize, matching_positions
 from bqcp.conformal.targets import check_targets, label_table, target_table
+from bqcp.tables.labels import factorize, matching_positions
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

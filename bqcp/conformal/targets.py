@@ -5,7 +5,10 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from bqcp.checks import name_rows, to_numpy
-from bqcp.conformal.labels import (
+from bqcp.conformal.outputs import Outputs
+from bqcp.limits import check_limit
+from bqcp.tables.containers import as_frame, column_names, count_rows
+from bqcp.tables.labels import (
     as_labels,
     factorize,
     matching_positions,
@@ -14,9 +17,6 @@ from bqcp.conformal.labels import (
     plain_list,
     positions,
 )
-from bqcp.conformal.outputs import Outputs
-from bqcp.limits import check_limit
-from bqcp.tables.containers import as_frame, column_names, count_rows
 
 
 def check_targets(y: ArrayLike, task: str) -> np.ndarray:

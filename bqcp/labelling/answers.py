@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bqcp.checks import to_numpy
-from bqcp.conformal.labels import plain
 from bqcp.conformal.outputs import Outputs, concatenate
 from bqcp.conformal.targets import encode_targets
 from bqcp.labelling.draws import RowDraws
 from bqcp.labelling.pool import Pool
 from bqcp.labelling.sample import LabelledSample
 from bqcp.labelling.store import Label
+from bqcp.tables.labels import plain
 
 
 def check_rows(rows: ArrayLike, asked: Container[int]) -> list[int]:

@@ -9,7 +9,6 @@ import pandas as pd
 
 from bqcp.checks import name_rows
 from bqcp.conformal.calibration import Calibration
-from bqcp.conformal.labels import plain
 from bqcp.conformal.outputs import Outputs, concatenate
 from bqcp.conformal.scores import score_identity
 from bqcp.conformal.sets import Sets
@@ -22,6 +21,7 @@ from bqcp.predictors.parts import Parts
 from bqcp.predictors.probe import PROBE_ROWS, BuiltinFits, Probe, agree, summarise
 from bqcp.storage.fingerprint import fingerprint
 from bqcp.tables.containers import TableLike, count_rows, take_rows
+from bqcp.tables.labels import plain
 
 # Set sizes are means over the first rows of the shuffled pool. Precomputed outputs are free, so many count.
 # For a model, the rows that the loop has drawn count, and more only if a target size must be judged.

@@ -8,13 +8,13 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from bqcp.checks import to_numpy
-from bqcp.conformal.labels import plain
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.targets import label_table
 from bqcp.labelling.pool import Pool
 from bqcp.labelling.store import LabelStore
 from bqcp.storage.fingerprint import fingerprint
 from bqcp.tables.containers import TableLike
+from bqcp.tables.labels import plain
 from bqcp.tables.spelling import match_labels
 
 ProxyLike = ArrayLike | Callable[[TableLike], ArrayLike]

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from bqcp.labelling.draws import LoopSettings, RowDraws
-from bqcp.storage.database import Database
+from bqcp.storage.journal import Format, Journal
 
 Label = float | int | str | bool | list[int]  # a target, a class, or a 0 or 1 for each of several classes
 
@@ -52,9 +52,12 @@ class LabelStore:
     """
 
     def __init__(self, path: str | os.PathLike | None, identity: dict, settings: LoopSettings) -> None:
-        self._database, self._settings = Database(path, "labelling", VERSION, _SCHEMA, identity), settings
+        self._database, self._settings = (
+            Journal(path, Format("labelling", VERSION, _SCHEMA), identity),
+            settings,
+        )
         if settings.has_proxy:
-            self._database.open_kind("proxy", PROXY_VERSION, _PROXY_SCHEMA, {})
+            self._database.open(Format("proxy", PROXY_VERSION, _PROXY_SCHEMA), {})
         self.path = self._database.path
         self.draws = self.adjusted = RowDraws.none()
         self.numbers: dict[int, int] = {}

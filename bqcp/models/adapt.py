@@ -14,8 +14,14 @@ from bqcp.checks import check_option
 from bqcp.conformal.outputs import Outputs
 from bqcp.models.adapter import Adapter, FitSettings
 from bqcp.models.builtin import NAMES, make_model, model_name, model_to_state
-from bqcp.models.estimators import classifier_outputs, estimator_task, predicts_std, regressor_outputs
-from bqcp.models.label_encoding import LabelEncodedClassifier, needs_label_encoding
+from bqcp.models.estimators import (
+    LabelEncodedClassifier,
+    classifier_outputs,
+    estimator_task,
+    needs_label_encoding,
+    predicts_std,
+    regressor_outputs,
+)
 from bqcp.models.parameters import default_arguments, takes_any_keyword
 from bqcp.models.per_target import (
     PerTargetModel,
@@ -24,8 +30,13 @@ from bqcp.models.per_target import (
     stack_targets,
     takes_several_targets,
 )
-from bqcp.models.precomputed import precomputed_task, read_logits, read_predictions, read_probabilities
-from bqcp.models.predictive_draws import read_draws
+from bqcp.models.precomputed import (
+    precomputed_task,
+    read_draws,
+    read_logits,
+    read_predictions,
+    read_probabilities,
+)
 from bqcp.models.protocols import (
     Expensive,
     HasHeldOutOutputs,

@@ -12,9 +12,16 @@ import numpy as np
 from bqcp.conformal.box_score import check_box_score
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.targets import target_names, target_table
-from bqcp.models.conversions import complete_outputs
-from bqcp.models.parameters import check_param_names, clone_model, get_params, seed_model, takes_any_keyword
+from bqcp.models.parameters import (
+    check_param_names,
+    clone_model,
+    for_one_target,
+    get_params,
+    seed_model,
+    takes_any_keyword,
+)
 from bqcp.models.per_target import PerTargetModel
+from bqcp.models.precomputed import complete_outputs
 from bqcp.models.protocols import (
     Bayesian,
     HasHeldOutOutputs,
@@ -25,9 +32,7 @@ from bqcp.models.protocols import (
     UserModel,
     implements,
 )
-from bqcp.models.validation import for_one_target
-from bqcp.tables.containers import TableLike, count_rows, take_rows
-from bqcp.tables.datasets import dataset_of, is_dataset
+from bqcp.tables.containers import TableLike, count_rows, dataset_of, is_dataset, take_rows
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from bqcp.conformal.labels import factorize
 from bqcp.conformal.outputs import Outputs, concatenate
 from bqcp.limits import check_limit
 from bqcp.models.base import BuiltinModel, check_class_cells
@@ -19,6 +18,7 @@ from bqcp.models.stack.regression import RegressionStack, fit_regression
 from bqcp.models.stack.target_encoding import apply_level_means, fit_level_means
 from bqcp.models.stack.training import TrainingSet
 from bqcp.tables.containers import TableLike
+from bqcp.tables.labels import factorize
 
 _PREDICTED_ROWS = 4_096  # at a time
 

@@ -8,8 +8,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
 from bqcp.checks import check_count, check_option
-from bqcp.conformal.density import NormalMixture
-from bqcp.conformal.outputs import Outputs
+from bqcp.conformal.outputs import NormalMixture, Outputs
 from bqcp.conformal.targets import check_targets
 from bqcp.limits import check_limit
 from bqcp.models.encoding import TableEncoder

@@ -9,7 +9,7 @@ from sklearn.utils.metaestimators import available_if
 
 from bqcp.conformal.outputs import Outputs
 from bqcp.models.base import BayesianModel, check_class_cells, check_prior_scale, is_regression
-from bqcp.models.likelihoods import DrawLikelihoods, LogProb, check_theta, class_log_prob
+from bqcp.models.protocols import DrawLikelihoods, LogProb, check_theta, class_log_prob
 from bqcp.tables.containers import TableLike
 
 if TYPE_CHECKING:

@@ -11,9 +11,8 @@ import pandas as pd
 from bqcp.checks import to_numpy
 from bqcp.limits import check_limit
 from bqcp.storage.state import newer_format
-from bqcp.tables.categories import Categories
 from bqcp.tables.containers import TableLike, as_frame, column_names
-from bqcp.tables.frames import FrameReader
+from bqcp.tables.frames import Categories, FrameReader
 from bqcp.tables.reading import HABITS_VERSION, Habits
 from bqcp.tables.spelling import fold, quote_all
 from bqcp.tables.suspects import find_no_usable_feature

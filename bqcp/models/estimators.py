@@ -1,20 +1,90 @@
 """Read the outputs of a fitted estimator with scikit-learn's interface, in one pass over the rows."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.feature_selection import RFE
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils import _safe_indexing, get_tags
-from sklearn.utils.validation import check_is_fitted
+from sklearn.utils.validation import check_is_fitted, validate_data
 
+from bqcp.checks import to_numpy
 from bqcp.conformal.outputs import Outputs
-from bqcp.models.bagging import is_bagged, members_with_rows
 from bqcp.models.precomputed import finite_vector, read_logits, read_probabilities
 from bqcp.models.protocols import UserModel
-from bqcp.tables.containers import TableLike
+from bqcp.tables.containers import TableLike, count_rows, take_rows
+
+# The members of a bagged scikit-learn ensemble: what each predicts, and which rows each never saw.
+
+_OTHER_ROWS = "these are not the rows that the model was fitted on, in the same order"
+
+
+def is_bagged(model: UserModel) -> bool:
+    # Importing the ensembles is slow, and few calls need them.
+    from sklearn import ensemble
+
+    kinds = [
+        f"{kind}{task}"
+        for kind in ("Bagging", "ExtraTrees", "RandomForest")
+        for task in ("Regressor", "Classifier")
+    ]
+    return isinstance(model, tuple(getattr(ensemble, kind) for kind in kinds))
+
+
+def members_with_rows(model: UserModel, X: TableLike) -> Iterator[tuple[UserModel, TableLike]]:
+    """Each member, with the rows as it takes them."""
+    check_is_fitted(model)
+    columns = getattr(model, "estimators_features_", None)
+    dtype = np.float32 if columns is None else None
+    X = validate_data(model, X, reset=False, dtype=dtype, accept_sparse="csr", ensure_all_finite=False)
+    for index, member in enumerate(model.estimators_):
+        yield member, X if columns is None else X[:, columns[index]]
+
+
+def member_predictions(model: UserModel, X: TableLike) -> np.ndarray:
+    """(n, B, 1) predictions of B members, or their (n, B, K) probabilities of the ensemble's classes."""
+    is_classifier = hasattr(model, "classes_")
+    table = np.zeros((count_rows(X), len(model.estimators_), len(model.classes_) if is_classifier else 1))
+    for index, (member, rows) in enumerate(members_with_rows(model, X)):
+        # A member knows the classes by their positions, and may have seen only some of them.
+        if not is_classifier:
+            table[:, index, 0] = member.predict(rows)
+        elif hasattr(member, "predict_proba"):
+            table[:, index, member.classes_.astype(int)] = member.predict_proba(rows)
+        else:
+            table[np.arange(len(table)), index, member.predict(rows).astype(int)] = 1
+    return table
+
+
+def out_of_bag(model: UserModel, X: TableLike) -> np.ndarray:
+    """(n, B) whether each member was fitted without each row of X, which must be the fitting rows."""
+    samples, count = model.estimators_samples_, count_rows(X)
+    draws_all = model.max_samples is None or (isinstance(model.max_samples, float) and model.max_samples == 1)
+    if max(map(np.max, samples)) >= count or (draws_all and len(samples[0]) != count):
+        raise ValueError(_OTHER_ROWS)
+    member, rows = next(members_with_rows(model, X))
+    if hasattr(member, "tree_") and not _fills_leaves(member, rows, samples[0]):
+        raise ValueError(_OTHER_ROWS)
+    unseen = np.ones((count, len(samples)), dtype=bool)
+    for index, sample in enumerate(samples):
+        unseen[sample, index] = False
+    return unseen
+
+
+def _fills_leaves(tree: UserModel, rows: TableLike, sample: np.ndarray) -> bool:
+    """Whether the sampled rows put as many into each leaf as the fit did, with or without their repeats."""
+    leaves, sizes = tree.apply(rows), tree.tree_.n_node_samples
+    is_leaf = tree.tree_.children_left < 0
+    counts = (np.bincount(leaves[drawn], minlength=len(sizes)) for drawn in (np.unique(sample), sample))
+    # Rows of no weight reach a leaf without having been counted in it.
+    return any((found[is_leaf] >= sizes[is_leaf]).all() for found in counts)
+
 
 # Checks the values that a regressor returned, which it names in errors: one a row, or one for each target.
 Reader = Callable[[TableLike, str], np.ndarray]
@@ -167,3 +237,48 @@ def _mean_and_std_of_members(model: UserModel, X: TableLike, read: Reader) -> tu
         mean = mean + step / (index + 1)
         squares = squares + step * (values - mean)
     return mean, np.sqrt(squares / len(model.estimators_))
+
+
+# Fit a classifier that accepts only the labels 0 to K - 1, as XGBoost's does, on any labels.
+
+
+class LabelEncodedClassifier(ClassifierMixin, BaseEstimator):
+    """Fits `estimator` in place on the positions of the labels in `classes_`, and answers in the labels."""
+
+    def __init__(self, estimator: UserModel) -> None:
+        self.estimator = estimator
+
+    def fit(self, X: TableLike, y: TableLike, **params: Any) -> Self:
+        self.classes_, codes = np.unique(to_numpy(y).ravel(), return_inverse=True)
+        for name, pairs in params.items():
+            if name.endswith("eval_set") and pairs is not None:
+                params[name] = [self._encoded(*pair) for pair in pairs]
+        self.estimator.fit(X, codes, **params)
+        return self
+
+    def predict_proba(self, X: TableLike) -> np.ndarray:
+        probabilities = self.estimator.predict_proba(X)
+        # XGBoost gives two columns even if it saw one class.
+        return np.ones((len(probabilities), 1)) if len(self.classes_) == 1 else probabilities
+
+    def predict(self, X: TableLike) -> np.ndarray:
+        return self.classes_[self.predict_proba(X).argmax(axis=1)]
+
+    def _encoded(self, X: TableLike, y: TableLike) -> tuple[TableLike, np.ndarray]:
+        """Validation rows with their labels as positions. Rows of a class that is not fitted are left out."""
+        labels = to_numpy(y).ravel()
+        known = np.flatnonzero(np.isin(labels, self.classes_))
+        return take_rows(X, known), np.searchsorted(self.classes_, labels[known])
+
+
+def needs_label_encoding(model: UserModel, y: TableLike) -> bool:
+    """Whether these labels would reach an XGBoost classifier that refuses them."""
+    if isinstance(model, Pipeline):
+        return needs_label_encoding(model[-1], y)
+    is_search = hasattr(model, "refit") and hasattr(model, "estimator")
+    if is_search or isinstance(model, CalibratedClassifierCV | RFE):
+        return needs_label_encoding(model.estimator, y)
+    if not any(kind.__module__.startswith("xgboost.") for kind in type(model).__mro__):
+        return False
+    classes = np.unique(to_numpy(y)).tolist()
+    return len(classes) == 1 or classes != list(range(len(classes)))

@@ -12,7 +12,7 @@ from bqcp.conformal.outputs import Outputs
 from bqcp.limits import check_limit
 from bqcp.models.base import BayesianModel, is_regression
 from bqcp.models.gp_predict import FittedGP, MaternParameters
-from bqcp.models.likelihoods import check_theta
+from bqcp.models.protocols import check_theta
 from bqcp.tables.containers import TableLike
 
 if TYPE_CHECKING:

@@ -7,10 +7,8 @@ import pandas as pd
 import torch
 
 from bqcp.gp.fitting import fit, gp_mode
-from bqcp.gp.kernels import ARDKernel, RegressionKernel
-from bqcp.gp.manhattan import ManhattanKernel
+from bqcp.gp.kernels import ARDKernel, ManhattanKernel, RegressionKernel, normal_prior
 from bqcp.gp.posterior import ExactGP
-from bqcp.gp.priors import normal_prior
 from bqcp.gp.sparse import SparseGP, select_inducing_points
 from bqcp.models.gp_predict import FittedGP, MaternParameters
 

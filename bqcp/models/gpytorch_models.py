@@ -15,8 +15,7 @@ from gpytorch.likelihoods import (
 from torch import Tensor, nn
 
 from bqcp.checks import name_rows, to_numpy
-from bqcp.conformal.blocks import row_blocks
-from bqcp.conformal.outputs import Outputs
+from bqcp.conformal.outputs import Outputs, row_blocks
 from bqcp.models.families import Family, decompose
 from bqcp.models.precomputed import as_floats
 from bqcp.models.predictive import Tables, finite_rows, mix_draws

@@ -11,8 +11,7 @@ from bqcp.conformal.outputs import Outputs
 from bqcp.models.encoding import TableEncoder
 from bqcp.models.stack.forest import Forest, fit_forest
 from bqcp.models.stack.training import TrainingSet
-from bqcp.tables.containers import TableLike, as_frame, column_names
-from bqcp.tables.datasets import input_batches, is_dataset
+from bqcp.tables.containers import TableLike, as_frame, column_names, input_batches, is_dataset
 
 _TREES, _LEAF_ROWS = 120, 8
 _MOST_SPARSE_COLUMNS = 512  # A wider matrix, such as counts of words, is not made dense.

@@ -13,8 +13,15 @@ from bqcp.checks import to_numpy
 from bqcp.conformal.outputs import Outputs
 from bqcp.models.precomputed import as_floats, read_logits, read_probabilities
 from bqcp.models.torch_state import LOCK
-from bqcp.tables.containers import TableLike, as_frame, column_names, count_rows, take_rows
-from bqcp.tables.datasets import input_batches, is_dataset
+from bqcp.tables.containers import (
+    TableLike,
+    as_frame,
+    column_names,
+    count_rows,
+    input_batches,
+    is_dataset,
+    take_rows,
+)
 
 _DATASET_BATCH = 64  # rows, where their size is not known before they are read
 _BATCH_CELLS, _MOST_ROWS = 2**22, 1024  # A batch of a tensor holds 27 colour images of 224 by 224 pixels.

@@ -8,12 +8,12 @@ from sklearn.utils import get_tags
 
 from bqcp.checks import name_rows
 from bqcp.conformal.box_score import BOX_FIELDS
-from bqcp.conformal.labels import name_labels, plain_list
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.targets import target_names
 from bqcp.models.precomputed import as_floats
 from bqcp.models.protocols import UserModel
 from bqcp.tables.containers import TableLike, as_frame, column_names
+from bqcp.tables.labels import name_labels, plain_list
 
 
 @dataclass

@@ -1,12 +1,14 @@
 """Check outputs that a user computed elsewhere: predictions, probabilities or logits."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import special
 
 from bqcp.checks import name_rows, to_numpy
-from bqcp.conformal.outputs import Outputs
+from bqcp.conformal.outputs import NormalMixture, Outputs, row_blocks
 from bqcp.limits import check_limit
 from bqcp.tables.containers import TableLike, as_frame, column_names
 
@@ -157,3 +159,85 @@ def read_logits(X: TableLike, *, multilabel: bool = False, classes: ArrayLike | 
         np.exp(block, out=block)
         block /= block.sum(axis=1, keepdims=True)
     return Outputs(probabilities=probabilities, classes=classes)
+
+
+# Outputs from ready-made draws of each row's target, such as a sampler's posterior predictive.
+
+_COMPONENTS = 32  # A row's density has one for each of this many equal shares of its draws.
+_NORMAL_IQR = 2 * special.ndtri(0.75)
+
+
+def read_draws(X: TableLike, confidence: float) -> Outputs:
+    """From (n, S) draws: their mean, standard deviation, central quantiles and a smoothed density."""
+    draws = as_floats(X if column_names(X) is None else as_frame(X), "the draws")
+    if draws.ndim != 2 or draws.shape[1] < 2:
+        raise ValueError(
+            f"model='draws' needs X of shape (rows, draws) with at least 2 draws, got {draws.shape}; "
+            "samplers give (chains, draws, rows), so use .reshape(-1, rows).T"
+        )
+    check_limit("rows", len(draws))
+    if (bad := ~np.isfinite(draws).all(axis=1)).any():
+        raise ValueError(f"the draws are missing or infinite in {name_rows(bad)}")
+    count = min(_COMPONENTS, draws.shape[1])
+    summary, (means, scales) = np.empty((4, len(draws))), np.empty((2, len(draws), count))
+    for rows in row_blocks(*draws.shape):
+        ordered = np.sort(draws[rows].astype(float, order="C"), axis=1)
+        summary[:2, rows] = ordered.mean(axis=1), ordered.std(axis=1, ddof=1)
+        summary[2:, rows] = np.quantile(ordered, [(1 - confidence) / 2, (1 + confidence) / 2], axis=1)
+        means[rows], scales[rows] = _components(ordered, count, summary[1, rows])
+    prediction, scale, lower, upper = summary
+    return Outputs(prediction, scale, lower, upper, NormalMixture(np.ones((1, count)), means, scales))
+
+
+def _components(ordered: np.ndarray, count: int, std: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The means and scales of a kernel density estimate on evenly spaced quantiles.
+
+    The bandwidth is Silverman's, widened to the gap to the nearer neighbour so that tails have no holes.
+    """
+    means = np.quantile(ordered, (np.arange(count) + 0.5) / count, axis=1).T
+    low, high = np.quantile(ordered, [0.25, 0.75], axis=1)
+    spread = np.where(high > low, np.minimum(std, (high - low) / _NORMAL_IQR), std)
+    bandwidth = 0.9 * spread * ordered.shape[1] ** -0.2
+    gaps = np.pad(np.diff(means, axis=1), ((0, 0), (1, 1)), "edge")
+    scales = np.maximum(np.minimum(gaps[:, :-1], gaps[:, 1:]), bandwidth[:, None])
+    floor = 1e-9 * (np.abs(means) + (spread == 0)[:, None])  # All of a row's draws may be equal.
+    return means, np.maximum(scales, floor)
+
+
+# Bring a model's outputs into the form that a score or a predictor needs.
+
+# A normal density needs a positive scale that rounding does not lose beside its mean.
+_MIN_RELATIVE_SCALE, _MIN_SCALE = 1e-12, 1e-100
+
+
+def complete_outputs(outputs: Outputs, *, confidence: float = 0.9, score: str | None = None) -> Outputs:
+    """Derive what the named score needs and the model did not give, taking errors to be normal."""
+    if outputs.prediction is None and outputs.lower is not None and outputs.upper is not None:
+        outputs = replace(outputs, prediction=outputs.lower / 2 + outputs.upper / 2)
+    centre, scale = outputs.prediction, outputs.scale
+    if centre is None or scale is None:
+        return outputs
+    if score == "quantile" and outputs.lower is None:
+        half_width = special.ndtri((1 + confidence) / 2) * np.maximum(scale, 0)
+        return replace(outputs, lower=centre - half_width, upper=centre + half_width)
+    if score == "density" and outputs.density is None:
+        scale = np.maximum(scale, np.maximum(_MIN_RELATIVE_SCALE * np.abs(centre), _MIN_SCALE))
+        density = NormalMixture(np.ones((len(centre), 1)), centre[:, None], scale[:, None])
+        return replace(outputs, density=density)
+    return outputs
+
+
+def with_classes(outputs: Outputs, classes: ArrayLike) -> Outputs:
+    """Probabilities in the order of `classes`, matched by name, with 0 for a class the model never saw."""
+    classes = np.asarray(classes)
+    known, wanted = outputs.labels.tolist(), classes.tolist()
+    if outputs.probabilities is None:  # these are the names of several real targets
+        return replace(outputs, classes=classes)
+    if known == wanted or (outputs.multilabel and known == list(range(len(wanted)))):
+        return replace(outputs, classes=classes)
+    position = {label: index for index, label in enumerate(wanted)}
+    if extra := [label for label in known if label not in position]:
+        raise ValueError(f"the model gives the class {extra[0]!r}, which is not among {wanted[:20]}")
+    probabilities = np.zeros((len(outputs), len(wanted)))
+    probabilities[:, [position[label] for label in known]] = outputs.probabilities
+    return replace(outputs, probabilities=probabilities, classes=classes)

@@ -6,13 +6,13 @@ import numpy as np
 
 from bqcp.checks import check_probability
 from bqcp.conformal.guarantee import Guarantee
-from bqcp.conformal.labels import as_labels
 from bqcp.conformal.support import Support
 from bqcp.conformal.targets import check_all_targets
 from bqcp.limits import check_limit
 from bqcp.models.adapt import adapt
 from bqcp.storage.fingerprint import fingerprint
 from bqcp.tables.containers import TableLike, count_rows
+from bqcp.tables.labels import as_labels
 
 
 def table_length(X: TableLike) -> int:

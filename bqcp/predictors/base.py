@@ -14,7 +14,6 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags, get_tags
 
 from bqcp.conformal.calibration import Calibration, Guarantee
-from bqcp.conformal.labels import as_labels
 from bqcp.conformal.nested import Score
 from bqcp.conformal.scores import shown_thresholds
 from bqcp.conformal.threshold import check_weights
@@ -30,6 +29,7 @@ from bqcp.predictors.saving import write_folder
 from bqcp.predictors.streams import open_stream
 from bqcp.streaming.stream import Stream
 from bqcp.tables.containers import TableLike
+from bqcp.tables.labels import as_labels
 from bqcp.tables.suspects import find_time_order
 
 if TYPE_CHECKING:

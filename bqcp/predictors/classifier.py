@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 from sklearn.base import ClassifierMixin
 
-from bqcp.conformal.levels import lacking
+from bqcp.conformal.calibration import lacking
 from bqcp.conformal.venn_abers import KEPT_PROBABILITIES, VennAbers
 from bqcp.models.protocols import UserModel
 from bqcp.predictors.base import ConformalPredictor

@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from bqcp.conformal.labels import name_labels, plain_list
 from bqcp.tables.containers import TableLike, as_frame, column_names, reorder_columns
+from bqcp.tables.labels import name_labels, plain_list
 
 
 @dataclass(frozen=True)

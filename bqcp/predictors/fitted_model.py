@@ -9,9 +9,8 @@ from sklearn.exceptions import NotFittedError
 
 from bqcp.conformal.outputs import Outputs
 from bqcp.models.adapt import adapt
-from bqcp.models.conversions import complete_outputs, with_classes
 from bqcp.models.per_target import name_targets
-from bqcp.models.precomputed import read_logits
+from bqcp.models.precomputed import complete_outputs, read_logits, with_classes
 from bqcp.models.protocols import UserModel
 from bqcp.predictors.features import Features
 from bqcp.tables.containers import TableLike, as_frame

@@ -12,11 +12,9 @@ import numpy as np
 import bqcp
 from bqcp.conformal.box_score import BoxScore
 from bqcp.conformal.calibration import Guarantee
-from bqcp.conformal.custom_score import CustomScore
-from bqcp.conformal.labels import plain
 from bqcp.conformal.nested import Score
 from bqcp.conformal.outputs import Outputs
-from bqcp.conformal.scores import resolve_score, score_from_state
+from bqcp.conformal.scores import CustomScore, resolve_score, score_from_state
 from bqcp.models.adapt import adapt
 from bqcp.models.builtin import model_from_state
 from bqcp.predictors.calibrators import CALIBRATORS
@@ -27,9 +25,10 @@ from bqcp.predictors.probe import BuiltinFits, Probe
 from bqcp.predictors.saved_study import SavedStudy
 from bqcp.predictors.version1 import AttributeSums, gives_only_margins, migrate
 from bqcp.report.report import Report, report_from_state, report_to_state
+from bqcp.storage import PREDICTOR, REPORT, STUDY
 from bqcp.storage.files import is_free, lock_folder, write_safely
-from bqcp.storage.names import PREDICTOR, REPORT, STUDY
 from bqcp.storage.state import newer_format, pack, unpack
+from bqcp.tables.labels import plain
 
 if TYPE_CHECKING:
     from bqcp.search.study import Study

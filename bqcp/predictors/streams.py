@@ -12,9 +12,9 @@ from bqcp.conformal.outputs import Outputs
 from bqcp.predictors.calibrators.cross import CrossCalibrator
 from bqcp.predictors.calibrators.split import SplitCalibrator
 from bqcp.predictors.parts import Parts
-from bqcp.streaming.setup import EarlierScores, StreamSetup, check_streamable, is_standardised
+from bqcp.streaming.scoring import EarlierScores, StreamSetup, check_streamable, is_standardised
 from bqcp.streaming.stream import Stream
-from bqcp.streaming.thresholds import StreamKnobs
+from bqcp.streaming.track import StreamKnobs
 from bqcp.tables.containers import TableLike
 
 KNOBS_NOTE = "stream"  # the key, among a predictor's notes, of the knobs that `tune` chose

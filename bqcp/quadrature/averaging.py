@@ -9,7 +9,7 @@ import torch
 from scipy.special import softmax
 from torch import Tensor
 
-from bqcp.gp.laplace import LaplaceApproximation
+from bqcp.gp.fitting import LaplaceApproximation
 from bqcp.gp.posterior import DiffusePosterior
 from bqcp.quadrature.candidates import has_steps, select_kernels
 from bqcp.quadrature.design import Design

@@ -8,9 +8,8 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor
 
-from bqcp.gp.kernels import RBF, ARDKernel, ProjectionKernel, StationaryKernel
-from bqcp.gp.laplace import LaplaceApproximation, successive_halving
-from bqcp.gp.priors import GaussianPrior, normal_prior
+from bqcp.gp.fitting import LaplaceApproximation, successive_halving
+from bqcp.gp.kernels import RBF, ARDKernel, GaussianPrior, ProjectionKernel, StationaryKernel, normal_prior
 from bqcp.quadrature.continuous import ProductMeasure
 from bqcp.quadrature.design import Design
 from bqcp.quadrature.integrated import IntegrandKernel

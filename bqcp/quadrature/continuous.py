@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from bqcp.gp.kernels import BLOCK_ENTRIES, RBF, StationaryKernel, row_blocks
-from bqcp.quadrature.base import FAR, Measure, sobol
+from bqcp.quadrature.base import FAR, Measure, Whitening, sobol
 from bqcp.quadrature.discrete import DiscreteMeasure
-from bqcp.quadrature.whitening import Whitening
 
 HALF_WIDTH = math.sqrt(3)  # The uniform measure of unit variance reaches this far to each side.
 

@@ -12,16 +12,15 @@ from torch import Tensor
 
 from bqcp.checks import check_count, check_probability, to_numpy
 from bqcp.gp.fitting import gp_mode
-from bqcp.gp.priors import Hyperparameters
+from bqcp.gp.kernels import Hyperparameters
 from bqcp.limits import check_limit
-from bqcp.quadrature.arguments import Array, as_tensor
 from bqcp.quadrature.averaging import effective_freedom
 from bqcp.quadrature.base import Measure, Theta, sobol
 from bqcp.quadrature.evaluations import attach_on_error, standardize
 from bqcp.quadrature.integrated import IntegratedGP, JointKernel
 from bqcp.quadrature.kernels import default_theta_kernel, informative_columns
-from bqcp.quadrature.measures import AnyMeasure, as_measure
-from bqcp.quadrature.plots import plot_curve
+from bqcp.quadrature.measures import AnyMeasure, Array, as_measure, as_tensor
+from bqcp.quadrature.result import plot_curve
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

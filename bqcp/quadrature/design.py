@@ -6,8 +6,7 @@ from functools import cached_property
 from torch import Tensor
 
 from bqcp.quadrature.base import Measure
-from bqcp.quadrature.kernels import FixedKernels
-from bqcp.quadrature.trends import Trend, all_trends
+from bqcp.quadrature.kernels import FixedKernels, Trend, all_trends
 
 _SUPPORT = 512  # A kernel variance is a double sum, so it is taken over about this many draws.
 

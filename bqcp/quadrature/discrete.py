@@ -11,8 +11,7 @@ from torch import Tensor
 
 from bqcp.checks import name_rows, to_numpy
 from bqcp.gp.kernels import StationaryKernel, row_blocks
-from bqcp.quadrature.base import Measure, sobol
-from bqcp.quadrature.whitening import Whitening
+from bqcp.quadrature.base import Measure, Whitening, sobol
 
 SAME_NODE = 1e-9  # Nodes that are closer than this in every coordinate count as one.
 

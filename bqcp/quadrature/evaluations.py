@@ -9,10 +9,10 @@ from torch import Tensor
 
 from bqcp.checks import name_rows, to_numpy
 from bqcp.limits import check_limit
-from bqcp.quadrature.arguments import Array, as_tensor
 from bqcp.quadrature.base import Measure
 from bqcp.quadrature.design import Design
 from bqcp.quadrature.kernels import equal
+from bqcp.quadrature.measures import Array, as_tensor
 from bqcp.quadrature.store import NodeRecord
 
 

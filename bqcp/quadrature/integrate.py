@@ -12,10 +12,9 @@ from torch import Tensor
 
 from bqcp.checks import check_count, check_executor
 from bqcp.limits import check_limit
-from bqcp.quadrature.arguments import Array
 from bqcp.quadrature.evaluations import attach_on_error, export
 from bqcp.quadrature.integrator import IntegralState
-from bqcp.quadrature.measures import AnyMeasure
+from bqcp.quadrature.measures import AnyMeasure, Array
 from bqcp.quadrature.result import Integral
 
 _RESULT = "the result of f"

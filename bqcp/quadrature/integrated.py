@@ -12,11 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bqcp.gp.fitting import fit
-from bqcp.gp.kernels import ARDKernel, NoisyKernel, RowDerivatives
-from bqcp.gp.laplace import DifferentiableKernel
+from bqcp.gp.fitting import DifferentiableKernel, fit
+from bqcp.gp.kernels import ARDKernel, Hyperparameter, NoisyKernel, RowDerivatives, normal_prior
 from bqcp.gp.posterior import DiffusePosterior, ExactPosterior
-from bqcp.gp.priors import Hyperparameter, normal_prior
 from bqcp.quadrature.kernels import SumKernel, ThetaKernel, equal
 
 _CONSTANT_VARIANCE = 0.5  # The prior variance of the constant term, for values of unit variance.

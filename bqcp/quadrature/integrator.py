@@ -9,10 +9,9 @@ from torch import Tensor
 
 from bqcp.checks import check_count, check_option, name_rows, to_numpy
 from bqcp.limits import check_limit
-from bqcp.quadrature.arguments import Array, as_tensor
 from bqcp.quadrature.candidates import SMOOTHNESS
 from bqcp.quadrature.evaluations import Evaluations, check_values, export, locate
-from bqcp.quadrature.measures import AnyMeasure, as_measure, check_measure, measure_identity
+from bqcp.quadrature.measures import AnyMeasure, Array, as_measure, as_tensor, check_measure, measure_identity
 from bqcp.quadrature.policies import LogPolicy, PlainPolicy, Policy
 from bqcp.quadrature.result import Integral
 from bqcp.quadrature.store import NodeStore

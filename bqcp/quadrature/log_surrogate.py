@@ -11,10 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bqcp.gp.kernels import RBF, RowDerivatives, kernel_matrix, pair_sums, value_and_log_slope
-from bqcp.gp.laplace import DifferentiableKernel, LaplaceApproximation
+from bqcp.gp.fitting import DifferentiableKernel, LaplaceApproximation
+from bqcp.gp.kernels import (
+    RBF,
+    Hyperparameter,
+    RowDerivatives,
+    kernel_matrix,
+    normal_prior,
+    pair_sums,
+    value_and_log_slope,
+)
 from bqcp.gp.posterior import DiffusePosterior
-from bqcp.gp.priors import Hyperparameter, normal_prior
 
 _FITTING_NODES, _STEPS = 256, 20
 _BLOCK_ROWS = 256  # Predictions are made in blocks that stay in the cache.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bqcp.storage.database import Database
+from bqcp.storage.journal import Format, Journal
 
 VERSION = 1
 
@@ -44,7 +44,7 @@ class NodeStore:
     def __init__(
         self, path: str | os.PathLike | None, identity: dict[str, object], dimension: int, size: int
     ) -> None:
-        self.database = Database(path, "integral", VERSION, _SCHEMA, identity)
+        self.database = Journal(path, Format("integral", VERSION, _SCHEMA), identity)
         self._dimension, self._size = dimension, size
 
     def records(self) -> list[NodeRecord]:

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from bqcp.streaming.history import draw_history
+from bqcp.streaming.status import draw_history
 
 FIGURE: dict[str, Any] = {"figsize": (10, 7), "layout": "constrained"}
 _BLUE, _ORANGE, _GREEN, _RED, _GREY = "#2b6cb0", "#dd6b20", "#38a169", "#c53030", "#718096"

@@ -12,7 +12,7 @@ from botorch.acquisition.cost_aware import InverseCostWeightedUtility
 from botorch.models.cost import AffineFidelityCostModel
 from torch import Tensor
 
-from bqcp.gp.priors import Hyperparameter, normal_prior
+from bqcp.gp.kernels import Hyperparameter, normal_prior
 from bqcp.quadrature.integrated import IntegratedGP, JointKernel
 from bqcp.quadrature.kernels import ThetaKernel
 from bqcp.search.design import untried_nodes

@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bqcp.gp.kernels import ARDKernel
+from bqcp.gp.kernels import ARDKernel, Hyperparameters, normal_prior
 from bqcp.gp.posterior import DiffusePosterior
-from bqcp.gp.priors import Hyperparameters, normal_prior
 from bqcp.quadrature.integrated import IntegratedGP, JointKernel
 from bqcp.quadrature.kernels import FEW, default_theta_kernel, informative_columns
 from bqcp.search.fidelity import FidelityKernel

@@ -1,12 +1,19 @@
 """Which of the tried params a study recommends."""
 
+from typing import TYPE_CHECKING, cast
+
 import numpy as np
+from scipy import stats
 from scipy.special import log_ndtr, ndtri
 
-from bqcp.search.space import Codes
+from bqcp.search.space import Codes, Fidelity
 from bqcp.search.surrogate import StudySurrogate
 from bqcp.search.threads import single_threaded
 from bqcp.search.trials import Best, group_by_codes
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _BEATS_START = 0.9  # The posterior probability with which other params must beat the start.
 _ROUNDING = 1e-7  # Sizes whose relative difference is below this are equal.
@@ -52,3 +59,101 @@ def _is_beaten(surrogate: StudySurrogate, start: Codes, winner: Codes) -> bool:
     variance = max(float(covariance.trace() - 2 * covariance[0, 1]), 0)
     is_distinct = not np.isclose(prediction.size_mean[0], prediction.size_mean[1], rtol=_ROUNDING, atol=0)
     return is_distinct and float(mean[0] - mean[1]) > ndtri(_BEATS_START) * np.sqrt(variance)
+
+
+# Which knobs mattered to the size.
+
+_SAMPLES = 512  # Sobol's estimator needs a power of two. This many give each share to about 0.02.
+
+
+@single_threaded()
+def knob_importances(surrogate: StudySurrogate) -> dict[str, float]:
+    """Each knob's share in how the size, on the GP's scale, varies over the space, largest first.
+
+    These are the total Sobol indices of the posterior mean, scaled to sum to 1, so a knob also gets credit
+    for its interactions. They are all 0 if the size never varied. They describe the surrogate, which after
+    a few trials knows little of the space.
+    """
+    problem, gp = surrogate.problem, surrogate.size.gp
+    space = problem.space
+    names = [name for name in space.names if not isinstance(space.knobs[name], Fidelity)]
+    if not names or gp.y.std(correction=0) < 1e-3:
+        return dict.fromkeys(names, 0.0)
+
+    def size(unit: np.ndarray) -> np.ndarray:
+        blocks = np.split(space.from_unit(unit.T.copy()), unit.shape[1] // _SAMPLES)
+        return np.concatenate(
+            [gp.sweep(problem.features(codes), gp.kernel_mean[None])[:, 0] for codes in blocks]
+        )
+
+    uniform = [stats.uniform()] * len(space)
+    totals = np.ravel(stats.sobol_indices(func=size, n=_SAMPLES, dists=uniform, rng=problem.seed).total_order)
+    shares = dict(zip(space.knobs, (totals / (totals.sum() or 1)).tolist(), strict=True))
+    return {name: shares[name] for name in sorted(names, key=lambda name: -shares[name])}
+
+
+# The picture of a search's progress.
+
+
+def plot_study(surrogate: StudySurrogate, ax: "Axes | None" = None) -> "Figure":
+    """Raw values come from one θ each. The line is the final posterior mean of the best params so far."""
+    import matplotlib.pyplot as plt
+    from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+    limits = surrogate.limits
+    if ax is None:
+        panels = 1 + bool(len(limits))
+        _, grid = plt.subplots(
+            panels, figsize=(7, 1.5 + 2.5 * panels), sharex=True, squeeze=False, layout="constrained"
+        )
+        axes = list(grid[:, 0])
+    else:
+        axes = [ax]
+
+    numbers = np.array([record.number for record in surrogate.done])
+    sizes = np.array([record.size for record in surrogate.done])
+    prediction = surrogate.predict([record.codes for record in surrogate.done])
+    feasible = surrogate.is_feasible(prediction.risk_mean)
+    best = recommend(surrogate)
+
+    top = axes[0]
+    top.plot(numbers[feasible], sizes[feasible], "o", ms=4, color="C0", label="trial, at one θ")
+    if not feasible.all():
+        top.plot(numbers[~feasible], sizes[~feasible], "o", ms=4, color="C7", mfc="none", label="too risky")
+    if feasible.any():
+        so_far = np.fmin.accumulate(np.where(feasible, prediction.size_mean, np.nan))
+        top.step(numbers, so_far, where="post", color="C1", label="smallest mean so far")
+    codes = best_codes(surrogate)
+    chosen = next(record.number for record in surrogate.done if record.codes == codes)
+    top.plot(
+        chosen, best.size, "*", ms=14, color="C3", label="best" if best.feasible else "nearest to feasible"
+    )
+    failed = [record.number for record in surrogate.failed]
+    if failed:
+        top.plot(failed, [0.97] * len(failed), "kx", transform=top.get_xaxis_transform(), label="failed")
+    if sizes.min() > 0 and sizes.max() > 10 * sizes.min():
+        top.set_yscale("log")
+        top.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    top.set_ylabel("size")
+    top.legend(fontsize="small")
+
+    over = "worst θ" if surrogate.problem.worst else "mean over θ"
+    for bottom in axes[1:]:
+        for column, limit in enumerate(limits):
+            name, color = "risk" + f" {column}" * (len(limits) > 1), f"C{column % 10}"
+            bottom.plot(
+                numbers,
+                surrogate.observed_risks[:, column],
+                "o",
+                ms=4,
+                color=color,
+                label=f"{name}, at one θ",
+            )
+            bottom.plot(numbers, prediction.risk_mean[:, column], lw=1, color=color, label=f"{name}, {over}")
+            bottom.axhline(limit, ls="--", lw=1, color=color, label=f"max {name}")
+        bottom.set_ylabel("risk")
+        if len(limits) <= 4:
+            bottom.legend(fontsize="small")
+    axes[-1].set_xlabel("trial")
+    axes[-1].xaxis.set_major_locator(MaxNLocator(integer=True))
+    return cast("Figure", top.figure)

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from bqcp.search.locks import RunLocks
 from bqcp.search.space import OMITTED, Codes
 from bqcp.search.trials import StoredFit, TrialRecord, TrialResult
-from bqcp.storage.database import Database
+from bqcp.storage.journal import Format, Journal, RunLocks
 
 # Version 2 added conditional knobs. A file of version 1 has none, and is read and extended as it is.
 VERSION = 2
@@ -38,7 +37,7 @@ class TrialStore:
     """The trials of the study that `identity` describes, in the file at `path` or else in memory."""
 
     def __init__(self, path: str | os.PathLike | None, identity: dict[str, Any]) -> None:
-        self.database = Database(path, "study", VERSION, _SCHEMA, identity)
+        self.database = Journal(path, Format("study", VERSION, _SCHEMA), identity)
         self.locks = RunLocks(self.database.path)
         self._knobs = len(identity["space"])
         self._settled: list[TrialRecord] = []

@@ -15,9 +15,8 @@ from bqcp.checks import check_count, check_executor, check_option
 from bqcp.limits import check_limit
 from bqcp.quadrature.measures import AnyMeasure, as_measure, measure_identity
 from bqcp.search.frame import trials_frame
-from bqcp.search.plots import plot_study
 from bqcp.search.problem import Problem
-from bqcp.search.recommendation import recommend
+from bqcp.search.recommendation import plot_study, recommend
 from bqcp.search.reuse import convert_trials
 from bqcp.search.run import TrialLoop
 from bqcp.search.space import Dimension, Space

@@ -1,19 +1,112 @@
 """Sets from thresholds, and the numbers kept of each row, by which its label is judged without the model."""
 
-from typing import NamedTuple, Protocol, cast
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from bqcp.conformal.box_score import BOX_FIELDS
-from bqcp.conformal.density import NormalMixture
+from bqcp.conformal.guarantee import Guarantee
+from bqcp.conformal.interval_scores import Quantile, TwoTailed
 from bqcp.conformal.label_scores import LabelScore, worst_true
-from bqcp.conformal.outputs import Outputs
-from bqcp.conformal.residuals import BandResiduals, MixtureResiduals, ResidualMap, ScaledResiduals
+from bqcp.conformal.nested import BandResiduals, MixtureResiduals, ResidualMap, ScaledResiduals, Score
+from bqcp.conformal.outputs import NormalMixture, Outputs
 from bqcp.conformal.sets import BoxSets, CountSets, IntervalSets, LabelSets, Sets
 from bqcp.conformal.support import Support
 from bqcp.conformal.targets import check_targets, encode_targets, target_table
-from bqcp.streaming.setup import StreamSetup
+from bqcp.storage.fingerprint import fingerprint
+from bqcp.streaming.alarm import DriftAlarm
+from bqcp.streaming.track import AdaptiveThresholds, StreamKnobs, Ticket, Track, fewest_scores
+from bqcp.tables.labels import plain_list
+
+# What a stream starts from, and the tracks that it makes of that.
+
+
+@dataclass(frozen=True, eq=False)
+class EarlierScores:
+    """The calibration rows' scores, or for a real target their signed residuals, oldest first."""
+
+    values: np.ndarray = field(default_factory=lambda: np.empty(0))
+    places: np.ndarray | None = None  # (n,) each one's track; None if that is not known
+    is_held_out: bool = True  # whether they come from the very model that new rows get
+
+    def of(self, place: int) -> np.ndarray:
+        return self.values[:0] if self.places is None else self.values[self.places == place]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class StreamSetup:
+    task: str  # as a predictor has it, but "boxes" for several real targets
+    score: Score
+    guarantee: Guarantee
+    classes: np.ndarray | None
+    by: str | None  # None, "group" or "class"
+    labels: list  # of the tracks that are known from the start; [None] if there is only one
+    earlier: EarlierScores
+    standardised: bool  # as `is_standardised` says
+    chosen_knobs: StreamKnobs | None = None
+
+    @cached_property
+    def alpha(self) -> float:
+        return self.guarantee.target
+
+    @property
+    def two_tailed(self) -> bool:
+        return self.task == "regression"
+
+    @property
+    def fewest_scores(self) -> int:
+        return fewest_scores(self.alpha, self.two_tailed)
+
+    @property
+    def knobs(self) -> StreamKnobs:
+        return self.chosen_knobs or StreamKnobs.default(self.alpha, self.standardised)
+
+    def blank_track(self, place: int) -> Track:
+        thresholds = AdaptiveThresholds(self.knobs, self.alpha, self.two_tailed, self.standardised)
+        alarm = DriftAlarm(place, self.guarantee.seed)
+        return Track(place, self.alpha, self.guarantee.allow_empty, thresholds, alarm)
+
+    def start_track(self, place: int) -> Track:
+        """A track before its first row. With too few scores of its own, it starts from everyone's."""
+        track, own = self.blank_track(place), self.earlier.of(place)
+        scores = own if len(own) >= self.fewest_scores else self.earlier.values
+        track.thresholds.warm_up(scores)
+        if self.earlier.is_held_out:
+            track.alarm.warm_up(own)
+        return track
+
+    def identity(self) -> dict[str, Any]:
+        """What must be the same for a stored stream to go on. Stored files hold these keys."""
+        names = ("confidence", "allow_empty", "support", "seed")
+        classes = None if self.classes is None else plain_list(self.classes)
+        return {
+            "task": self.task,
+            "score": self.score.name,
+            **{name: getattr(self.guarantee, name) for name in names},
+            "by": self.by,
+            **asdict(self.knobs),
+            "the hash of the labels": fingerprint(repr([classes, self.labels])),
+            "the hash of the calibration": fingerprint(self.earlier.values),
+        }
+
+
+def check_streamable(guarantee: Guarantee, task: str, by: str | None) -> None:
+    if guarantee.loss is not None:
+        raise ValueError("a stream bounds the miss rate and no other loss; calibrate without a loss")
+    if task == "multilabel" and by == "class":
+        raise ValueError(
+            "a stream cannot track each label of a multilabel task; calibrate without by='class'"
+        )
+
+
+def is_standardised(task: str, score: Score, has_quantiles: bool) -> bool:
+    """Whether scores have a centre and a spread to follow. Residuals from two quantiles mix two units."""
+    has_band = isinstance(score, Quantile) or (isinstance(score, TwoTailed) and has_quantiles)
+    return task == "regression" and not has_band
+
 
 _LARGEST_RESIDUAL = 1e100  # so that sums of them stay finite
 _SCALED, _BAND, _MIXTURE = range(3)
@@ -184,3 +277,50 @@ def _unflatten(table: np.ndarray) -> ResidualMap:
     if table[0, 0] == _MIXTURE:
         return MixtureResiduals(NormalMixture.restore(*np.hsplit(table[:, 1:], 3)))
     return (BandResiduals if table[0, 0] == _BAND else ScaledResiduals)(table[:, 1], table[:, 2])
+
+
+# What a stream would have issued for rows whose labels are known, without its store and its alarm.
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """When n rows are predicted and when their labels come, in steps of time."""
+
+    issued: np.ndarray  # (n,) rising
+    labelled: np.ndarray  # (n,) the first step that is predicted with the row's label known
+
+
+def stream_scores(score: Score, outputs: Outputs, y: np.ndarray, seed: int) -> np.ndarray:
+    """(n,) what a stream ranks: the signed residuals of a real target, or else the scores."""
+    if outputs.probabilities is None:
+        return signed_scores(score.residual_map(outputs), y)
+    return cast(LabelScore, score).scores(outputs, y, seed)
+
+
+def replay(
+    setup: StreamSetup, outputs: Outputs, y: np.ndarray, places: np.ndarray, schedule: Schedule
+) -> Sets:
+    """The sets of n rows with encoded targets y, each judged by the track at its (n,) `places`."""
+    scores = stream_scores(setup.score, outputs, y, setup.guarantee.seed).tolist()
+    by_class = setup.by == "class"
+    used = range(len(setup.labels)) if by_class else np.unique(places).tolist()
+    tracks: dict[int, Track] = {place: setup.start_track(place) for place in used}
+    arrivals = np.argsort(schedule.labelled, kind="stable").tolist()
+    labelled, owners = schedule.labelled.tolist(), places.tolist()
+    tickets: list[Ticket] = []
+    highs: list[list[float]] = []
+    arrived = 0
+    for step, place in zip(schedule.issued.tolist(), owners, strict=True):
+        while labelled[row := arrivals[arrived]] <= step:
+            ticket, score, arrived = tickets[row], scores[row], arrived + 1
+            below, above = score < ticket.low, score > ticket.high
+            tracks[owners[row]].judge(ticket, score, below, above, below or above)
+        tickets.append(tracks[place].ticket())
+        if by_class:
+            highs.append([track.ticket().high for track in tracks.values()])
+        for track in tracks.values() if by_class else [tracks[place]]:
+            if by_class:
+                track.waiting = len(tickets) - 1 - arrived
+            track.issue(1)
+    low, high = (np.array([getattr(ticket, end) for ticket in tickets])[:, None] for end in ("low", "high"))
+    return scoring_for(setup).issue(outputs, low, np.array(highs) if by_class else high)[0]

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, Protocol
 
-from bqcp.conformal.labels import plain
-from bqcp.storage.database import Database
+from bqcp.storage.journal import Format, Journal
 from bqcp.storage.state import pack, unpack
-from bqcp.streaming.history import History
-from bqcp.streaming.setup import StreamSetup
+from bqcp.streaming.scoring import StreamSetup
+from bqcp.streaming.status import History
 from bqcp.streaming.track import Track
+from bqcp.tables.labels import plain
 
 VERSION = 1
 _SCHEMA = """
@@ -115,7 +115,7 @@ class FileStore:
     """Each transaction reads what it needs from the file, so that processes can share a stream."""
 
     def __init__(self, setup: StreamSetup, path: str | os.PathLike) -> None:
-        self.database = Database(path, "stream", VERSION, _SCHEMA, setup.identity())
+        self.database = Journal(path, Format("stream", VERSION, _SCHEMA), setup.identity())
         self.head, self._setup = Head(), setup
         self._tracks: dict[int, Track] = {}
         self._connection: sqlite3.Connection | None = None

@@ -7,11 +7,9 @@ from typing import NoReturn
 
 import numpy as np
 
-from bqcp.tables.dates import need_order, parse_dates, possible_orders
-from bqcp.tables.patterns import matches, other_mark
 from bqcp.tables.reading import HABITS_VERSION, Habits, Reading, is_version_1
-from bqcp.tables.spelling import fold
-from bqcp.tables.text import TextColumn
+from bqcp.tables.spelling import fold, matches, other_mark
+from bqcp.tables.text import TextColumn, need_order, parse_dates, possible_orders
 
 
 class ColumnReader(ABC):

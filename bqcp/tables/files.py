@@ -1,5 +1,6 @@
 """Delimited text, workbooks and Parquet files, each read into columns of text."""
 
+import csv
 import io
 import re
 import sys
@@ -7,25 +8,220 @@ import warnings
 import zipfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from itertools import islice
+from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
+from statistics import median_high
 from tempfile import TemporaryFile
 from typing import IO, TYPE_CHECKING
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bqcp.limits import check_limit
-from bqcp.tables.cells import HEADER_ROWS, Cells, Row, gather
-from bqcp.tables.delimited import read_delimited
+from bqcp.limits import LIMITS, check_limit
 from bqcp.tables.reading import Reading
-from bqcp.tables.spelling import fold, quote, quote_all
+from bqcp.tables.spelling import NUMBER, fold, quote, quote_all
 
 if TYPE_CHECKING:
     from openpyxl.cell.read_only import ReadOnlyCell
     from openpyxl.worksheet.worksheet import Worksheet
 
-_BLOCK = 1 << 20  # bytes read at a time
+# From a stream of rows to named columns of text: the header, ragged rows and the limits.
+
+Row = tuple[int, list[str]]  # the line on which it starts, and its cells
+
+HEADER_ROWS = 50  # rows among which the header is looked for
+_BLOCK_CELLS = 200_000  # held as Python strings at one time
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A file's contents, with every cell still text."""
+
+    names: list[str]
+    columns: list[pa.Array]  # text, (n,) each
+    lines: np.ndarray | None  # (n,) where each row starts, in a format that has lines
+    separator: str | None = None
+
+
+def unnamed_columns(count: int) -> list[str]:
+    """The names that the columns of a file without a header get."""
+    return [f"column{position}" for position in range(1, count + 1)]
+
+
+def gather(
+    rows: Iterator[Row],
+    reading: Reading,
+    expect: Collection[str],
+    separator: str | None = None,
+    line_count: int = 0,
+) -> Cells:
+    """Find the header among rows of text, and collect the rows below it into columns.
+
+    Rows of delimited text, which has a `separator`, must be whole. A sheet's rows end at their last value.
+    `line_count`, if known, lets a file with too many cells be refused before they are read.
+    """
+    first_line = reading.header_line or 1
+    rows = (row for row in rows if row[0] >= first_line and any(map(str.strip, row[1])))
+    head = []
+    for line, cells in islice(rows, HEADER_ROWS):
+        check_limit("columns", _extent(cells))
+        head.append((line, cells[: LIMITS["columns"]]))
+    if not head:
+        raise ValueError(f"there is nothing from line {first_line} on" if first_line > 1 else "it is empty")
+    if reading.no_header:
+        top_line, names = head[0][0], unnamed_columns(max(_extent(cells) for _, cells in head))
+    else:
+        position = 0 if reading.header_line else _find_header(head, expect)
+        (top_line, names), head = head[position], head[position + 1 :]
+        if position:
+            warnings.warn(
+                f"the column names are taken from line {top_line}, and the text above is skipped; "
+                "if that is wrong, give --header-line",
+                stacklevel=1,
+            )
+    width = _extent(names)
+    check_limit("cells", (line_count - top_line) * width)
+
+    def to_width(line: int, cells: list[str]) -> list[str]:
+        if any(map(str.strip, cells[width:])) or (separator and len(cells) < width):
+            expected = "other lines have" if reading.no_header else f"line {top_line} names"
+            hint = f" or the --separator {separator!r}" if separator else ""
+            raise ValueError(
+                f"line {line} has {len(cells):,} cell{'s' * (len(cells) > 1)}, but {expected} "
+                f"{width:,} column{'s' * (width > 1)}; correct the line, unless the --header-line{hint} "
+                "is what is wrong"
+            )
+        return cells[:width] + [""] * (width - len(cells))
+
+    body = (row if len(row[1]) == width else (row[0], to_width(*row)) for row in chain(head, rows))
+    return Cells(names[:width], *_to_columns(body, width), separator)
+
+
+def _to_columns(rows: Iterator[Row], width: int) -> tuple[list[pa.Array], np.ndarray]:
+    """The columns of rows of equal width, and each row's line. Blocks keep few cells as Python strings."""
+    parts: list[list[pa.Array]] = [[] for _ in range(width)]
+    lines, count = [np.empty(0, int)], 0
+    while block := list(islice(rows, max(200, _BLOCK_CELLS // width))):
+        count += len(block)
+        check_limit("rows", count)
+        check_limit("cells", count * width)
+        lines.append(np.array([line for line, _ in block]))
+        for part, column in zip(parts, zip(*(cells for _, cells in block), strict=True), strict=True):
+            part.append(pa.array(column, pa.large_string()))
+    columns = [pa.chunked_array(parts.pop(0), pa.large_string()).combine_chunks() for _ in range(width)]
+    return columns, np.concatenate(lines)
+
+
+def _extent(cells: list[str]) -> int:
+    """The number of cells up to the last that holds something."""
+    return next(i for i in range(len(cells), 0, -1) if cells[i - 1].strip())
+
+
+def _find_header(head: list[Row], expect: Collection[str]) -> int:
+    """The first row that names the most of the expected columns and is about as full as the rest."""
+    wanted = set(map(fold, expect))
+    filled = [[fold(cell) for cell in cells if cell.strip()] for _, cells in head]
+    usual = median_high(map(len, filled[len(filled) // 2 :]))
+    merit = [(len(wanted.intersection(cells)), 2 * len(cells) > usual) for cells in filled]
+    return merit.index(max(merit))
+
+
+# Text with a row on each line: which separator it has, and its rows.
+
+_BLOCK = 1 << 20  # characters read at a time
+_SAMPLE_CHARACTERS, _SAMPLE_LINES = 1 << 15, 100  # the most that the separator is judged on
+_QUOTED = r'"[^"]*"'
+_NUMBER = re.compile(NUMBER)
+_TWO_NUMBERS = re.compile(rf"(?<!\S){NUMBER} +{NUMBER}(?!\S)")
+
+
+def read_delimited(text: IO[str], reading: Reading, expect: Collection[str]) -> Cells:
+    """The cells of a text that can be read more than once. Its lines are counted before any is kept."""
+    try:
+        line_count = _count_lines(text)
+    except UnicodeError as error:
+        raise ValueError(
+            f"this is not {reading.encoding or 'UTF-8'} text ({error}); give its --encoding, such as cp1252 "
+            "(Excel's CSV in Western Europe and the Americas) or utf-16 (Excel's Unicode text)"
+        ) from None
+    check_limit("rows", line_count - (not reading.no_header))
+    text.seek(0)
+    separator = reading.separator or _find_separator(text.read(_SAMPLE_CHARACTERS), reading.header_line or 1)
+    text.seek(0)
+    return gather(_rows(text, separator), reading, expect, separator, line_count)
+
+
+def _count_lines(text: IO[str]) -> int:
+    count = 0
+    while block := text.read(_BLOCK):
+        if "\0" in block:
+            line = count + block.count("\n", 0, block.index("\0")) + 1
+            raise ValueError(
+                f"line {line} holds a NUL character; remove it or, if the text is UTF-16, give "
+                "--encoding utf-16-le"
+            )
+        count += block.count("\n")
+    return count
+
+
+def _find_separator(start: str, first_line: int) -> str:
+    import clevercsv
+
+    lines = list(islice(io.StringIO(start), first_line - 1, _SAMPLE_LINES))
+    dialect = clevercsv.Sniffer().sniff("".join(lines), delimiters=[",", ";", "\t", "|"])
+    separator = (dialect and dialect.delimiter) or ","
+    if len(start) == _SAMPLE_CHARACTERS:
+        lines = lines[:-1]  # it may be cut short
+    return " " if _is_spaced(lines, separator) else separator
+
+
+def _is_spaced(lines: list[str], separator: str) -> bool:
+    """Whether runs of spaces and tabs divide these lines into numbers, and `separator` does not."""
+    lines = [re.sub(_QUOTED, "quoted", line) for line in lines if line.strip()]
+    rows = [line.split() for line in lines]
+    if len(rows) < 2 or len(rows[-1]) < 2:
+        return False
+    top = next(position for position, row in enumerate(rows) if len(row) == len(rows[-1]))
+    has_number = [any(map(_NUMBER.fullmatch, row)) for row in rows]
+    if any(len(row) != len(rows[top]) for row in rows[top:]) or not all(has_number[top + 1 :]):
+        return False
+    if top and has_number[top]:  # the shorter line above is no title, but the header of fewer columns
+        return False
+    if separator != "\t":
+        return separator not in lines[top]
+    is_ragged = len({line.rstrip().count("\t") for line in lines[top:]}) > 1
+    return is_ragged or all(_TWO_NUMBERS.search(line) for line in lines[top + 1 :])
+
+
+def _rows(text: IO[str], separator: str) -> Iterator[Row]:
+    csv.field_size_limit(LIMITS["characters a line"])
+    lines = map(_tabs_to_spaces, _lines(text)) if separator == " " else _lines(text)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    line = 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(
+            f"the quotation marks from line {line} on do not pair up ({error}); "
+            'inside a quoted cell, a mark is written twice: "a ""b"" c"'
+        ) from None
+
+
+def _lines(text: IO[str]) -> Iterator[str]:
+    while line := text.readline(LIMITS["characters a line"] + 1):
+        check_limit("characters a line", len(line))
+        yield line
+
+
+def _tabs_to_spaces(line: str) -> str:
+    """A tab inside quotes is kept."""
+    return re.sub(rf"({_QUOTED})|\t", lambda found: found[1] or " ", line) if "\t" in line else line
+
+
 _TICKS_A_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 # Formats that are not read are named in the error. They are known by their suffix or by how they start.

@@ -9,13 +9,15 @@ import numpy as np
 import pandas as pd
 
 from bqcp.limits import check_limit
-from bqcp.tables.layout import Layout, respell, target_outputs
-from bqcp.tables.outputs import (
+from bqcp.tables.layout import (
+    Layout,
     class_columns,
     draw_columns,
     has_class_columns,
     no_regression_outputs,
     regression_outputs,
+    respell,
+    target_outputs,
 )
 from bqcp.tables.spelling import fold, quote, quote_all
 from bqcp.tables.suspects import find_missing_marks, find_no_usable_feature, find_two_spellings

@@ -12,15 +12,50 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bqcp.tables.cells import Cells
 from bqcp.tables.columns import ColumnReader, either
-from bqcp.tables.dates import need_order
-from bqcp.tables.files import read_cells
-from bqcp.tables.header import lacks_header
-from bqcp.tables.patterns import INTEGER, matches
+from bqcp.tables.files import Cells, read_cells
 from bqcp.tables.reading import Habits, Reading, is_version_1
-from bqcp.tables.spelling import closest_label, fold, quote, quote_all
-from bqcp.tables.text import TextColumn
+from bqcp.tables.spelling import INTEGER, MISSING, NUMBER, closest_label, fold, matches, quote, quote_all
+from bqcp.tables.text import TextColumn, need_order
+
+# Noticing that the row which was taken for a file's header is a row of values.
+
+_SAMPLE = 2000  # rows that the names are compared with
+_RARELY_NEW = 0.05  # if fewer of a column's cells are one of a kind, a text that is not among them is a name
+
+
+def lacks_header(cells: Cells, expect: Collection[str]) -> bool:
+    """Whether some of the names look like values of their columns, and none looks like a name."""
+    names = [name.strip() for name in cells.names]
+    if len(set(map(fold, names)) & set(map(fold, expect))) > 1:
+        return False
+    counting = [[str(start + position) for position in range(len(names))] for start in (0, 1)]
+    if names in counting:  # pandas' default names, or classes
+        return False
+    verdicts = set()
+    for name, column in zip(names, cells.columns, strict=True):
+        verdicts.add(_is_a_value(name, pc.utf8_trim_whitespace(column[:_SAMPLE])))
+        if False in verdicts:
+            return False
+    return True in verdicts
+
+
+def _is_a_value(name: str, column: pa.Array) -> bool | None:
+    """Whether a name is like the cells below it; None where that cannot be told."""
+    if not len(column) or re.fullmatch(MISSING, name):
+        return None
+    if TextColumn(column).are_numbers():
+        if not re.fullmatch(NUMBER, name):
+            return False
+        # Whole numbers above fractions may well be names, such as the classes above their probabilities.
+        is_whole = name.lstrip("-").isdecimal()
+        return None if is_whole and not matches(column, rf"-?\d+|{MISSING}").all() else True
+    counts = column.value_counts()
+    if name in counts.field("values").to_pylist():
+        return True
+    one_of_a_kind = (counts.field("counts").to_numpy() == 1).sum()
+    return False if one_of_a_kind < _RARELY_NEW * len(column) else None
+
 
 _SEVERAL_NUMBERS = r"[-+\d.eE]*\d\.\d[-+\d.eE]*(?:\s+[-+\d.eE?]+)+|[-+\d.eE]+\s{2,}[-+\d.eE?\s]+"
 
@@ -221,3 +256,25 @@ def _marker_pattern(marker: str) -> str:
         return re.escape(_compose(marker).strip())
     sign, whole, fraction = number.groups()
     return ("[-−]" if sign else "") + whole + (f"[.,]{fraction}0*" if fraction else "(?:[.,]0*)?")
+
+
+# The column of a file that puts its rows in time order.
+
+_ADVICE = "give --time a column of dates or numbers, by which the rows can be put in order"
+
+
+def time_kind(table: Table, name: str) -> str:
+    """Either "number" or "date". Months such as 2024-01 are dates here, and elsewhere categories."""
+    return "number" if table.kind(name, _ADVICE) == "number" else "date"
+
+
+def read_times(table: Table, name: str) -> np.ndarray:
+    """(n,) numbers that rise with time: the column's own, or the seconds from 1970 to its dates."""
+    column = table.column(name)
+    if column.missing.any():
+        table.refuse(
+            name, column.missing, "needs a time, to put the rows in order", "fill it in or remove the row"
+        )
+    if time_kind(table, name) == "number":
+        return table.numbers(name, advice=_ADVICE)
+    return table.dates(name, advice=_ADVICE).astype("datetime64[us]").astype(np.int64) / 1e6

@@ -6,9 +6,9 @@ import numpy as np
 from scipy import stats
 
 from bqcp.conformal.diagnostics import coverage_interval
-from bqcp.conformal.labels import plain, rows_by_code
 from bqcp.conformal.sets import LabelSets, Sets
 from bqcp.report.report import TableRow
+from bqcp.tables.labels import plain, rows_by_code
 from bqcp.tuning.objective import weighted_mean
 from bqcp.tuning.settings import Settings
 from bqcp.tuning.slices import Masks

@@ -8,10 +8,10 @@ import numpy as np
 
 from bqcp.conformal.calibration import calibrate
 from bqcp.conformal.fitted import Calibration
-from bqcp.conformal.labels import name_labels
 from bqcp.conformal.scores import Score
-from bqcp.conformal.splits import one_per_cluster
 from bqcp.conformal.targets import encode_targets
+from bqcp.tables.labels import name_labels
+from bqcp.tables.rows import one_per_cluster
 from bqcp.tuning.data import outputs_for
 from bqcp.tuning.objective import Sample
 from bqcp.tuning.problem import Selection

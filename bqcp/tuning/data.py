@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from bqcp.conformal.density import NormalMixture
-from bqcp.conformal.outputs import Outputs, concatenate
+from bqcp.conformal.outputs import NormalMixture, Outputs, concatenate
 from bqcp.conformal.scores import Score
 from bqcp.conformal.targets import encode_targets
 from bqcp.models.adapt import adapt
-from bqcp.models.conversions import with_classes
+from bqcp.models.precomputed import with_classes
 from bqcp.models.protocols import Params, UserModel
 from bqcp.tuning.cross_validation import Fold
 from bqcp.tuning.fidelity import ROWS, share_of_rows

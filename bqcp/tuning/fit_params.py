@@ -13,10 +13,9 @@ from scipy import sparse, stats
 
 from bqcp.checks import check_probability, to_numpy
 from bqcp.models.adapt import adapt
+from bqcp.models.parameters import TAKE_PAIRS, TARGET_ARGUMENT, unprefixed
 from bqcp.models.protocols import Params, UserModel
-from bqcp.models.validation import TAKE_PAIRS, TARGET_ARGUMENT, unprefixed
-from bqcp.tables.containers import TableLike, as_frame, count_rows
-from bqcp.tables.datasets import is_dataset
+from bqcp.tables.containers import TableLike, as_frame, count_rows, is_dataset
 
 _VALIDATION_ARGUMENTS = (*TAKE_PAIRS, *TARGET_ARGUMENT, *TARGET_ARGUMENT.values())
 _FALSE_REFUSAL_RATE = 1e-6  # the chance that independent validation rows are taken for rows of X

@@ -9,7 +9,7 @@ import numpy as np
 
 from bqcp.models.adapt import adapt
 from bqcp.models.builtin import model_from_state
-from bqcp.models.conversions import complete_outputs, with_classes
+from bqcp.models.precomputed import complete_outputs, with_classes
 from bqcp.models.protocols import Params, UserModel
 from bqcp.storage.fingerprint import fingerprint
 from bqcp.tuning.data import MOST_SCORED_ROWS, HeldOut, TuningData

@@ -13,15 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from bqcp.conformal.density import NormalMixture
-from bqcp.conformal.outputs import Outputs
+from bqcp.conformal.outputs import NormalMixture, Outputs
 from bqcp.conformal.scores import SCORES, make_score, resolve_score
 from bqcp.conformal.targets import encode_targets
 from bqcp.models.adapt import adapt
 from bqcp.predictors.probe import agree, summarise
 from bqcp.search.space import Space
-from bqcp.storage.fingerprint import fingerprint
-from bqcp.storage.user_code import used_by
+from bqcp.storage.fingerprint import fingerprint, used_by
 from bqcp.tuning.candidates import Candidates
 from bqcp.tuning.cross_validation import DEFAULT_FOLDS
 from bqcp.tuning.fit_params import FitParams

@@ -4,9 +4,9 @@ import numpy as np
 from scipy import stats
 
 from bqcp.conformal.fitted import Calibration
-from bqcp.conformal.labels import plain
 from bqcp.conformal.sets import LabelSets, Sets
 from bqcp.search.study import state_of
+from bqcp.tables.labels import plain
 from bqcp.tuning.objective import Objective, weighted_mean
 from bqcp.tuning.problem import Selection
 

@@ -14,11 +14,11 @@ from scipy import stats
 from bqcp.conformal.calibration import calibrate, tail_levels
 from bqcp.conformal.interval_scores import TwoTailed
 from bqcp.conformal.label_scores import LabelScore
-from bqcp.conformal.labels import factorize, plain, rows_by_code
 from bqcp.conformal.nested import Knobs, Score
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.sets import Sets
 from bqcp.conformal.threshold import conformal_rank
+from bqcp.tables.labels import factorize, plain, rows_by_code
 from bqcp.tuning.settings import Settings
 
 # One order statistic of a hundred scores is too noisy to rank candidates by. So the size is averaged over

@@ -13,7 +13,7 @@ import numpy as np
 from bqcp.conformal.guarantee import Guarantee
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.scores import Score
-from bqcp.models.conversions import with_classes
+from bqcp.models.precomputed import with_classes
 from bqcp.models.protocols import Bayesian, Params
 from bqcp.search.recommendation import recommend
 from bqcp.search.space import Dimension, Real

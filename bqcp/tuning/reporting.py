@@ -4,14 +4,14 @@ import numpy as np
 
 from bqcp.conformal.fitted import Calibration
 from bqcp.conformal.guarantee import Guarantee
-from bqcp.conformal.labels import rows_by_code
 from bqcp.conformal.scores import Score
 from bqcp.conformal.sets import Sets
 from bqcp.conformal.threshold import conformal_rank, coverage_range
 from bqcp.models.adapt import adapt
 from bqcp.report.report import Report, TableRow
-from bqcp.search.importance import knob_importances
+from bqcp.search.recommendation import knob_importances
 from bqcp.search.study import Study, state_of
+from bqcp.tables.labels import rows_by_code
 from bqcp.tuning import plot_data
 from bqcp.tuning.breakdown import Measured
 from bqcp.tuning.calls import count_calls

@@ -10,7 +10,6 @@ from scipy import sparse
 
 from bqcp.checks import name_rows
 from bqcp.conformal.box_score import check_box_score
-from bqcp.conformal.labels import as_labels, factorize
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.targets import check_targets, encode_targets, target_table
 from bqcp.conformal.threshold import check_weights
@@ -20,6 +19,7 @@ from bqcp.models.encoding import typed_table
 from bqcp.models.per_target import name_targets
 from bqcp.models.protocols import Params
 from bqcp.tables.containers import TableLike, count_rows, take_rows
+from bqcp.tables.labels import as_labels, factorize
 from bqcp.tables.suspects import find_suspects
 from bqcp.tuning.candidates import check_score_keys
 from bqcp.tuning.settings import Settings

@@ -13,8 +13,8 @@ import numpy as np
 from scipy import stats
 from sklearn.tree import DecisionTreeRegressor
 
+from bqcp.conformal.diagnostics import read_features
 from bqcp.conformal.nested import Score
-from bqcp.conformal.slab import read_features
 from bqcp.models.adapt import adapt
 from bqcp.tables.containers import TableLike, as_frame, column_names
 from bqcp.tuning.objective import Objective

@@ -15,9 +15,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from bqcp.conformal.labels import name_labels
 from bqcp.conformal.nested import Score
 from bqcp.conformal.outputs import Outputs
+from bqcp.tables.labels import name_labels
 from bqcp.tuning.data import HeldOut, TuningData
 from bqcp.tuning.objective import Objective
 from bqcp.tuning.slice_finding import find_slices

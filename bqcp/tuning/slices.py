@@ -13,9 +13,9 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from bqcp.checks import name_rows
-from bqcp.conformal.labels import as_labels, factorize
 from bqcp.limits import check_limit
 from bqcp.tables.containers import TableLike, as_frame, column_names
+from bqcp.tables.labels import as_labels, factorize
 
 SlicesLike = Mapping[Hashable, ArrayLike] | ArrayLike | None
 Masks = dict[str, np.ndarray]  # for each slice's name, (n,) whether each row is in it

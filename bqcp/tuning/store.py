@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bqcp.storage.database import Database
+from bqcp.storage.journal import Format, Journal
 from bqcp.storage.state import pack, unpack
 from bqcp.tuning import identity
 from bqcp.tuning.cross_validation import Fold
@@ -105,16 +105,16 @@ def open_store(
         raise
 
 
-def _open_database(path: str | os.PathLike, settings: Settings, rows: LabelledRows, count: int) -> Database:
+def _open_database(path: str | os.PathLike, settings: Settings, rows: LabelledRows, count: int) -> Journal:
     description = identity.describe_call(settings, rows, count)
     try:
-        database = Database(path, "tuning", VERSION, _SCHEMA, description)
+        database = Journal(path, Format("tuning", VERSION, _SCHEMA), description)
     except ValueError as refusal:
         if rows.outputs is None or not Path(path).is_file():
             raise
         try:
-            database = Database(
-                path, "tuning", VERSION, _SCHEMA, description | identity.version_1(settings, rows)
+            database = Journal(
+                path, Format("tuning", VERSION, _SCHEMA), description | identity.version_1(settings, rows)
             )
         except ValueError:
             raise refusal from None

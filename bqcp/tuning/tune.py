@@ -18,7 +18,7 @@ from bqcp.predictors.arguments import rows_hash
 from bqcp.predictors.assembly import Predictor, build_predictor
 from bqcp.predictors.classifier import ConformalClassifier
 from bqcp.predictors.regressor import ConformalRegressor
-from bqcp.report.notes import add_notes, recorded_warnings
+from bqcp.report.report import add_notes, recorded_warnings
 from bqcp.search.space import Dimension
 from bqcp.search.study import Study
 from bqcp.search.trials import Trial

@@ -7,8 +7,7 @@ from scipy import stats
 
 from bqcp import conformal_threshold, make_score, risk_threshold
 from bqcp.conformal.calibration import Calibration, Guarantee, calibrate
-from bqcp.conformal.density import NormalMixture
-from bqcp.conformal.outputs import Outputs
+from bqcp.conformal.outputs import NormalMixture, Outputs
 from bqcp.conformal.risk import RISK_METHODS
 from bqcp.storage.state import pack, unpack
 

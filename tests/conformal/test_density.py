@@ -5,9 +5,8 @@ import pytest
 from scipy import special, stats
 
 from bqcp import make_score
-from bqcp.conformal import level_sets
-from bqcp.conformal.density import NormalMixture
-from bqcp.conformal.outputs import Outputs, concatenate
+from bqcp.conformal import density_score
+from bqcp.conformal.outputs import NormalMixture, Outputs, concatenate
 
 
 def mixture(rows, components, spread=4.0, seed=0):
@@ -126,7 +125,7 @@ def test_the_search_evaluates_a_density_once_and_frees_it_with_the_density(monke
     assert (score.set_params(temperature=0.5).sizes(outputs, [2.0]) != before).any()
     del outputs
     gc.collect()
-    assert key not in level_sets._profiles
+    assert key not in density_score._profiles
 
 
 def test_a_density_with_a_pole_at_the_edge_of_its_support():

@@ -8,8 +8,8 @@ from sklearn.naive_bayes import GaussianNB
 
 from bqcp import ConformalClassifier, ConformalRegressor, conformal_threshold, diagnose, load, make_score
 from bqcp.conformal import threshold
+from bqcp.conformal.label_scores import TAIL, complement
 from bqcp.conformal.outputs import Outputs
-from bqcp.conformal.tail import TAIL, complement
 from bqcp.storage.state import pack, unpack
 
 X, Y = load_digits(return_X_y=True)

@@ -5,10 +5,9 @@ import pytest
 from sklearn.base import clone
 
 from bqcp import conformal_threshold, make_score
-from bqcp.conformal.density import NormalMixture
 from bqcp.conformal.guarantee import Guarantee
 from bqcp.conformal.label_scores import row_uniforms
-from bqcp.conformal.outputs import Outputs
+from bqcp.conformal.outputs import NormalMixture, Outputs
 from bqcp.conformal.scores import CLASS_SCORES, REGRESSION_SCORES, SCORES, resolve_score, score_from_state
 from bqcp.storage.state import pack, unpack
 

@@ -4,8 +4,8 @@ import pytest
 
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.sets import IntervalSets, LabelSets
-from bqcp.conformal.splits import one_per_cluster
 from bqcp.conformal.targets import check_targets, encode_targets
+from bqcp.tables.rows import one_per_cluster
 
 GRADES = np.array(["low", "mid", "high"])
 

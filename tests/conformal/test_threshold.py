@@ -6,8 +6,13 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from bqcp import conformal_threshold
-from bqcp.conformal.plan import labels_needed, plan_for_labels
-from bqcp.conformal.threshold import conformal_rank, coverage_range, rows_needed
+from bqcp.conformal.threshold import (
+    conformal_rank,
+    coverage_range,
+    labels_needed,
+    plan_for_labels,
+    rows_needed,
+)
 
 
 def ranks(n):

@@ -8,9 +8,16 @@ import pytest
 import torch
 
 from bqcp.gp.fitting import fit
-from bqcp.gp.kernels import RBF, ARDKernel, RegressionKernel, StationaryKernel, kernel_matrix
+from bqcp.gp.kernels import (
+    RBF,
+    ARDKernel,
+    Hyperparameters,
+    RegressionKernel,
+    StationaryKernel,
+    kernel_matrix,
+    normal_prior,
+)
 from bqcp.gp.posterior import DiffusePosterior, ExactGP, ExactPosterior
-from bqcp.gp.priors import Hyperparameters, normal_prior
 
 X = torch.from_numpy(np.random.default_rng(0).normal(size=(40, 2)))
 Y = torch.stack([X[:, 0].sin(), X[:, 0].cos()], 1) + 0.05 * X.flip(0)

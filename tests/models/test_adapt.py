@@ -16,7 +16,7 @@ from sklearn.svm import LinearSVC
 
 from bqcp.conformal.outputs import Outputs
 from bqcp.models.adapt import adapt
-from bqcp.models.conversions import with_classes
+from bqcp.models.precomputed import with_classes
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(60, 3))

@@ -2,10 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from bqcp.gp.kernels import ARDKernel, RegressionKernel
-from bqcp.gp.manhattan import ManhattanKernel
+from bqcp.gp.kernels import ARDKernel, ManhattanKernel, RegressionKernel, normal_prior
 from bqcp.gp.posterior import ExactGP
-from bqcp.gp.priors import normal_prior
 from bqcp.gp.sparse import select_inducing_points
 from bqcp.models.gp import GPModel
 from bqcp.models.gp_fit import condition_exact, condition_sparse

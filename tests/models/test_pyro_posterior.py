@@ -14,7 +14,7 @@ from scipy import stats
 from scipy.special import expit, logsumexp, softmax
 
 from bqcp import PyroPosterior
-from bqcp.conformal.density import NormalMixture
+from bqcp.conformal.outputs import NormalMixture
 from bqcp.quadrature.measures import as_measure
 
 RNG = np.random.default_rng(0)

@@ -11,8 +11,7 @@ import torch
 from scipy import special, stats
 
 from bqcp import ConformalClassifier, ConformalRegressor, PyroPosterior, load
-from bqcp.conformal.density import NormalMixture
-from bqcp.conformal.outputs import Outputs
+from bqcp.conformal.outputs import NormalMixture, Outputs
 
 
 def line(X, y=None):

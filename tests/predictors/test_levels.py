@@ -13,9 +13,8 @@ from scipy import stats
 from sklearn.linear_model import BayesianRidge, LogisticRegression
 
 from bqcp import ConformalClassifier, ConformalRegressor, load, make_score, tune
-from bqcp.conformal.density import NormalMixture
-from bqcp.conformal.outputs import Outputs
-from bqcp.conformal.residuals import MixtureResiduals
+from bqcp.conformal.nested import MixtureResiduals
+from bqcp.conformal.outputs import NormalMixture, Outputs
 from bqcp.conformal.scores import CLASS_SCORES, REGRESSION_SCORES
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"

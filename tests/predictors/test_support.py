@@ -8,9 +8,8 @@ import pytest
 from sklearn.linear_model import Ridge
 
 from bqcp import ConformalRegressor, load, make_score, tune
-from bqcp.conformal.density import NormalMixture
 from bqcp.conformal.guarantee import Guarantee
-from bqcp.conformal.outputs import Outputs
+from bqcp.conformal.outputs import NormalMixture, Outputs
 from bqcp.conformal.scores import REGRESSION_SCORES
 from bqcp.conformal.sets import IntervalSets
 from bqcp.conformal.support import Support

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 # From the bottom up. A package may import those on earlier lines, and none on its own line.
 LAYERS = [
     {"checks", "limits"},
-    {"tables", "storage"},
+    {"tables", "storage", "runner"},
     {"conformal", "gp"},
     {"quadrature", "streaming"},
     {"search"},
@@ -22,8 +22,8 @@ LAYERS = [
     {"tuning", "certifying", "labelling"},
     {"cli"},
 ]
-# These belong to named tuples, to `os` and to executors, which have no public way to count their workers.
-OF_OTHER_LIBRARIES = {"_replace", "_asdict", "_fields", "_exit", "_max_workers", "_client"}
+# These belong to named tuples, to `os`, to tensors and to executors, which have no public way to say it.
+OF_OTHER_LIBRARIES = {"_replace", "_asdict", "_fields", "_exit", "_max_workers", "_client", "_version"}
 HEIGHT = {package: height for height, layer in enumerate(LAYERS) for package in layer}
 
 

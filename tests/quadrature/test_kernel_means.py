@@ -13,14 +13,12 @@ from scipy.integrate import quad
 from scipy.stats import norm
 
 from bqcp import Empirical, Gaussian, GaussianMixture, Indices, Uniform
-from bqcp.gp.kernels import RBF, StationaryKernel
-from bqcp.gp.priors import Hyperparameters
+from bqcp.gp.kernels import RBF, Hyperparameters, StationaryKernel
 from bqcp.quadrature.candidates import axis_candidates, direction_candidates, integrand_kernel
 from bqcp.quadrature.continuous import HALF_WIDTH, GaussianMeasure, UniformMeasure
 from bqcp.quadrature.design import Design
-from bqcp.quadrature.kernels import default_theta_kernel, informative_columns
+from bqcp.quadrature.kernels import all_trends, default_theta_kernel, informative_columns
 from bqcp.quadrature.measures import as_measure
-from bqcp.quadrature.trends import all_trends
 
 SMOOTHNESS = [RBF, 2.5, 1.5, 0.5]
 RNG = np.random.default_rng(0)

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from bqcp import Choice, Empirical, Gaussian, Indices, Integer, Real, Study
-from bqcp.search.importance import knob_importances
+from bqcp.search.recommendation import knob_importances
 from bqcp.search.study import state_of
 
 NARROW = {"x": Real(0, 1), "kind": Choice(["a", "b"])}

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy.signal import lfilter
 
-from bqcp.streaming import means
-from bqcp.streaming.means import RunningMeans
+from bqcp.streaming import standardiser
+from bqcp.streaming.standardiser import RunningMeans
 
 ROW = np.arange(2400)
 NOISE = np.random.default_rng(0).normal(size=2400)
@@ -31,7 +31,7 @@ def interval_score(found, y):
 )
 def test_other_windows_gain_on_runs_and_cost_little_elsewhere(intervals, y, batch, most, monkeypatch):
     with_choice = interval_score(intervals(y, batch), y)
-    monkeypatch.setattr(means, "WINDOWS", ())
+    monkeypatch.setattr(standardiser, "WINDOWS", ())
     assert with_choice < most * interval_score(intervals(y, batch), y)
 
 

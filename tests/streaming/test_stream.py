@@ -12,8 +12,7 @@ from sklearn.multiclass import OneVsRestClassifier
 
 import bqcp
 from bqcp import ConformalClassifier, ConformalRegressor
-from bqcp.conformal.density import NormalMixture
-from bqcp.conformal.outputs import Outputs
+from bqcp.conformal.outputs import NormalMixture, Outputs
 from bqcp.streaming import store
 
 RNG = np.random.default_rng(0)

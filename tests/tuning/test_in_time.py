@@ -9,7 +9,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 
 import bqcp
 from bqcp.predictors.base import parts_of
-from bqcp.streaming.replay import Schedule, replay
+from bqcp.streaming.scoring import Schedule, replay
 from bqcp.streaming.stream import stream_state
 from bqcp.tuning.in_time.schedule import check_schedule
 

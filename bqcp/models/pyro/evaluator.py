@@ -10,11 +10,10 @@ from torch import Tensor
 
 from bqcp.models.families import UnsupportedModel, decompose
 from bqcp.models.predictive import finite_rows
-from bqcp.models.pyro.groups import refuse_unseen_group
-from bqcp.models.pyro.handlers import NeedsRowCount, PredictionHandler, prior_quantile
+from bqcp.models.pyro.handlers import NeedsRowCount, PredictionHandler, prior_quantile, refuse_unseen_group
 from bqcp.models.pyro.probe import PROBE_ROWS, Draws, probe_model, run_on_rows
 from bqcp.models.pyro.rows import ModelRows
-from bqcp.models.pyro.snapshot import Snapshot
+from bqcp.models.pyro.snapshot import FrozenModel
 
 _MAPPED_CELLS = 2**17  # Draws times rows in one mapped pass. A hidden layer multiplies this by its width.
 _LOOPED_ROWS = 8_192  # Rows in one pass of a model that runs once for each draw.
@@ -34,7 +33,7 @@ class ModelEvaluator:
         self,
         model: Callable,
         site: str,
-        snapshot: Snapshot,
+        snapshot: FrozenModel,
         draws: Draws,
         X: ModelRows,
         like: Tensor,

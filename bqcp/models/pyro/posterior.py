@@ -13,15 +13,14 @@ from torch import Tensor
 
 from bqcp.checks import check_count, to_numpy
 from bqcp.conformal.outputs import Outputs
-from bqcp.models.draw_mixture import DrawMixture
 from bqcp.models.families import UnsupportedModel
-from bqcp.models.likelihoods import DrawLikelihoods, LogProb, check_theta, class_log_prob
-from bqcp.models.predictive import join_blocks, mix_draws
+from bqcp.models.predictive import DrawMixture, join_blocks, mix_draws
+from bqcp.models.protocols import DrawLikelihoods, LogProb, check_theta, class_log_prob
 from bqcp.models.pyro.emulation import PyroEmulation
 from bqcp.models.pyro.evaluator import ModelEvaluator
 from bqcp.models.pyro.probe import Draws, sample_guide, stack_draws
 from bqcp.models.pyro.rows import ModelRows, RowReader, likely_forms
-from bqcp.models.pyro.snapshot import Snapshot, copy_for_evaluation
+from bqcp.models.pyro.snapshot import FrozenModel, copy_for_evaluation
 from bqcp.models.simulators.draws import arviz_variables, is_arviz
 from bqcp.models.simulators.solves import check_nodes
 from bqcp.models.torch_state import LOCK
@@ -83,9 +82,9 @@ class PyroPosterior:
         self._max_draws = check_count("max_draws", max_draws)
         self._seed = check_count("seed", seed, minimum=0)
         self._model = copy_for_evaluation(model)
-        self._snapshot = Snapshot(self._model)
+        self._snapshot = FrozenModel(self._model)
         self._evaluator: ModelEvaluator | None = None
-        self._unsampled_guide: tuple[Callable, Snapshot] | None = None
+        self._unsampled_guide: tuple[Callable, FrozenModel] | None = None
         self._draws: Draws = {}
         self._nodes, self.draws_per_row = check_nodes(nodes), self._max_draws
         self._emulation: PyroEmulation | None = None
@@ -230,11 +229,11 @@ class PyroPosterior:
         if isinstance(guide, AutoGuide) and guide.prototype_trace is None:
             raise ValueError("this guide has not been fitted: run SVI before building the PyroPosterior")
         if isinstance(guide, AutoGuide) and guide.create_plates is None:
-            with Snapshot(guide).restored(self._seed):
+            with FrozenModel(guide).restored(self._seed):
                 self._keep_draws(stack_draws([guide() for _ in range(self._count)]))
         else:  # This guide needs rows, so it is sampled when the first ones arrive.
             guide = copy_for_evaluation(guide)
-            self._unsampled_guide = guide, Snapshot(guide)
+            self._unsampled_guide = guide, FrozenModel(guide)
 
     def _keep_draws(self, draws: Mapping[str, ArrayLike]) -> None:
         self._draws = {name: _check_draws(name, draws[name]) for name in draws if name != self._site}

@@ -12,8 +12,7 @@ from pyro.poutine.runtime import Message
 from torch import Tensor
 
 from bqcp.models.families import Family, UnsupportedModel, check_same_density, decompose
-from bqcp.models.pyro.groups import refuse_unseen_group
-from bqcp.models.pyro.handlers import NeedsRowCount, PredictionHandler, site_shape
+from bqcp.models.pyro.handlers import NeedsRowCount, PredictionHandler, refuse_unseen_group, site_shape
 from bqcp.models.pyro.rows import ModelRows
 
 Draws = dict[str, Tensor]  # For each latent, its values with the draws along the first dimension.

@@ -22,7 +22,7 @@ _LIBRARIES = {*sys.stdlib_module_names, "bqcp", "numpy", "pandas", "pyro", "scip
 _MAX_ITEMS = 1_000  # A longer list or dict is taken to hold data, and is not searched for modules.
 
 
-class Snapshot:
+class FrozenModel:
     """Copies of Pyro's parameter store and of every torch module that some functions refer to."""
 
     def __init__(self, *functions: Callable) -> None:

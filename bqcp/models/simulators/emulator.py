@@ -16,7 +16,7 @@ from torch import Tensor
 from bqcp.gp.fitting import gp_mode
 from bqcp.gp.kernels import RBF, correlation
 from bqcp.gp.posterior import DiffusePosterior
-from bqcp.quadrature.whitening import Whitening
+from bqcp.quadrature.base import Whitening
 
 _SKEWED = 0.5  # A positive parameter whose draws have more skewness than this is taken in logs.
 _REACH = 2.0  # Emulated values stay within this many times the range of the solved ones, beyond either end.

@@ -16,12 +16,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import logsumexp
 
-from bqcp.conformal.blocks import row_blocks
-from bqcp.conformal.outputs import Outputs
+from bqcp.conformal.outputs import Outputs, row_blocks
 from bqcp.limits import check_limit
 from bqcp.models.families import Family
-from bqcp.models.likelihoods import check_theta
 from bqcp.models.predictive import Tables, describe_draws, mix_draws
+from bqcp.models.protocols import check_theta
 from bqcp.models.simulators.emulator import Emulator
 from bqcp.quadrature.measures import Empirical, Indices
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bqcp.storage.database import Database
+from bqcp.storage.journal import Format, Journal
 
 VERSION = 1
 _SCHEMA = """
@@ -23,7 +23,7 @@ class SolveStore:
     """
 
     def __init__(self, path: str | os.PathLike, identity: dict[str, Any], check: np.ndarray) -> None:
-        self._database = Database(path, "solves", VERSION, _SCHEMA, identity, is_first=True)
+        self._database = Journal(path, Format("solves", VERSION, _SCHEMA), identity, is_first=True)
         with self._database.transaction() as connection:
             stored = connection.execute("SELECT results FROM solve_check").fetchone()
             if stored is None:

@@ -7,8 +7,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from bqcp.conformal.density import NormalMixture
-from bqcp.conformal.outputs import Outputs
+from bqcp.conformal.outputs import NormalMixture, Outputs
 from bqcp.models.stack.forest import Forest, fit_forest
 from bqcp.models.stack.members import fit_members, members_from_state
 from bqcp.models.stack.pooling import pool_predictions, pool_scales

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from scipy import special
 
-from bqcp.conformal.density import NormalMixture
+from bqcp.conformal.outputs import NormalMixture
 from bqcp.models.stack.forest import Forest, fit_forest
 from bqcp.models.stack.training import TrainingSet
 

@@ -6,10 +6,10 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from bqcp.conformal.credible import credible_sets
 from bqcp.conformal.full_bayes import (
     FittedRows,
     LikelihoodTable,
+    credible_sets,
     full_intervals,
     full_mask,
     warn_if_degenerate,

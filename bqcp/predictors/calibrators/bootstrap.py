@@ -14,15 +14,13 @@ import numpy as np
 from sklearn.exceptions import NotFittedError
 from sklearn.frozen import FrozenEstimator
 
-from bqcp.conformal.blocks import row_blocks
-from bqcp.conformal.outputs import Outputs, concatenate
+from bqcp.conformal.outputs import Outputs, concatenate, row_blocks
 from bqcp.conformal.sets import IntervalSets, LabelSets, Sets
 from bqcp.conformal.targets import encode_targets
 from bqcp.conformal.threshold import check_scores, checked_rank, conformal_rank
 from bqcp.models.adapt import adapt
-from bqcp.models.bagging import is_bagged, member_predictions, out_of_bag
-from bqcp.models.conversions import complete_outputs
-from bqcp.models.estimators import SCORES_WITH_A_SCALE, last_step
+from bqcp.models.estimators import SCORES_WITH_A_SCALE, is_bagged, last_step, member_predictions, out_of_bag
+from bqcp.models.precomputed import complete_outputs
 from bqcp.models.protocols import UserModel
 from bqcp.predictors.arguments import rows_hash, table_length
 from bqcp.predictors.fitted_model import FittedModel

@@ -8,14 +8,10 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.base import clone
 
-from bqcp.conformal.blocks import row_blocks
-from bqcp.conformal.calibration import signed_residuals
-from bqcp.conformal.cross import count_below, cross_bounds
-from bqcp.conformal.distributions import CrossSystem, Distributions
-from bqcp.conformal.levels import lacking
-from bqcp.conformal.nested import Score
-from bqcp.conformal.outputs import Outputs
-from bqcp.conformal.residuals import ResidualMap
+from bqcp.conformal.calibration import lacking, signed_residuals
+from bqcp.conformal.distributions import CrossSystem, Distributions, count_below, cross_bounds
+from bqcp.conformal.nested import ResidualMap, Score
+from bqcp.conformal.outputs import Outputs, row_blocks
 from bqcp.conformal.sets import IntervalSets, LabelSets, Sets, join_intervals
 from bqcp.conformal.targets import check_targets, encode_targets
 from bqcp.conformal.threshold import check_scores, checked_rank

@@ -6,10 +6,10 @@ import numpy as np
 from sklearn.model_selection import BaseCrossValidator, KFold
 
 from bqcp.checks import check_count, name_rows
-from bqcp.conformal.labels import factorize
-from bqcp.conformal.splits import one_per_cluster
 from bqcp.models.parameters import seed_model
 from bqcp.predictors.parts import Batch
+from bqcp.tables.labels import factorize
+from bqcp.tables.rows import one_per_cluster
 
 
 def assign_folds(batch: Batch, y: np.ndarray, seed: int) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -6,19 +6,18 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from bqcp.conformal import levels
 from bqcp.conformal.box_score import BoxScore
-from bqcp.conformal.calibration import Calibration, calibrate
+from bqcp.conformal.calibration import Calibration, at_confidence, calibrate, distributions, p_values
 from bqcp.conformal.distributions import Distributions
 from bqcp.conformal.guarantee import Guarantee
 from bqcp.conformal.interval_scores import TwoTailed
 from bqcp.conformal.nested import Score
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.sets import Sets
-from bqcp.conformal.splits import one_per_cluster
 from bqcp.conformal.targets import encode_targets
 from bqcp.predictors.arguments import rows_hash
 from bqcp.predictors.parts import Batch, Parts
+from bqcp.tables.rows import one_per_cluster
 
 # The share of the rows that find the proportions of a box, and the number past which more would gain little.
 _SHAPING_SHARE, _MOST_SHAPING_ROWS = 0.25, 500
@@ -69,7 +68,7 @@ class SplitCalibrator:
 
     def sets(self, parts: Parts, batch: Batch) -> list[Sets]:
         score, guarantee = parts.score, parts.guarantee
-        each = [levels.at_confidence(self.calibration, score, guarantee, c) for c in batch.confidences]
+        each = [at_confidence(self.calibration, score, guarantee, c) for c in batch.confidences]
         outputs = self._outputs(parts, batch)
         thresholds = [found.thresholds_for(outputs, batch.groups, batch.weights) for found in each]
         return guarantee.nested_sets(score, outputs, thresholds)
@@ -77,14 +76,14 @@ class SplitCalibrator:
     def p_values(self, parts: Parts, batch: Batch) -> np.ndarray:
         outputs = self._outputs(parts, batch)
         y = None if batch.y is None else encode_targets(batch.y, outputs)
-        found = levels.p_values(
+        found = p_values(
             self.calibration, parts.score, outputs, y, parts.guarantee.seed, batch.groups, batch.weights
         )
         return parts.guarantee.rule_out(found, outputs, y)
 
     def distributions(self, parts: Parts, batch: Batch) -> Distributions:
         outputs = self._outputs(parts, batch)
-        return levels.distributions(
+        return distributions(
             self.calibration, parts.score, outputs, parts.guarantee, batch.groups, batch.weights
         )
 

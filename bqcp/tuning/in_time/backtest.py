@@ -4,14 +4,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bqcp.conformal.labels import factorize, plain_list
 from bqcp.conformal.nested import Score
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.sets import IntervalSets, Sets
 from bqcp.conformal.targets import encode_targets
-from bqcp.streaming.replay import Schedule, replay, stream_scores
-from bqcp.streaming.setup import EarlierScores, StreamSetup, is_standardised
-from bqcp.streaming.thresholds import StreamKnobs
+from bqcp.streaming.scoring import (
+    EarlierScores,
+    Schedule,
+    StreamSetup,
+    is_standardised,
+    replay,
+    stream_scores,
+)
+from bqcp.streaming.track import StreamKnobs
+from bqcp.tables.labels import factorize, plain_list
 from bqcp.tuning.in_time.schedule import ISSUED, LABELLED
 from bqcp.tuning.rows import LabelledRows
 from bqcp.tuning.settings import Settings

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bqcp.streaming.thresholds import fewest_scores
+from bqcp.streaming.track import fewest_scores
 from bqcp.tuning.in_time.schedule import ISSUED, LABELLED
 from bqcp.tuning.rows import LabelledRows
 from bqcp.tuning.settings import Settings

@@ -5,14 +5,14 @@ import math
 import numpy as np
 
 from bqcp.conformal.fitted import Calibration
-from bqcp.conformal.labels import rows_by_code
 from bqcp.conformal.nested import Score
 from bqcp.models.adapt import adapt
 from bqcp.models.protocols import Params, UserModel
 from bqcp.report.report import Report, TableRow
 from bqcp.search.study import Study
 from bqcp.search.trials import Best
-from bqcp.streaming.history import History
+from bqcp.streaming.status import History
+from bqcp.tables.labels import rows_by_code
 from bqcp.tuning import plot_data
 from bqcp.tuning.breakdown import Measured
 from bqcp.tuning.calls import count_solves, fits_in

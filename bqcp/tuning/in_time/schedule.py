@@ -6,9 +6,9 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from bqcp.checks import name_rows, to_numpy
-from bqcp.conformal.labels import as_labels
-from bqcp.tables.dates import parse_dates, possible_orders, to_utc
+from bqcp.tables.labels import as_labels
 from bqcp.tables.spelling import quote
+from bqcp.tables.text import parse_dates, possible_orders, to_utc
 
 ISSUED, LABELLED = 0, 1  # the columns of a schedule
 

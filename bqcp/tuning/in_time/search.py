@@ -7,16 +7,16 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from bqcp.conformal.interval_scores import Normalized
-from bqcp.conformal.labels import factorize
 from bqcp.conformal.nested import Score
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.scores import make_score
 from bqcp.models.adapt import adapt
 from bqcp.models.protocols import Params, UserModel
 from bqcp.search.space import Choice, Dimension, Integer, Real, sobol_params
-from bqcp.streaming.means import WINDOWS
-from bqcp.streaming.setup import is_standardised
-from bqcp.streaming.thresholds import StreamKnobs
+from bqcp.streaming.scoring import is_standardised
+from bqcp.streaming.standardiser import WINDOWS
+from bqcp.streaming.track import StreamKnobs
+from bqcp.tables.labels import factorize
 from bqcp.tuning.candidates import SCORE_PREFIX, score_params, with_params, within
 from bqcp.tuning.data import HeldOut, TuningData
 from bqcp.tuning.in_time.backtest import backtest

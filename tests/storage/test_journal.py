@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from bqcp.storage.database import Database
+from bqcp.storage.journal import Format, Journal
 
 SCHEMA = (
     "CREATE TABLE counts (value INTEGER, note TEXT DEFAULT 'a;b'); INSERT INTO counts (value) VALUES (0);"
@@ -14,7 +14,7 @@ SCHEMA = (
 
 
 def database(path, version=1, **identity):
-    return Database(path, "counts", version, SCHEMA, {"space": {"low": 1}, **identity})
+    return Journal(path, Format("counts", version, SCHEMA), {"space": {"low": 1}, **identity})
 
 
 def count(db):
@@ -63,7 +63,7 @@ def test_a_full_disk_is_an_os_error_and_keeps_earlier_rows(db):
 
 def test_one_file_holds_several_kinds(tmp_path):
     add_one(database(tmp_path / "db"))
-    Database(tmp_path / "db", "other", 7, "CREATE TABLE other (x)", {"seed": 3})
+    Journal(tmp_path / "db", Format("other", 7, "CREATE TABLE other (x)"), {"seed": 3})
     assert count(database(tmp_path / "db")) == 1
 
 

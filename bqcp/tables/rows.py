@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from bqcp.checks import name_rows
-from bqcp.conformal.labels import factorize
+from bqcp.tables.labels import factorize
 
 
 def one_per_cluster(clusters: Any, seed: int) -> np.ndarray:

@@ -1,18 +1,24 @@
-"""A versioned SQLite file that belongs to one job, and that threads and processes can share."""
+"""`Journal`: declared tables in one versioned SQLite file, which threads and processes can share."""
 
 import errno
+import glob
 import json
 import os
 import reprlib
+import secrets
 import sqlite3
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
 
-from bqcp.storage.state import newer_format
+import numpy as np
+
+from bqcp.storage.state import newer_format, pack, unpack
 
 _WAIT_SECONDS = 60
 _FORMATS = "CREATE TABLE formats (kind TEXT PRIMARY KEY, version INTEGER NOT NULL, identity TEXT NOT NULL)"
@@ -27,27 +33,30 @@ _SYSTEM_ERRORS = {
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
 
-class Database:
-    """The tables of one `kind` in the file at `path`, or in memory if that is None.
+@dataclass(frozen=True)
+class Format:
+    """One kind of storage: its name in the table `formats`, its version, and the SQL that creates it."""
 
-    `schema` is the SQL that creates them, and `identity` a JSON dict that describes the job. Opening
-    refuses a damaged file, a newer version and another identity, and then changes nothing. A kind that
-    `is_first` is never added to a file that holds another.
+    kind: str
+    version: int
+    schema: str
+
+
+class Journal:
+    """The file at `path`, or a database in memory if that is None, with the tables of a format.
+
+    `identity` is a JSON dict that describes the job. Opening refuses a damaged file, a newer version and
+    another identity, and then changes nothing. A format that `is_first` is never added to a file that holds
+    another.
     """
 
     path: Path | None
     _open: sqlite3.Connection | None
 
     def __init__(
-        self,
-        path: str | os.PathLike | None,
-        kind: str,
-        version: int,
-        schema: str,
-        identity: dict,
-        *,
-        is_first: bool = False,
+        self, path: str | os.PathLike | None, format: Format, identity: dict, *, is_first: bool = False
     ) -> None:
+        self._lock = threading.RLock()
         self._attach(None if path is None else Path(path).resolve())
         if self.path is not None:
             if self.path.is_dir():
@@ -57,12 +66,18 @@ class Database:
             problem = connection.execute("PRAGMA quick_check(1)").fetchone()[0]
             if problem != "ok":
                 raise ValueError(f"{self._name} is damaged ({problem})")
-        self.open_kind(kind, version, schema, identity, is_first=is_first)
+        self.open(format, identity, is_first=is_first)
 
-    def open_kind(
-        self, kind: str, version: int, schema: str, identity: dict, *, is_first: bool = False
-    ) -> None:
-        """Create the tables of a kind, or check those that are there. One file can hold several kinds."""
+    @classmethod
+    def from_bytes(cls, contents: bytes) -> Self:
+        """A copy in memory of the file that holds these bytes."""
+        journal = cls.__new__(cls)
+        journal.__setstate__((None, contents))
+        return journal
+
+    def open(self, format: Format, identity: dict, *, is_first: bool = False) -> None:
+        """Create the tables of a format, or check those that are there. One file can hold several."""
+        kind, version, schema = format.kind, format.version, format.schema
         identity_text = json.dumps(identity, default=lambda value: value.tolist())
         with self.transaction() as connection:
             tables = [name for (name,) in connection.execute("SELECT name FROM sqlite_master")]
@@ -101,6 +116,42 @@ class Database:
                     self._open = None
                     connection.rollback()
 
+    def read(self, query: str, values: Sequence = (), decode: Callable[..., Any] | None = None) -> list:
+        """The rows of a query: as tuples, or as `decode(*row)` gives them, which may find damage."""
+        with self.transaction() as connection:
+            rows = connection.execute(query, values).fetchall()
+        with self.decoding():
+            return rows if decode is None else [decode(*row) for row in rows]
+
+    def write(self, statement: str, rows: Iterable[Sequence] = ((),)) -> int:
+        """Run a statement with each row of values, all or none, and return how many rows it changed."""
+        with self.transaction() as connection:
+            return connection.executemany(statement, rows).rowcount
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Report a stored value that this block cannot use as damage to the file."""
+        try:
+            yield
+        except (TypeError, ValueError, LookupError) as error:
+            raise ValueError(f"{self._name} is damaged ({error})") from error
+
+    def identities(self) -> dict[str, dict]:
+        """The job that each kind of storage in the file belongs to."""
+        return dict(
+            self.read("SELECT kind, identity FROM formats", (), lambda k, text: (k, json.loads(text)))
+        )
+
+    def rescue(self) -> Path:
+        """Move paid work from memory to a temporary file, where later writes go too. Return the file."""
+        with self._lock:
+            if self.path is None:
+                path = Path(tempfile.mkdtemp(prefix="bqcp-")) / "storage.sqlite"
+                path.write_bytes(self.snapshot())
+                self._attach(path)
+        assert self.path is not None
+        return self.path
+
     def snapshot(self) -> bytes:
         """The bytes of a file with everything that is stored, of every kind."""
         with self._lock, self._connect() as connection, _temporary_database() as (path, copy):
@@ -113,18 +164,18 @@ class Database:
         return self.path, self.snapshot() if self.path is None else None
 
     def __setstate__(self, state: tuple[Path | None, bytes | None]) -> None:
+        self._lock = threading.RLock()
         self._attach(*state)
 
     def _attach(self, path: Path | None, contents: bytes | None = None) -> None:
         self.path = path
         self._name = "the storage in memory" if path is None else str(path)
-        self._lock = threading.RLock()
         self._open = None
         if path is None:
             self._memory = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
             weakref.finalize(self, self._memory.close)
             if contents is not None:
-                with _temporary_database(contents) as (_, copy):
+                with self._connect(), _temporary_database(contents) as (_, copy):
                     copy.backup(self._memory)
 
     @contextmanager
@@ -152,10 +203,8 @@ class Database:
             raise
 
     def _check(self, kind: str, stored_version: int, stored: str, version: int, identity: dict) -> None:
-        try:
+        with self.decoding():
             is_newer, stored_identity = stored_version > version, dict(json.loads(stored))
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{self._name} is damaged ({error})") from error
         if is_newer:
             raise ValueError(newer_format(f"the {kind} storage in {self._name}", stored_version, version))
         differences = list(_differences(stored_identity, identity, ""))
@@ -164,6 +213,95 @@ class Database:
                 f"{self._name} holds {kind} storage for another job: {'; '.join(differences[:5])}. "
                 "Use the same settings, or another file"
             )
+
+
+@dataclass(frozen=True)
+class Notes:
+    """Values by name, in a table whose two columns are `name` and the encoded value."""
+
+    journal: Journal
+    table: str
+    encode: Callable[[Any], Any] = pack
+    decode: Callable[[Any], Any] = unpack
+
+    def get(self, name: str) -> Any:
+        """The value, or None."""
+        query = f"SELECT * FROM {self.table} WHERE name = ?"
+        return next(iter(self.journal.read(query, [name], lambda _, value: self.decode(value))), None)
+
+    def put(self, name: str, value: Any) -> None:
+        self.journal.write(f"REPLACE INTO {self.table} VALUES (?, ?)", [(name, self.encode(value))])
+
+    def first(self, name: str, decide: Callable[[], Any]) -> Any:
+        """What `decide` gave in the first run. A resumed run keeps it, even under a later version of bqcp."""
+        if self.get(name) is None:
+            row = name, self.encode(decide())
+            self.journal.write(f"INSERT OR IGNORE INTO {self.table} VALUES (?, ?)", [row])
+        return self.get(name)
+
+
+class RunLocks:
+    """Tells at once whether a run is still alive. Call `enter` and `living` inside a transaction.
+
+    A run holds a lock on an empty file beside the journal, and the operating system frees it when the process
+    dies. The lock is SQLite's: unlike `flock`, a forked worker that outlives its parent does not inherit it.
+    """
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._held: dict[str, sqlite3.Connection | None] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[Path | None]]:
+        return RunLocks, (self._path,)
+
+    def enter(self) -> str:
+        """Take a lock for a new run, and return the run's token."""
+        token = secrets.token_hex(8)
+        self._held[token] = None if self._path is None else _lock(Path(f"{self._path}-run-{token}"))
+        return token
+
+    def leave(self, token: str) -> None:
+        """Free a run's lock and remove its file."""
+        lock = self._held.pop(token)
+        if lock is not None:
+            lock.close()
+            Path(f"{self._path}-run-{token}").unlink(missing_ok=True)
+
+    def living(self) -> set[str]:
+        """The tokens of the runs that are alive. The files of dead ones are removed."""
+        tokens = set(self._held)
+        if self._path is None:
+            return tokens
+        for file in self._path.parent.glob(f"{glob.escape(self._path.name)}-run-{'[0-9a-f]' * 16}"):
+            if file.name[-16:] in tokens:
+                continue
+            try:
+                with closing(_lock(file)):
+                    pass
+            except sqlite3.OperationalError:
+                tokens.add(file.name[-16:])
+            else:
+                file.unlink(missing_ok=True)
+        return tokens
+
+
+def _lock(file: Path) -> sqlite3.Connection:
+    connection = sqlite3.connect(file, timeout=0, isolation_level=None, check_same_thread=False)
+    try:
+        connection.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
+    except sqlite3.Error:
+        connection.close()
+        raise
+    return connection
+
+
+def to_blob(array: Any, dtype: str = "<f8") -> bytes:
+    """An array as every format stores it: flat and little-endian."""
+    return np.asarray(array, dtype).tobytes()
+
+
+def from_blob(blob: bytes, dtype: str = "<f8") -> np.ndarray:
+    return np.frombuffer(blob, dtype)
 
 
 def stored_version(path: Path, kind: str) -> int | None:

@@ -1,0 +1,208 @@
+"""`Identity`: whether a user's model or function is still the one that gave some results.
+
+First a snapshot of its code, and of all that the code reads, is compared. That costs no call. Only if it
+differs, or cannot be taken, is the model asked again, and its answers are compared within its own noise.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bqcp.storage.journal import Format, Journal, Notes
+from bqcp.storage.snapshot import Snapshot, take_snapshot
+
+FORMAT = Format("identity", 1, "CREATE TABLE identities (name TEXT PRIMARY KEY, state BLOB NOT NULL)")
+
+_TOLERANCE = 1e-4  # of the answers' spread; float32 on another machine stays within it
+_NOISE_FACTOR = 2.5  # of a random model's own noise; unchanged, its answers differ by about 1.1 times that
+# A store is checked on so many calls that a change in this share of them goes unseen with this chance.
+_CHANGED_SHARE, _MISS_CHANCE = 0.1, 0.005
+_REPEATS = 3  # of each of those calls, if the function turns out to be random
+_FALSE_ALARM, _SHUFFLES = 0.002, 4_000  # of the permutation test on a random function's answers
+_GROSS = 3  # A gap of this many times the widest between repeats needs no test. Few calls need a larger one.
+
+
+@dataclass
+class _Watch:
+    """The snapshots that count as the same model, and the parts that its own calls change."""
+
+    lasting: bool
+    first: Snapshot | None = None  # from before any call, which is how a new process finds the model
+    latest: Snapshot | None = None
+    changed_once: set[str] = field(default_factory=set)  # as a model that loads its weights on first use does
+    volatile: set[str] = field(default_factory=set)  # changed more often, as a counter or a cache is
+
+    def matches(self, subject: object) -> bool:
+        return any(
+            known is not None and self._changes(subject, known) == set()
+            for known in ([self.latest] if self.first is self.latest else [self.latest, self.first])
+        )
+
+    def accept(self, subject: object) -> None:
+        self.latest = take_snapshot(subject, self.lasting, self.volatile, self.latest)
+        self.first = self.latest
+
+    def observe(self, subject: object) -> bool:
+        """Put what has changed down to the model's own calls. Return whether anything had."""
+        changes = self.latest and self._changes(subject, self.latest)
+        if changes:
+            self.volatile |= changes & self.changed_once
+            self.changed_once |= changes
+            self.latest = take_snapshot(subject, self.lasting, self.volatile, self.latest)
+            self.first = self.first if self.lasting else self.latest
+        return bool(changes)
+
+    def _changes(self, subject: object, known: Snapshot) -> set[str] | None:
+        now = take_snapshot(subject, self.lasting, self.volatile, known)
+        return None if now is None else now.changes(known, self.volatile)
+
+
+class Identity:
+    """Recognises a subject: a model, a function, or a list of them with their settings.
+
+    Call `check` before the first call and whenever the user has had control, and `note_call` after each call.
+    With a `journal`, later processes recognise the subject too, under `name`; then call
+    `note_call(subject, is_last=True)` when a run ends, however it ends.
+    """
+
+    def __init__(self, journal: Journal | None = None, name: str = "function") -> None:
+        self._quick, self._lasting, self._name, self._calls = _Watch(False), _Watch(True), name, 0
+        self._is_known = False
+        self._notes: Notes | None = None
+        if journal is not None:
+            journal.open(FORMAT, {})
+            self._notes = Notes(journal, "identities")
+
+    def check(self, subject: object, ask_again: Callable[[], str | None]) -> str | None:
+        """How the subject differs from the one that is known, or None, after which it is the known one.
+
+        Args:
+            subject: what is to be called now.
+            ask_again: calls it, and says how its answers differ from those on record, or gives None if they
+                do not or there are none. It is called only if the snapshot cannot tell.
+        """
+        self._is_known = self._quick.matches(subject)
+        if self._is_known:
+            return None
+        stored = self._read()
+        if stored is not None and stored.matches(subject):
+            self._lasting = stored
+            stored.latest = take_snapshot(subject, True, stored.volatile, stored.latest)
+        else:
+            self._lasting = _Watch(True)
+            if self._notes is not None:
+                self._lasting.accept(subject)
+            if (difference := ask_again()) is not None:
+                return difference
+            self._lasting.observe(subject)
+        self._quick.accept(subject)
+        self._is_known, self._calls = True, 0
+        self._write()
+        return None
+
+    def note_call(self, subject: object, *, is_last: bool = False) -> None:
+        """Learn what the subject's own calls change in it. Only calls 1, 2, 4, 8 and so on cost a look."""
+        self._calls += 1
+        if self._is_known and (is_last or self._calls.bit_count() == 1):
+            self._quick.observe(subject)
+            if self._lasting.observe(subject):
+                self._write()
+
+    def _read(self) -> _Watch | None:
+        state = self._notes and self._notes.get(self._name)
+        if not state:
+            return None
+        first, latest = (state[name] and Snapshot(**state[name]) for name in ("first", "latest"))
+        return _Watch(True, first, latest, volatile=set(state["volatile"]))
+
+    def _write(self) -> None:
+        if self._notes is not None:
+            watch = self._lasting
+            first, latest = (known and vars(known) for known in (watch.first, watch.latest))
+            self._notes.put(
+                self._name, {"first": first, "latest": latest, "volatile": sorted(watch.volatile)}
+            )
+
+
+def agree(stored: np.ndarray, found: np.ndarray, noise: float = 0.0) -> bool:
+    """Whether two (n, f) tables of answers are the same but for rounding and a random model's `noise`."""
+    if stored.shape != found.shape:
+        return False
+    return bool(_beyond_rounding(stored, found).mean() <= _NOISE_FACTOR * noise)
+
+
+def stored_difference(count: int, stored: Callable, ask: Callable, what: str = "calls") -> str | None:
+    """How a function's answers differ from `count` stored ones, judged by asking for some again.
+
+    Args:
+        count: the number of stored answers.
+        stored: from (m,) sorted positions to their (m, f) stored answers.
+        ask: from such positions to fresh answers. Its cost belongs in the user's report.
+        what: the plural by which the message calls them.
+    """
+    if not count:
+        return None
+    positions = np.sort(np.random.default_rng(count).choice(count, calls_to_check(count), replace=False))
+
+    def table(answer: Callable) -> np.ndarray:
+        values = np.asarray(answer(positions), dtype=float).reshape(len(positions), -1)
+        return np.nan_to_num(values, posinf=1e100, neginf=-1e100)
+
+    before, fresh = table(stored), [table(ask)]
+    if before.shape != fresh[0].shape:
+        return "it gives other kinds of output"
+    if agree(before, fresh[0]):
+        return None
+    fresh.append(table(ask))
+    if not agree(fresh[0], fresh[1]):
+        fresh += [table(ask) for _ in range(_REPEATS - 2)]
+        if _could_be_a_repeat(before, np.array(fresh)):
+            return None
+    gap = np.abs(np.mean(fresh, axis=0) - before).max()
+    return f"its answers to {len(positions)} of the stored {what} differ by up to {gap:.3g}"
+
+
+def calls_to_check(count: int) -> int:
+    """How many of `count` stored answers to draw, without replacement. It is never more than 51."""
+    unchanged, drawn, miss = count - math.ceil(_CHANGED_SHARE * count), 0, 1.0
+    while miss > _MISS_CHANCE:
+        miss *= (unchanged - drawn) / (count - drawn)
+        drawn += 1
+    return drawn
+
+
+def _could_be_a_repeat(before: np.ndarray, fresh: np.ndarray) -> bool:
+    """Whether (m, f) answers are like their (r, m, f) repeats.
+
+    If the function is the same, each of a call's r + 1 answers is as likely as any other to be the stored
+    one. That gives an exact permutation test, whatever the noise is like, of their distance and their shift.
+    """
+    widest = np.ptp(fresh, axis=0).max(axis=0) * (1 + 3 / len(before))
+    if (_beyond_rounding(before, fresh.mean(axis=0)) > _GROSS * widest).any():
+        return False
+    answers = np.concatenate([before[None], fresh])
+    offsets = answers - answers.mean(axis=0)
+    offsets /= np.maximum(np.abs(offsets).mean(axis=(0, 1)), 1e-300)
+    calls = np.arange(len(before))
+    shuffles = np.random.default_rng(0).integers(len(answers), size=(_SHUFFLES, len(calls)))
+    for measure in ((offsets**2).sum(axis=2), offsets.sum(axis=2)):
+        chance = np.abs(measure[shuffles, calls].sum(axis=1)) >= abs(measure[0].sum()) * (1 - 1e-9)
+        if chance.mean() < _FALSE_ALARM:
+            return False
+    return True
+
+
+def _beyond_rounding(stored: np.ndarray, found: np.ndarray) -> np.ndarray:
+    """(n, f) the part of each gap that another machine's arithmetic cannot explain."""
+    spreads = np.abs(stored - np.median(stored, axis=0)).mean(axis=0)
+    # A column that hardly varies is allowed the widest spread, unless it is a target in a far smaller unit.
+    spread = np.minimum(spreads.max(), np.maximum(spreads, np.abs(stored).mean(axis=0)))
+    last_digits = 1e-6 if _is_float32(stored) or _is_float32(found) else 1e-12
+    return np.maximum(np.abs(found - stored) - _TOLERANCE * spread - last_digits * np.abs(stored), 0)
+
+
+def _is_float32(values: np.ndarray) -> bool:
+    with np.errstate(over="ignore"):
+        return bool((values.astype(np.float32) == values).all())

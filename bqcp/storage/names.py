@@ -1,3 +1,0 @@
-"""The files in a predictor's folder. The command line's help imports this, so it loads nothing."""
-
-PREDICTOR, REPORT, STUDY, STREAM = "predictor.npz", "report.html", "study.sqlite", "stream.sqlite"
