@@ -16,6 +16,7 @@ from bqcp.cli.messages import note
 from bqcp.cli.output import write_json
 from bqcp.storage.files import is_free, lock_folder, write_safely
 from bqcp.tables.reading import Reading
+from bqcp.tables.spelling import quote_all
 
 if TYPE_CHECKING:
     from bqcp.cli.label_sheet import Sheets
@@ -177,8 +178,6 @@ def _converse(loop: "ActiveCalibrator", sheets: "Sheets", batch: int, keep_going
     from bqcp.cli.label_sheet import QUIT, SKIP
 
     classes = sheets.rows.classes
-    from bqcp.tables.spelling import quote_all
-
     wanted = "a number" if classes is None else f"one of {quote_all(list(map(str, classes)), 100)}"
     note(f"Type {wanted}; {SKIP} if a row has no label, or {QUIT} to stop.")
     answered = 0

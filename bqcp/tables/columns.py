@@ -8,8 +8,8 @@ from typing import NoReturn
 import numpy as np
 
 from bqcp.tables.reading import HABITS_VERSION, Habits, Reading, is_version_1
-from bqcp.tables.spelling import fold, matches, other_mark
-from bqcp.tables.text import TextColumn, need_order, parse_dates, possible_orders
+from bqcp.tables.spelling import fold
+from bqcp.tables.text import TextColumn, matches, need_order, other_mark, parse_dates, possible_orders
 
 
 class ColumnReader(ABC):

@@ -21,7 +21,8 @@ import pyarrow.compute as pc
 
 from bqcp.limits import LIMITS, check_limit
 from bqcp.tables.reading import Reading
-from bqcp.tables.spelling import NUMBER, fold, quote, quote_all
+from bqcp.tables.spelling import fold, quote, quote_all
+from bqcp.tables.text import NUMBER
 
 if TYPE_CHECKING:
     from openpyxl.cell.read_only import ReadOnlyCell

@@ -14,8 +14,8 @@ from scipy import special
 from bqcp.checks import name_rows
 from bqcp.tables.columns import ColumnReader
 from bqcp.tables.reading import Habits, Reading
-from bqcp.tables.spelling import fold, match_labels, matches, quote, quote_all
-from bqcp.tables.text import FEW_VALUES, TextColumn, need_order, parse_dates, possible_orders, to_utc
+from bqcp.tables.spelling import fold, match_labels, quote, quote_all
+from bqcp.tables.text import FEW_VALUES, TextColumn, matches, need_order, parse_dates, possible_orders, to_utc
 
 _NUMBER_OBJECTS = ("floating", "integer", "mixed-integer-float", "decimal", "boolean")
 _MOST_TYPOS = 0.1  # the largest share of a column's cells that are taken for mistakes, not for categories

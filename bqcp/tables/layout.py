@@ -13,8 +13,9 @@ import pandas as pd
 from bqcp.checks import name_rows
 from bqcp.tables.files import unnamed_columns
 from bqcp.tables.reading import Habits, Reading
-from bqcp.tables.spelling import INTEGER, fold, loose_key, match_labels, quote, quote_all
+from bqcp.tables.spelling import fold, loose_key, match_labels, quote, quote_all
 from bqcp.tables.table import Table, read_table
+from bqcp.tables.text import INTEGER
 
 REGRESSION_OUTPUTS = ("prediction", "scale", "lower", "upper")
 

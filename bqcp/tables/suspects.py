@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 
 from bqcp.checks import to_numpy
 from bqcp.tables.containers import TableLike, as_frame, column_names
-from bqcp.tables.spelling import MISSING, fold, quote, quote_all
+from bqcp.tables.spelling import fold, quote, quote_all
+from bqcp.tables.text import MISSING
 
 _FEWEST_ROWS = 20  # below this, every pattern here arises by chance
 _SAMPLE = 5000  # rows that are ranked; ranking is slow, and these show a pattern as well as all would

@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 from bqcp.tables.columns import ColumnReader, either
 from bqcp.tables.files import Cells, read_cells
 from bqcp.tables.reading import Habits, Reading, is_version_1
-from bqcp.tables.spelling import INTEGER, MISSING, NUMBER, closest_label, fold, matches, quote, quote_all
-from bqcp.tables.text import TextColumn, need_order
+from bqcp.tables.spelling import closest_label, fold, quote, quote_all
+from bqcp.tables.text import INTEGER, MISSING, NUMBER, TextColumn, matches, need_order
 
 # Noticing that the row which was taken for a file's header is a row of values.
 
