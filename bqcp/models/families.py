@@ -1,14 +1,19 @@
-"""Take a torch distribution apart into a family and plain tensors, which can outlive a model's pass."""
+"""Take a likelihood, torch's or SciPy's, apart into a family and plain tables, which outlive a model's pass.
+
+A family is a kind of distribution over one number. Its methods take float64 parameters that broadcast.
+"""
 
 import inspect
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
-from typing import Protocol
+from typing import Any, TypeAlias
 
+import numpy as np
 import pyro.distributions as dist
 import torch
 from pyro.distributions.torch_distribution import ExpandedDistribution
+from scipy import special, stats
 from torch import Tensor
 from torch import distributions as td
 
@@ -17,6 +22,13 @@ from bqcp.models.torch_state import seeded
 _TRANSFORM_ARGUMENTS = {td.AffineTransform: ("loc", "scale"), td.PowerTransform: ("exponent",)}
 _PLAIN_TRANSFORMS = (td.ExpTransform, td.SigmoidTransform, td.SoftplusTransform, td.TanhTransform)
 _INVERSE = type(td.ExpTransform().inv)  # The class that torch wraps around any inverted transform.
+# SciPy's newer classes, by name: the classic distribution and the attributes that hold its arguments.
+_NEWER_CLASSES = {
+    "Normal": (stats.norm, ("mu", "sigma")),
+    "StandardNormal": (stats.norm, ()),
+    "Binomial": (stats.binom, ("n", "p")),
+}
+_OPEN_END = 1e100  # stands in for the infinite end of a truncated distribution, since tables are finite
 
 # A rebuilt likelihood is compared with the original near these quantiles. The slack allows for float32,
 # and lower log probabilities are not compared because torch clips them.
@@ -34,34 +46,6 @@ class UnsupportedModel(ValueError):
     """A fault in the model or the draws, whose message needs no further context."""
 
 
-class Family(Protocol):
-    """A kind of distribution over one number. Its methods take float64 parameters that broadcast."""
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        """The names of the leading parameters."""
-
-    @property
-    def is_normal(self) -> bool:
-        """If so, the parameters are named "loc" and "scale"."""
-
-    @property
-    def is_discrete(self) -> bool:
-        """Whether its values are whole numbers."""
-
-    def log_prob(self, parameters: Sequence[Tensor], y: Tensor) -> Tensor:
-        """Log densities in the broadcast shape; -inf outside the support."""
-
-    def sample(self, parameters: Sequence[Tensor], seed: int) -> Tensor:
-        """One value for each set of parameters."""
-
-    def quantiles(self, parameters: Sequence[Tensor], z: Tensor) -> Tensor:
-        """Quantiles at the levels of standard normal z-scores, which may be approximate."""
-
-    def moments(self, parameters: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """The means and standard deviations of a discrete family."""
-
-
 @dataclass(frozen=True)
 class TorchFamily:
     """A base distribution pushed through transforms. Its parameters are the base's, then each transform's."""
@@ -70,15 +54,17 @@ class TorchFamily:
     names: tuple[str, ...]  # The base's tensor parameters.
     steps: tuple[tuple[type, bool], ...] = ()  # Each transform's class, and whether it is inverted.
     options: tuple[tuple[str, Option], ...] = ()  # The base's other arguments, such as Stable's coords.
-    is_discrete: bool = False
+    is_discrete: bool = False  # whether its values are whole numbers
 
     @property
     def is_normal(self) -> bool:
+        """If so, the parameters are named "loc" and "scale"."""
         return (
             issubclass(self.base, td.Normal) and self.base.log_prob is td.Normal.log_prob and not self.steps
         )
 
     def log_prob(self, parameters: Sequence[Tensor], y: Tensor) -> Tensor:
+        """Log densities in the broadcast shape; -inf outside the support."""
         base, transforms = self._build(parameters)
         inside, log_jacobian = torch.tensor(True), 0.0
         for transform in reversed(transforms):
@@ -89,15 +75,18 @@ class TorchFamily:
         return logs.masked_fill_(~(inside & base.support.check(y)) | logs.isnan(), -torch.inf)
 
     def sample(self, parameters: Sequence[Tensor], seed: int) -> Tensor:
+        """One value for each set of parameters."""
         base, transforms = self._build(parameters)
         with seeded(seed):
             return td.ComposeTransform(transforms)(base.sample())
 
     def moments(self, parameters: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """The means and standard deviations of a discrete family."""
         base, _ = self._build(parameters)
         return base.mean, base.stddev
 
     def quantiles(self, parameters: Sequence[Tensor], z: Tensor) -> Tensor:
+        """Quantiles at the levels of standard normal z-scores, which may be approximate."""
         base, transforms = self._build(parameters)
         if self.is_discrete:
             return (base.mean + base.stddev * z).round().clamp(min=0)
@@ -117,6 +106,50 @@ class TorchFamily:
         return base, [
             t.inv if inverted else t for t, (_, inverted) in zip(transforms, self.steps, strict=True)
         ]
+
+
+@dataclass(frozen=True)
+class ScipyFamily:
+    """As `TorchFamily`, for a classic SciPy distribution. Parameters: its shapes, `loc` and `scale`."""
+
+    kind: type
+    names: tuple[str, ...]
+    generator: stats.rv_continuous | stats.rv_discrete = field(compare=False)
+
+    @property
+    def is_normal(self) -> bool:
+        return self.kind is type(stats.norm)
+
+    @property
+    def is_discrete(self) -> bool:
+        return isinstance(self.generator, stats.rv_discrete)
+
+    def log_prob(self, parameters: Sequence[Tensor], y: Tensor) -> Tensor:
+        function = self.generator.logpmf if self.is_discrete else self.generator.logpdf
+        with np.errstate(all="ignore"):
+            logs = function(y.numpy(), *_arrays(parameters))
+        return torch.from_numpy(np.where(np.isnan(logs), -np.inf, logs))
+
+    def sample(self, parameters: Sequence[Tensor], seed: int) -> Tensor:
+        arrays = _arrays(parameters)
+        if self.is_discrete:  # NumPy's samplers refuse a number of trials that is a float.
+            arrays = [a.astype(np.int64) if (a == np.round(a)).all() else a for a in arrays]
+        values = self.generator.rvs(*arrays, size=arrays[0].shape, random_state=np.random.default_rng(seed))
+        return torch.from_numpy(values.astype(float))
+
+    def quantiles(self, parameters: Sequence[Tensor], z: Tensor) -> Tensor:
+        *shapes, loc, scale = _arrays(parameters)
+        # SciPy's quantiles are slow, and the shapes are mostly the same for all rows.
+        shapes = [shape[:1] if (shape == shape[:1]).all() else shape for shape in shapes]
+        return torch.from_numpy(loc + scale * self.generator.ppf(special.ndtr(z.numpy()), *shapes))
+
+    def moments(self, parameters: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        with np.errstate(all="ignore"):
+            mean, variance = self.generator.stats(*_arrays(parameters), moments="mv")
+        return torch.from_numpy(mean), torch.from_numpy(np.sqrt(variance))
+
+
+Family: TypeAlias = TorchFamily | ScipyFamily
 
 
 def unwrap(distribution: td.Distribution) -> td.Distribution:
@@ -290,3 +323,51 @@ def _rough_quantiles(base: td.Distribution, z: Tensor) -> Tensor:
     centre = onto.inv(base.mean).nan_to_num(0.0, 0.0, 0.0)
     width = base.stddev / onto.log_abs_det_jacobian(centre, onto(centre)).exp()
     return onto(centre + width.nan_to_num(1.0, 1.0) * z)
+
+
+def decompose_scipy(distribution: Any, rows: int) -> tuple[Family | None, list[np.ndarray]]:
+    """The family and tables of a likelihood over some rows, laid out as by `decompose`.
+
+    A row whose parameters are out of range gets NaN.
+    """
+    name = type(distribution).__name__
+    if name == "multinomial_frozen" and np.all(distribution.n == 1):
+        return None, [_logits(distribution.p, rows)]
+    if name in _NEWER_CLASSES and type(distribution).__module__.startswith("scipy."):
+        generator, attributes = _NEWER_CLASSES[name]
+        distribution = generator(*(getattr(distribution, attribute) for attribute in attributes))
+    generator = getattr(distribution, "dist", None)
+    if not isinstance(generator, stats.rv_continuous | stats.rv_discrete):
+        raise UnsupportedModel(
+            "likelihood must return a distribution over one number a row, such as scipy.stats.norm(mean, sd) "
+            f"or torch.distributions.Normal(mean, sd); got {name}"
+        )
+    defaults = {"loc": 0.0} | ({"scale": 1.0} if isinstance(generator, stats.rv_continuous) else {})
+    names = (*(generator.shapes or "").replace(",", " ").split(), *defaults)
+    given = defaults | dict(zip(names, distribution.args, strict=False)) | distribution.kwds
+    columns = [_column(given[key], key, rows) for key in names]
+    if generator.name.startswith("trunc"):
+        columns[: generator.numargs] = np.clip(columns[: generator.numargs], -_OPEN_END, _OPEN_END)
+    is_valid = ~np.isnan(generator.support(*columns)[0])
+    columns = [np.where(is_valid, column, np.nan) for column in columns]
+    if type(generator) is type(stats.bernoulli):
+        return None, [_logits(np.hstack([1 - columns[0], columns[0]]), rows)]
+    return ScipyFamily(type(generator), names, generator), [np.ones((rows, 1)), *columns]
+
+
+def _column(values: Any, name: str, rows: int) -> np.ndarray:
+    array = np.asarray(values, dtype=float)
+    if array.shape not in ((), (1,), (rows,), (rows, 1)):
+        raise UnsupportedModel(
+            f"the likelihood's {name} has shape {array.shape} for {rows} rows, but needs one number a row"
+        )
+    return np.broadcast_to(array.reshape(-1, 1), (rows, 1))
+
+
+def _logits(probabilities: np.ndarray, rows: int) -> np.ndarray:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.log(np.broadcast_to(probabilities, (rows, probabilities.shape[-1])))
+
+
+def _arrays(parameters: Sequence[Tensor]) -> list[np.ndarray]:
+    return [parameter.numpy() for parameter in parameters]

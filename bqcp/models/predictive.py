@@ -14,7 +14,7 @@ from torch import Tensor
 from bqcp.conformal.outputs import NormalMixture, Outputs, row_blocks
 from bqcp.models.families import Family
 
-# The predictive density of any likelihood over one number: a mixture over posterior draws.
+Tables = list[np.ndarray]
 
 _TAIL = np.array([3.0, 4.0, 5.0, 7.0])
 # A component's knots lie at the quantiles that these z-scores have under a standard normal.
@@ -22,6 +22,9 @@ _KNOT_Z_SCORES = np.concatenate([-_TAIL[::-1], np.arange(-2.5, 3, 0.5), _TAIL])
 _LARGEST = 1e150  # Quantiles and spacings are kept where their squares neither overflow nor vanish.
 _COUNT_STEPS = np.arange(-4, 5)  # Knots around a count's mean, at most 0.75 standard deviations apart.
 _CLIFF = 1e3  # The fall in log probability over the step from a possible count to an impossible one.
+# One observation tells roots of probabilities apart to within 0.5. Half of that is used, because users read
+# the probabilities themselves, and not only the sets.
+_CLASS_SCALE = 0.25
 
 
 class DrawMixture:
@@ -154,34 +157,6 @@ class CountMixture(DrawMixture):
         return means.numpy(), torch.where(scales.isfinite(), scales, means.abs()).numpy()
 
 
-def draw_mixture(family: Family, weights: np.ndarray, parameters: Sequence[np.ndarray]) -> DrawMixture:
-    """The kind of mixture that suits the family."""
-    return (CountMixture if family.is_discrete else DrawMixture)(family, weights, parameters)
-
-
-def _tensor(values: np.ndarray) -> Tensor:
-    return torch.from_numpy(np.array(values, dtype=np.float64))
-
-
-def _power_of_two(values: np.ndarray) -> np.ndarray:
-    return np.exp2(np.floor(np.log2(np.maximum(values, 1 / _LARGEST))))
-
-
-def _distinct(table: np.ndarray) -> np.ndarray:
-    """(n, m) columns of each row's distinct values in rising order, padded with the largest one's."""
-    order = np.argsort(table, axis=1, kind="stable")
-    repeated = np.diff(np.take_along_axis(table, order, axis=1), axis=1, append=np.inf) == 0
-    places = np.sort(np.where(repeated, table.shape[1] - 1, np.arange(table.shape[1])), axis=1)
-    return np.take_along_axis(order, places[:, : (~repeated).sum(axis=1).max()], axis=1)
-
-
-Tables = list[np.ndarray]
-
-# One observation tells roots of probabilities apart to within 0.5. Half of that is used, because users read
-# the probabilities themselves, and not only the sets.
-_CLASS_SCALE = 0.25
-
-
 def mix_draws(family: Family | None, blocks: Iterable[Tables]) -> Outputs:
     """The mean of the likelihoods over the draws, for consecutive blocks of rows. Classes have no family."""
     if family is None:
@@ -192,7 +167,7 @@ def mix_draws(family: Family | None, blocks: Iterable[Tables]) -> Outputs:
         [first / first.sum((1, 2), float, keepdims=True), *others] for first, *others in blocks
     )
     if not family.is_normal:
-        mixture = draw_mixture(family, weights, parameters)
+        mixture = (CountMixture if family.is_discrete else DrawMixture)(family, weights, parameters)
         return Outputs(*mixture.centre_and_scale(), density=mixture)
     named = dict(zip(family.names, parameters, strict=True))
     density = NormalMixture.restore(weights, named["loc"], named["scale"])
@@ -236,3 +211,19 @@ def join_blocks(blocks: Iterable[Tables]) -> Tables:
         else:
             joined.append(np.concatenate(parts, dtype=float))
     return joined
+
+
+def _tensor(values: np.ndarray) -> Tensor:
+    return torch.from_numpy(np.array(values, dtype=np.float64))
+
+
+def _power_of_two(values: np.ndarray) -> np.ndarray:
+    return np.exp2(np.floor(np.log2(np.maximum(values, 1 / _LARGEST))))
+
+
+def _distinct(table: np.ndarray) -> np.ndarray:
+    """(n, m) columns of each row's distinct values in rising order, padded with the largest one's."""
+    order = np.argsort(table, axis=1, kind="stable")
+    repeated = np.diff(np.take_along_axis(table, order, axis=1), axis=1, append=np.inf) == 0
+    places = np.sort(np.where(repeated, table.shape[1] - 1, np.arange(table.shape[1])), axis=1)
+    return np.take_along_axis(order, places[:, : (~repeated).sum(axis=1).max()], axis=1)

@@ -18,7 +18,9 @@ import bqcp
 from bqcp import ConformalRegressor, Posterior
 
 DRAWS = np.random.default_rng(0).normal([1.0, 0.5], [0.2, 0.15], size=(48, 2))
-CHECKS = 11  # Solves in `tune` that only find the task, or that check y or the simulator.
+CHECKS = 9  # Solves in `tune` that only find the task, or that check y or the simulator.
+BATCH_CHECKS = 2  # Those of them that are made only along with new solves.
+SAMPLE = 51  # The most stored solves that are repeated, if the simulator's code or state has changed.
 
 
 class Decay:
@@ -76,7 +78,7 @@ def test_tune_solves_each_pair_once_and_reports_the_count():
     assert set(predictor.report.params.values()) == {1.0}  # Under its own posterior the density is best.
     cost = predictor.report.cost
     assert cost["solves"] <= len(simulate.solved) <= cost["solves"] + CHECKS
-    assert len(simulate.solved) - len(set(simulate.solved)) <= CHECKS - 4
+    assert len(simulate.solved) - len(set(simulate.solved)) <= CHECKS - 2
     assert cost["solves_per_row"] == cost["solves"] / 200 < 12
     assert (
         f"{cost['solves']:,} solves" in repr(predictor.report) and "leave-one-out" in predictor.report.html()
@@ -100,13 +102,73 @@ def test_an_interrupted_tune_resumes_on_its_solves_and_ends_as_an_unbroken_one(t
         tune(first, storage=path)
     with ThreadPoolExecutor(2) as executor:
         assert tune(second, storage=path, executor=executor).threshold_ == expected.threshold_
-    assert sum((Counter(first.solved + second.solved) - Counter(whole.solved)).values()) <= CHECKS
-    assert tune(third, storage=path).report.cost == expected.report.cost and len(third.solved) == CHECKS
+    assert sum((Counter(first.solved + second.solved) - Counter(whole.solved)).values()) <= CHECKS + SAMPLE
+    assert tune(third, storage=path).report.cost == expected.report.cost
+    assert len(third.solved) == CHECKS - BATCH_CHECKS
 
     with pytest.raises(ValueError, match="solves of another simulator"):
         tune(Decay(offset=0.01), storage=path)
     with pytest.raises(ValueError, match="hash of the draws"):
         tune(Decay(), DRAWS + 0.01, storage=path)
+
+
+def solve_into(path, simulate, X):
+    """The posterior, once it has solved X with this store."""
+    posterior = Posterior(simulate, normal, DRAWS, nodes=4)
+    posterior.solver.outputs(X, storage=path)
+    return posterior
+
+
+def decay(theta, X):
+    return theta[0] * np.exp(-theta[1] * X)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_simulator_that_was_edited_for_a_third_of_the_rows_is_refused(seed, tmp_path):
+    X, _ = rows(120, seed)
+    solve_into(tmp_path / "run.sqlite", decay, X)
+    with pytest.raises(ValueError, match="solves of another simulator"):
+        solve_into(tmp_path / "run.sqlite", lambda theta, t: decay(theta, t) + 0.02 * (t < 2), X)
+
+
+@pytest.mark.parametrize("error", ["jitter", "batch"])
+def test_a_simulator_that_does_not_repeat_itself_exactly_resumes_and_its_checks_are_counted(error, tmp_path):
+    X, path, asked = rows(300)[0], tmp_path / "run.sqlite", []
+
+    def inexact(seed, offset=0.0):
+        rng = np.random.default_rng(seed)
+
+        def simulate(theta, t):
+            asked.append(len(t))
+            deviation = rng.normal(size=len(t)) if error == "jitter" else len(t) / 100
+            return decay(theta, t) + 0.001 * deviation + offset * (t < 2)
+
+        return simulate
+
+    solve_into(path, inexact(0), X)
+    asked.clear()
+    usage = solve_into(path, inexact(1), X).usage
+    assert SAMPLE < usage.solves == sum(asked) <= 2 + 3 * SAMPLE + 100
+    with pytest.raises(ValueError, match="solves of another simulator"):
+        solve_into(path, inexact(2, offset=0.02), X)
+
+
+def test_an_unchanged_simulator_resumes_for_nothing(tmp_path):
+    X, _ = rows(120)
+    posterior = solve_into(tmp_path / "run.sqlite", decay, X)
+    paid = posterior.usage.solves
+    posterior.solver.outputs(X, storage=tmp_path / "run.sqlite")
+    assert posterior.usage.solves == paid
+
+
+def test_an_executors_own_error_is_not_blamed_on_the_simulator():
+    class Broken(ThreadPoolExecutor):
+        def submit(self, function, *arguments):
+            return super().submit(pickle.dumps, lambda: None)
+
+    posterior = Posterior(decay, normal, DRAWS)
+    with Broken(1) as executor, pytest.raises((AttributeError, pickle.PicklingError)):
+        posterior.solver.outputs(rows(20)[0], executor=executor)
 
 
 def test_solves_are_not_added_to_the_file_of_another_job(tmp_path):
@@ -166,7 +228,7 @@ def test_the_first_formats_resume_and_give_the_sets_that_they_gave(tmp_path):
     stored, simulate = np.load(tmp_path / "inputs.npz"), Decay()
     posterior = Posterior(simulate, normal, stored["draws"])
     resumed = bqcp.tune(posterior, stored["X"], stored["y"], space={}, storage=tmp_path / "study.sqlite")
-    assert len(simulate.solved) == CHECKS
+    assert len(simulate.solved) <= CHECKS + SAMPLE < resumed.report.cost["solves"]
     for predictor in (resumed, bqcp.load(tmp_path, model=posterior)):
         np.testing.assert_allclose(predictor.predict_interval(stored["X"]), stored["intervals"], atol=1e-6)
 

@@ -1,7 +1,7 @@
 """A user's own Pyro model and its posterior, as a model that predictors and `tune` can use."""
 
 from collections.abc import Callable, Mapping
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 import torch
@@ -11,18 +11,17 @@ from pyro.infer.autoguide import AutoGuide
 from scipy.special import log_softmax
 from torch import Tensor
 
-from bqcp.checks import check_count, to_numpy
+from bqcp.checks import check_count
 from bqcp.conformal.outputs import Outputs
 from bqcp.models.families import UnsupportedModel
 from bqcp.models.predictive import DrawMixture, join_blocks, mix_draws
 from bqcp.models.protocols import DrawLikelihoods, LogProb, check_theta, class_log_prob
-from bqcp.models.pyro.emulation import PyroEmulation
-from bqcp.models.pyro.evaluator import ModelEvaluator
-from bqcp.models.pyro.probe import Draws, sample_guide, stack_draws
+from bqcp.models.pyro.evaluator import ModelEvaluator, flatten_draws
+from bqcp.models.pyro.passes import Draws, sample_guide, stack_draws
 from bqcp.models.pyro.rows import ModelRows, RowReader, likely_forms
 from bqcp.models.pyro.snapshot import FrozenModel, copy_for_evaluation
-from bqcp.models.simulators.draws import arviz_variables, is_arviz
-from bqcp.models.simulators.solves import check_nodes
+from bqcp.models.simulators.draws import arviz_variables, check_draws, is_arviz
+from bqcp.models.simulators.solves import EmulatedModel, check_nodes, solve_rows
 from bqcp.models.torch_state import LOCK
 from bqcp.quadrature.measures import Empirical, Indices
 from bqcp.tables.containers import TableLike
@@ -87,7 +86,7 @@ class PyroPosterior:
         self._unsampled_guide: tuple[Callable, FrozenModel] | None = None
         self._draws: Draws = {}
         self._nodes, self.draws_per_row = check_nodes(nodes), self._max_draws
-        self._emulation: PyroEmulation | None = None
+        self._emulated: EmulatedModel | None = None
         self._count = max(_GUIDE_DRAWS, self._max_draws)
         if hasattr(posterior, "get_samples"):
             posterior = posterior.get_samples()
@@ -128,11 +127,11 @@ class PyroPosterior:
             [2.0, 6.0]
         """
         evaluator, rows = self._prepare(X)
-        if self._emulation is not None:
-            return self._emulation.outputs(rows)
-        return mix_draws(
-            evaluator.structure.family, evaluator.blocks(self._thinned, self.draws_per_row, rows)
-        )
+        if self._emulated is not None:
+            solve = partial(evaluator.solve, self._thinned, rows)
+            return solve_rows(self._emulated, len(rows), solve).predictive()
+        blocks = evaluator.blocks(self._thinned, self.draws_per_row, rows)
+        return mix_draws(evaluator.structure.family, blocks)
 
     def theta_measure(self) -> Empirical | Indices:
         """The posterior over θ, which is the latents flattened in the order in which the model samples.
@@ -155,10 +154,7 @@ class PyroPosterior:
         """
         if self._evaluator is None:
             raise ValueError("θ's layout is found by running the model: call predict_outputs(X) first")
-        if self._count == 1:
-            return Indices(1)
-        flat = [values.reshape(self._count, -1).double() for values in self._draws.values()]
-        return Empirical(to_numpy(torch.cat(flat, dim=1)))
+        return Indices(1) if self._count == 1 else Empirical(flatten_draws(self._draws))
 
     def outputs_at(self, theta: ArrayLike, X: TableLike) -> Outputs:
         """The distribution p(y | x, θ) of each row at one θ.
@@ -236,11 +232,14 @@ class PyroPosterior:
             self._unsampled_guide = guide, FrozenModel(guide)
 
     def _keep_draws(self, draws: Mapping[str, ArrayLike]) -> None:
-        self._draws = {name: _check_draws(name, draws[name]) for name in draws if name != self._site}
-        counts = {name: len(values) for name, values in self._draws.items()}
-        if len(set(counts.values())) > 1 or (self._is_exact and not counts):
-            raise ValueError(f"the posterior needs the same number of draws of every latent, got {counts}")
-        self._count = next(iter(counts.values()), 1)
+        self._draws = {
+            name: values.detach().clone() if isinstance(values, Tensor) else torch.tensor(np.asarray(values))
+            for name, values in draws.items()
+            if name != self._site
+        }
+        if self._draws or self._is_exact:  # The guide of a model without latents gives none.
+            check_draws(self._draws)
+        self._count = max(map(len, self._draws.values()), default=1)
 
     def _as_draw(self, theta: ArrayLike) -> Draws:
         """A flat θ as one draw of each latent."""
@@ -294,17 +293,8 @@ class PyroPosterior:
         chosen = (2 * np.arange(count) + 1) * self._count // (2 * count)
         self._thinned, self.draws_per_row = {name: v[chosen] for name, v in self._draws.items()}, count
         if self._nodes != "all" and self._count > 1:
-            self._emulation = PyroEmulation(evaluator, self._thinned, self._nodes, self._seed)
+            self._emulated = evaluator.emulated(self._thinned, self._nodes)
         return evaluator
-
-
-def _check_draws(name: str, values: ArrayLike) -> Tensor:
-    table = values.detach().clone() if isinstance(values, Tensor) else torch.tensor(np.asarray(values))
-    if table.ndim == 0 or len(table) == 0:
-        raise ValueError(f"the draws of {name!r} must have shape (draws, ...), got {tuple(table.shape)}")
-    if not table.isfinite().all():
-        raise ValueError(f"the draws of {name!r} are not all finite; the fit may have diverged")
-    return table
 
 
 def _like(tensors: list[Tensor]) -> Tensor:

@@ -1,13 +1,14 @@
 """Copy everything that a Pyro model has learned, so that it can run later exactly as it is now."""
 
 import copy
+import dis
 import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from types import CodeType, FunctionType
+from types import FunctionType
 from typing import Self
 
 import pyro
@@ -16,6 +17,7 @@ from pyro.infer.autoguide import AutoGuide
 from torch import Tensor, nn
 
 from bqcp.models.torch_state import LOCK, seeded
+from bqcp.storage.fingerprint import instructions
 
 # The search for a model's modules does not enter the code or the objects of these packages.
 _LIBRARIES = {*sys.stdlib_module_names, "bqcp", "numpy", "pandas", "pyro", "scipy", "sklearn", "torch"}
@@ -142,21 +144,13 @@ def _references_of_function(function: FunctionType) -> dict:
             continue
     if _is_library(function.__globals__.get("__name__", "")):
         return found
-    names = list(_names_in(function.__code__))
+    names = [step.argval for step in instructions(function.__code__) if step.opcode in dis.hasname]
     for name in names:
         value = function.__globals__.get(name)
         if inspect.ismodule(value) and not _is_library(value.__name__):
             value = {key: vars(value).get(key) for key in names}
         found.setdefault(name, value)
     return found
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    """The global and attribute names in some code, including that of its nested functions."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
 
 
 def _is_library(module_name: str | None) -> bool:

@@ -34,11 +34,8 @@ class PosteriorDraws:
     def __init__(self, draws: DrawsLike, most: int, seed: int) -> None:
         given = _variables(draws, most, seed)
         self._uses_tensors = all(isinstance(values, torch.Tensor) for values in given.values())
-        variables = {name: _check(name, values) for name, values in given.items()}
-        counts = {name: len(values) for name, values in variables.items()}
-        if len(set(counts.values())) != 1:
-            raise ValueError(f"draws needs the same number of draws of every variable, got {counts}")
-        count = next(iter(counts.values()))
+        variables = check_draws(given)
+        count = len(next(iter(variables.values())))
         if count <= _MOST_CHAINS and all(v.shape[1:2] > (_MOST_CHAINS,) for v in variables.values()):
             warnings.warn(
                 f"draws of shape {next(iter(variables.values())).shape} are read as only {count} draws. "
@@ -140,10 +137,19 @@ def _measure_draws(draws: DrawsLike, count: int, seed: int) -> np.ndarray | torc
     return export(measure, measure.thetas(measure.points[positions])).reshape(len(positions), -1)
 
 
-def _check(name: Hashable, values: Any) -> np.ndarray:
-    array, what = to_numpy(values), "draws" if name is _VECTOR else f"the draws of {name!r}"
-    if array.dtype.kind not in "biuf" or array.ndim == 0 or array.size == 0:
-        raise ValueError(f"{what} must be numbers of shape (draws, ...), got {array.dtype} {array.shape}")
-    if (bad := ~np.isfinite(array).reshape(len(array), -1).all(axis=1)).any():
-        raise ValueError(f"{what} are missing or infinite in {name_rows(bad)}; the sampler may have diverged")
-    return array
+def check_draws(draws: Mapping[Any, Any]) -> dict[Any, np.ndarray]:
+    """Each variable's draws as an array. All must be finite numbers, and equally many."""
+    arrays = {name: to_numpy(values) for name, values in draws.items()}
+    for name, array in arrays.items():
+        what = "draws" if name is _VECTOR else f"the draws of {name!r}"
+        if array.dtype.kind not in "biuf" or array.ndim == 0 or array.size == 0:
+            raise ValueError(f"{what} must be numbers of shape (draws, ...), got {array.dtype} {array.shape}")
+        if (bad := ~np.isfinite(array).reshape(len(array), -1).all(axis=1)).any():
+            raise ValueError(
+                f"{what} are not all finite: missing or infinite in {name_rows(bad)}. "
+                "The fit may have diverged"
+            )
+    counts = {name: len(array) for name, array in arrays.items()}
+    if len(set(counts.values())) != 1:
+        raise ValueError(f"the posterior needs the same number of draws of every variable, got {counts}")
+    return arrays

@@ -1,7 +1,8 @@
 """How many nodes each row is solved at, and how its solves then stand for all the draws.
 
 Every decision about a row is made from that row's own solves, at nodes that the draws have fixed. So a row
-is treated alike in any batch, and calibration rows are treated as new rows will be.
+is treated alike in any batch, and calibration rows are treated as new rows will be. A saved threshold suits
+only the emulator that it was calibrated with, so the rules here and in `emulator` are part of the format.
 """
 
 import math
@@ -26,6 +27,7 @@ from bqcp.quadrature.measures import Empirical, Indices
 
 # From the positions of some rows and of m draws to the (rows, m, k) solves there.
 Solve = Callable[[np.ndarray, np.ndarray], np.ndarray]
+Substitutes = Callable[[], np.ndarray]
 
 _FEWEST_EMULATED = 4  # Fewer nodes than this can be neither emulated from nor checked.
 # A row needs no more nodes once its leave-one-out error is below this share of its predictive standard
@@ -45,23 +47,15 @@ class DrawLikelihood(Protocol):
     """The cheap part of a model, which turns the values of solves into distributions of y."""
 
     def __call__(
-        self, values: np.ndarray, draws: np.ndarray, rows: np.ndarray
+        self, values: np.ndarray, draws: np.ndarray, rows: np.ndarray, substitutes: Substitutes | None = None
     ) -> tuple[Family | None, Tables]:
-        """(n, m, k) values at m draws -> the family and its (n, m, C) tables. `rows` are for messages."""
+        """(n, m, k) values at m draws -> the family and its (n, m, C) tables. `rows` are for messages.
 
-    def admit(self, emulated: np.ndarray, solved: np.ndarray) -> np.ndarray:
-        """(n, p, k) emulated values, moved into the range that it accepts, where the (n, m, k) solves lie."""
+        Emulated values come with `substitutes`, which gives real solves for any that it refuses.
+        """
 
-    def accepts(self, values: np.ndarray, draws: np.ndarray) -> np.ndarray:
-        """(n, m, k) values at m draws -> (n, m), whether each gives a distribution."""
-
-
-def keep_sides(emulated: np.ndarray, solved: np.ndarray, *, of_zero: bool, of_one: bool) -> np.ndarray:
-    """Keep emulated values positive, and below 1, wherever all of a row's solves of that output are."""
-    low, high = solved.min(axis=1, keepdims=True), solved.max(axis=1, keepdims=True)
-    floor = np.where(of_zero & (low >= 0), low / 100, -np.inf)
-    ceiling = np.where(of_one & (low >= 0) & (high <= 1), np.maximum(1 - (1 - high) / 100, high), np.inf)
-    return np.clip(emulated, floor, ceiling)
+    def limits(self, outputs: int) -> tuple[np.ndarray | bool, bool]:
+        """Whether it may refuse negative values, of all outputs or of each (k,), and values above 1."""
 
 
 def check_nodes(nodes: object) -> int | str:
@@ -83,18 +77,17 @@ class EmulatedModel:
     likelihood: DrawLikelihood
     nodes: int | str
 
-    def at_emulated(
-        self, values: np.ndarray, substitutes: Callable[[], np.ndarray], draws: np.ndarray, rows: np.ndarray
-    ) -> tuple[Family | None, Tables]:
-        """The likelihood of (n, m, k) values. Where it refuses one, it gets a real solve in its place.
-
-        The GP knows nothing of a likelihood's own limits, such as one output having to exceed another.
-        """
-        try:
-            return self.likelihood(values, draws, rows)
-        except ValueError:
-            is_accepted = self.likelihood.accepts(values, draws)
-        return self.likelihood(np.where(is_accepted[:, :, None], values, substitutes()), draws, rows)
+    def admit(self, emulated: np.ndarray, solved: np.ndarray) -> np.ndarray:
+        """(n, p, k) emulated values, kept on the same side of the likelihood's limits as (n, m, k) solves."""
+        of_zero, of_one = self.likelihood.limits(solved.shape[2])
+        low, high = solved.min(axis=1, keepdims=True), solved.max(axis=1, keepdims=True)
+        floor = np.where(of_zero & (low >= 0), low / 100, -np.inf)
+        ceiling = np.where(of_one & (low >= 0) & (high <= 1), np.maximum(1 - (1 - high) / 100, high), np.inf)
+        kept = np.clip(emulated, floor, ceiling)
+        if solved.shape[2] > 1 and np.all(of_zero):  # The probabilities of classes keep their sum.
+            are_shares = ((np.abs(solved.sum(axis=2) - 1) < 1e-6) & (solved.min(axis=2) >= 0)).all(axis=1)
+            kept[are_shares] /= kept[are_shares].sum(axis=2, keepdims=True)
+        return kept
 
     def theta_measure(self) -> Empirical | Indices:
         return Empirical(self.draws) if len(self.draws) > 1 else Indices(1)
@@ -164,7 +157,7 @@ class RowSolves:
 
     def _likelihoods(self, draws: np.ndarray, rows: np.ndarray) -> tuple[Family | None, Tables]:
         plain = replace(self, is_plain=np.ones(len(self), bool))
-        return self.model.at_emulated(self._at(draws), partial(plain._at, draws), draws, rows)
+        return self.model.likelihood(self._at(draws), draws, rows, partial(plain._at, draws))
 
     def _at(self, draws: np.ndarray) -> np.ndarray:
         """(n, len(draws), k) the solved or emulated values at some of the draws."""
@@ -175,9 +168,7 @@ class RowSolves:
                 result[plain] = self.values[plain][:, self.model.emulator.nearest(count)[draws]]
             if len(emulated):
                 solved = self.values[emulated, :count]
-                result[emulated] = self.model.likelihood.admit(
-                    self.model.emulator.predict(solved, draws), solved
-                )
+                result[emulated] = self.model.admit(self.model.emulator.predict(solved, draws), solved)
         return result
 
 
@@ -229,10 +220,10 @@ def _cross_validate(
     model: EmulatedModel, solved: np.ndarray, draws: np.ndarray, rows: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each row's relative leave-one-out error, and whether plain draws predict its solves better."""
-    predicted = model.likelihood.admit(model.emulator.leave_one_out(solved), solved)
+    predicted = model.admit(model.emulator.leave_one_out(solved), solved)
     places, scales = describe_draws(*model.likelihood(solved, draws, rows))
     others = partial(np.roll, solved, 1, axis=1)
-    held_out, _ = describe_draws(*model.at_emulated(predicted, others, draws, rows))
+    held_out, _ = describe_draws(*model.likelihood(predicted, draws, rows, others))
     count, features = places.shape[1:]
     variance = np.mean(scales**2, axis=1) + places.var(axis=1, ddof=1).mean(axis=1)
     unit = np.sqrt(np.maximum(variance, 1e-300))
