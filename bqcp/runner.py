@@ -1,5 +1,6 @@
 """`Runner`, the one loop that pays for calls of a user's code."""
 
+import copy
 import math
 import os
 import pickle
@@ -104,6 +105,12 @@ class Runner:
         """Start no optional work after Ctrl-C, and none on the executor, whose workers it may have killed."""
         self._deadline, self.executor, self._workers = -math.inf, None, None
 
+    def here(self) -> "Runner":
+        """A runner with the same clock and display, for cheap calls: in this thread, and counted apart."""
+        runner = copy.copy(self)
+        runner.executor, runner._workers = None, None
+        return runner
+
     def run(self, calls: Iterable[Call | None], keep: Keep, on_error: OnError | None = None) -> None:
         """Make the calls, and hand each result to `keep` as it arrives.
 
@@ -113,7 +120,7 @@ class Runner:
         Args:
             calls: a list, or a generator if the next call depends on earlier results. That is asked only
                 when a worker is free, and may yield None for "ask again after the next result, or soon".
-            keep: checks and stores a result.
+            keep: checks and stores a result. If Ctrl-C cuts it short, it gets that result again.
             on_error: gets a call that has run out of retries, or the executor's own error. The run goes on
                 if it returns. By default the error is raised.
         """
@@ -197,7 +204,7 @@ class Runner:
 
     def _room(self, is_planned: bool) -> int:
         """The calls to have in flight. Planned ones queue, so that no worker waits for this thread."""
-        if self.executor is None or not is_planned:
+        if self.executor is None or self._workers is not None or not is_planned:
             return self.workers
         known = self._known_workers()
         return _QUEUE_OF_UNKNOWN_EXECUTOR if known is None else 2 * known

@@ -5,12 +5,10 @@ import warnings
 import numpy as np
 
 from bqcp import Integer, certify
-from bqcp.certifying.allocation import Allocation, allocate, first_test_row
 from bqcp.certifying.calls import PipelineCalls
-from bqcp.certifying.job import CertifyJob
-from bqcp.certifying.path import PathStep
-from bqcp.certifying.store import CallStore
-from bqcp.certifying.testing import follow_path
+from bqcp.certifying.job import Allocation, CertifyJob, allocate
+from bqcp.certifying.testing import PathStep, follow_path
+from bqcp.runner import Runner
 from experiments.common import options, publish
 
 LIMIT, RISK, ASSURANCE = 0.1, 0.101, 0.95
@@ -29,8 +27,8 @@ def whole_run(seed: int, is_misled: bool) -> tuple[bool, bool]:
         return np.full(len(rows), 2 - params["n"]), rows[:, params["n"]] < RISK
 
     if is_misled:
-        job = CertifyJob.checked(pipeline, rows, space, LIMIT, BUDGET, ASSURANCE, None, seed)
-        rows[job.order[: first_test_row(allocate(job))]] *= 2
+        job = CertifyJob(pipeline, rows, space, LIMIT, BUDGET, ASSURANCE, None, seed)
+        rows[job.order[: allocate(job).first_test_row]] *= 2
     result = certify(pipeline, rows, space, max_risk=LIMIT, budget=BUDGET, seed=seed)
     return result.certified, result.study.best.feasible
 
@@ -42,11 +40,10 @@ def tests_alone(seed: int, risks: np.ndarray) -> bool:
     def pipeline(rows, params):
         return np.ones(len(rows)), rows[:, params["n"]] < risks[params["n"]]
 
-    job = CertifyJob.checked(pipeline, rows, {"n": Integer(0, 9)}, LIMIT, BUDGET, ASSURANCE, None, seed)
+    job = CertifyJob(pipeline, rows, {"n": Integer(0, 9)}, LIMIT, BUDGET, ASSURANCE, None, seed)
     allocation = Allocation(trials=0, batches=1, batch_rows=0, test_batch_rows=500, spare_calls=0)
     path = [PathStep(codes=[number], horizon=1000, size=None, risk=None) for number in range(len(risks))]
-    with PipelineCalls(job, CallStore(None, job), None, False) as calls:
-        tests = follow_path(job, allocation, path, calls)
+    tests = follow_path(job, allocation, path, PipelineCalls(job, Runner(budget=job.budget)))
     return any(test.passed and risk.max() > LIMIT for test, risk in zip(tests, risks, strict=False))
 
 

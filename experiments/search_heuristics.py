@@ -1,20 +1,15 @@
-"""Switch off each heuristic of the search in turn, and compare its maximiser with BoTorch's."""
+"""Switch off each heuristic of the search in turn."""
 
-import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from unittest import mock
 
 import numpy as np
-import torch
-from botorch.optim import optimize_acqf
 
 import bqcp
 from bqcp.quadrature.integrated import IntegratedGP
-from bqcp.search import acquisition, design, maximizer, proposal, surrogate, transforms
-from bqcp.search.fitting import OutcomePrior
-from bqcp.search.study import state_of
-from bqcp.search.threads import single_threaded
+from bqcp.search import acquisition, design, outcomes, surrogate
+from bqcp.search.surrogate import OutcomePrior
 from experiments.common import mean_and_error, options, publish
 from experiments.search_problems import ALPHA, BAND_SPACE, FoldProblem, band, band_regret
 
@@ -31,16 +26,16 @@ ON_FOLDS: dict[str, Switch] = {
     "trust region": NO_TRUST_REGION,
     "greedy trials": NO_GREEDY,
     "θ paired with the incumbent's": NO_PAIRING,
-    "logarithms": (surrogate, "size_warps", lambda sizes: [transforms.Warp()]),
+    "logarithms": (surrogate, "size_warps", lambda sizes: [outcomes.Warp()]),
     "pessimistic prior mean": (surrogate, "_SIZE_PRIOR", OutcomePrior(0.25)),
     "design moved towards the start": (design, "_TOWARDS_START", 0.0),
-    "design on one fold": (proposal, "design_node", design.sobol_node),
+    "design on one fold": (design, "_design_node", design.sobol_node),
 }
 ON_OPTIONS: dict[str, Switch] = {"turns for challengers": (acquisition, "_CHALLENGER_EVERY", 1)}
 ON_BAND: dict[str, Switch] = {
     "trust region": NO_TRUST_REGION,
     "greedy trials": NO_GREEDY,
-    "logarithms": (surrogate, "risk_warps", lambda risks, limit: [transforms.Warp()]),
+    "logarithms": (surrogate, "risk_warps", lambda risks, limit: [outcomes.Warp()]),
     "wide prior for a constrained size": (surrogate, "_CONSTRAINED_SIZE_PRIOR", OutcomePrior(0.25)),
 }
 
@@ -83,44 +78,8 @@ def ablate(run: Callable[[int], float], switches: Mapping[str, Switch], repeats:
     return {name: mean_and_error(results(switch) - baseline, 1) for name, switch in switches.items()}
 
 
-def compare_maximizers() -> list[dict[str, str]]:
-    """Both maximise the same acquisition functions, at ten steps of one search."""
-    study, found = band_study(FIRST_SEED), []
-    space = state_of(study).problem.space
-    # The last input only marks knobs that a start left out.
-    bounds = torch.tensor([[0.0] * 5, [1.0] * 4 + [0.0]], dtype=torch.float64)
-    torch.manual_seed(0)
-    for trials in range(12, 32, 2):
-        fitted = state_of(study.optimize(band, trials)).surrogate()
-        tried, model, features = (
-            [r.codes for r in fitted.done],
-            fitted.botorch_model(),
-            fitted.problem.features,
-        )
-        with single_threaded():
-            row, best = acquisition.find_incumbent(model, features(tried), 1)
-            function = acquisition.acquisition_function(model, best)
-
-            def score(codes: np.ndarray, function: Callable = function, features: Callable = features):
-                return function(features(codes)[:, None]).numpy()
-
-            start = time.process_time()
-            _, ours = maximizer.maximize(score, space, tried, tried[row], 1.0, np.random.default_rng(trials))
-            middle = time.process_time()
-            with torch.enable_grad():
-                _, theirs = optimize_acqf(function, bounds, 1, 4, 256, retry_on_optimization_warning=False)
-        found.append([middle - start, time.process_time() - middle, np.exp(ours.max() - theirs.item())])
-    ours, theirs, share = np.median(found, axis=0)
-    cells = {"differential evolution": (ours, share), "BoTorch's optimize_acqf": (theirs, 1)}
-    return [
-        {"maximiser": name, "seconds": f"{seconds:.3f}", "expected improvement found": f"{value:.2f}"}
-        for name, (seconds, value) in cells.items()
-    ]
-
-
 def main(argv: list[str] | None = None) -> None:
     args = options(__doc__, repeats=10).parse_args(argv)
-    publish("search_maximizers", compare_maximizers(), args.write)
     columns = {
         "width on folds, %": ablate(on_folds, ON_FOLDS, args.repeats),
         "regret on the first problem, points": ablate(on_band, ON_BAND, args.repeats),

@@ -1,120 +1,189 @@
 """The only place that calls the user's pipeline: within the budget, and once for each row and setting."""
 
-import sys
+import json
+import math
+import os
 from collections import defaultdict
-from concurrent.futures import CancelledError, Executor, Future, as_completed
-from typing import Self
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from bqcp.certifying.job import CertifyJob
-from bqcp.certifying.store import CallStore, StoredCall
 from bqcp.checks import to_numpy
 from bqcp.limits import check_limit
-from bqcp.search.run import SerialExecutor, count_workers
+from bqcp.runner import Call, Runner
 from bqcp.search.space import Codes
+from bqcp.storage.identity import Identity, stored_difference
+from bqcp.storage.journal import Format, Journal, Notes, RunLocks, from_blob, to_blob
+from bqcp.tables.containers import take_rows
+
+_SCHEMA = """
+CREATE TABLE pipeline_calls (
+    number INTEGER PRIMARY KEY,
+    codes TEXT NOT NULL,
+    start INTEGER NOT NULL,
+    stop INTEGER NOT NULL,
+    outputs BLOB
+);
+CREATE TABLE certify_notes (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+"""
+_FORMAT = Format("certify", 1, _SCHEMA)
+# A pipeline is checked on runs of rows that expect this many losses at the limit. `Identity` notices a change
+# in a tenth of the runs, and so one that moves a risk by a fifth of its limit.
+_LOSSES_PER_CHECK = 0.5
+CHECKING_CALLS = "checking calls"  # the note that counts the rows of those checks
 
 
 class PipelineCalls:
-    """The pipeline's outputs for stretches of the shuffled rows. As a context, it shows progress.
+    """The pipeline's outputs for stretches of the shuffled rows, as (rows, 1 + risks) sizes and losses.
 
     Attributes:
-        spent: The rows that were ever given to the pipeline, those of failed calls included.
+        runner: Its `spent` counts the rows that were ever given to the pipeline, in failed calls too.
         risks: The number of losses for each row, or None before the first call.
+        notes: The decisions that a resumed run must keep.
     """
 
-    def __init__(self, job: CertifyJob, store: CallStore, executor: Executor | None, progress: bool) -> None:
-        self._job, self._store, self._executor, self._shows_progress = job, store, executor, progress
+    def __init__(self, job: CertifyJob, runner: Runner, storage: str | os.PathLike | None = None) -> None:
+        self._job, self.runner, self.journal = job, runner, Journal(storage, _FORMAT, job.identity())
+        self.notes = Notes(self.journal, "certify_notes", json.dumps, json.loads)
+        self._identity = Identity(self.journal, "pipeline")
         self._finished: dict[Codes, list[tuple[int, np.ndarray]]] = defaultdict(list)
-        self.spent = 0
         self.risks: int | None = job.max_risk.size if job.max_risk.ndim else None
-        for call in store.calls():
-            self.spent += call.stop - call.start
-            self._keep(call)
 
-    def __enter__(self) -> Self:
-        disable = None if self._shows_progress else True  # With None, tqdm draws no bar in a file.
-        self._bar = tqdm(
-            desc="certify", total=self._job.budget, initial=self.spent, unit="row", disable=disable
-        )
-        return self
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Keep other runs out, read the stored calls, show progress, and save the calls if the run fails."""
+        journal, locks, runner = self.journal, RunLocks(self.journal.path), self.runner
+        with journal.transaction():
+            if locks.living():
+                raise RuntimeError(
+                    f"another run is using {journal.path}; wait for it, or choose another file"
+                )
+            token = locks.enter()
+        try:
+            self._read_calls()
+            if difference := self._identity.check(self._job.pipeline, self._difference):
+                raise ValueError(
+                    f"{journal.path} holds the calls of another pipeline: {difference}. "
+                    "Use that pipeline, or another file"
+                )
+            try:
+                with runner.progress("certify", runner.budget, runner.spent, "row"):
+                    yield
+            except BaseException as error:
+                # After Ctrl-C, calls that are still running on the executor go to the same file.
+                if self._finished or (runner.executor is not None and runner.calls):
+                    error.add_note(
+                        f"Every finished call is kept. To go on, pass storage={str(journal.rescue())!r}."
+                    )
+                raise
+        finally:
+            locks.leave(token)
+            self._identity.note_call(self._job.pipeline, is_last=True)
 
-    def __exit__(self, *_: object) -> None:
-        self._bar.close()
-
-    def report(self, message: str) -> None:
-        """Show one line of progress."""
-        if self._shows_progress:
-            tqdm.write(f"{message} ({self.spent:,} of {self._job.budget:,} calls spent)", file=sys.stderr)
+    def say(self, message: str) -> None:
+        self.runner.say(f"{message} ({self.runner.spent:,} of {self._job.budget:,} calls spent)")
 
     def outputs(self, codes: Codes, start: int, stop: int) -> np.ndarray | None:
-        """(rows, 1 + risks) each row's size and losses, or None if the budget cannot pay for them."""
-        is_missing = np.isnan(self._known(codes, start, stop)[:, 0])
-        if self.spent + is_missing.sum() > self._job.budget:
+        """The outputs of a stretch of rows, or None if the budget cannot pay for those that are missing."""
+        missing = start + np.flatnonzero(np.isnan(self._known(codes, start, stop)[:, 0]))
+        if not self.runner.affords(len(missing)):
             return None
-        if is_missing.any():
-            self._call(codes, self._stretches(start + np.flatnonzero(is_missing)))
+        if len(missing):
+            self._call(codes, missing)
         return self._known(codes, start, stop)
 
     def _known(self, codes: Codes, start: int, stop: int) -> np.ndarray:
         """The outputs that were paid for, with NaN for the others."""
         known = np.full((stop - start, 1 + (self.risks or 1)), np.nan)
-        for first, outputs in self._finished[codes]:
+        for first, outputs in self._finished.get(codes, ()):
             low, high = max(first, start), min(first + len(outputs), stop)
             if low < high:
                 known[low - start : high - start] = outputs[low - first : high - first]
         return known
 
-    def _stretches(self, positions: np.ndarray) -> list[tuple[int, int]]:
-        """A share of the positions for each worker, cut again wherever they are not consecutive."""
-        workers = 1 if self._executor is None else count_workers(self._executor)
-        return [
-            (int(run[0]), int(run[-1]) + 1)
-            for share in np.array_split(positions, min(workers, len(positions)))
-            for run in np.split(share, np.flatnonzero(np.diff(share) > 1) + 1)
+    def _call(self, codes: Codes, positions: np.ndarray) -> None:
+        """Give each worker a share of the positions. An error is raised once the other calls have ended."""
+        calls, errors = [], []
+        for share in np.array_split(positions, min(self.runner.workers, len(positions))):
+            for run in np.split(share, np.flatnonzero(np.diff(share) > 1) + 1):
+                # A call is recorded before it is made, so that it counts against the budget after a kill too.
+                with self.journal.transaction() as connection:
+                    query = "INSERT INTO pipeline_calls (codes, start, stop) VALUES (?, ?, ?)"
+                    cursor = connection.execute(query, [json.dumps(codes), int(run[0]), int(run[-1]) + 1])
+                calls.append(self._as_call(codes, run, cursor.lastrowid))
+
+        def keep(call: Call, returned: object) -> None:
+            outputs, (_, run, number) = self._checked(call, returned), call.key
+            self.journal.write(
+                "UPDATE pipeline_calls SET outputs = ? WHERE number = ?", [(to_blob(outputs), number)]
+            )
+            self._remember(codes, int(run[0]), outputs)
+
+        self.runner.run(calls, keep, lambda call, error: errors.append((call, error)))
+        self._identity.note_call(self._job.pipeline)
+        if errors:
+            self._fail(*errors[0])
+
+    def _as_call(self, codes: Codes, positions: np.ndarray, number: int | None = None) -> Call:
+        job = self._job
+        function = partial(job.pipeline, take_rows(job.rows, job.order[positions]), job.space.decode(codes))
+        return Call(function, (codes, positions, number), len(positions))
+
+    def _checked(self, call: Call, returned: object) -> np.ndarray:
+        try:
+            return check_outputs(returned, self._job.order[call.key[1]], self.risks)
+        except (TypeError, ValueError) as error:
+            params = self._job.space.decode(call.key[0])
+            raise ValueError(f"with params {params}, the pipeline returned a wrong value: {error}") from None
+
+    def _fail(self, call: Call, error: Exception) -> None:
+        raise RuntimeError(
+            f"the pipeline failed on {call.cost:,} rows with params {self._job.space.decode(call.key[0])}: "
+            f"{type(error).__name__}: {error}. These rows will be tried again, never skipped; give a row "
+            "that cannot be done a loss of 1"
+        ) from error
+
+    def _remember(self, codes: Codes, start: int, outputs: np.ndarray) -> None:
+        self._finished[codes].append((start, outputs))
+        self.risks = outputs.shape[1] - 1
+
+    def _read_calls(self) -> None:
+        rows = self.journal.read("SELECT * FROM pipeline_calls ORDER BY number")
+        with self.journal.decoding():
+            if rows and rows[-1][0] != len(rows):
+                raise ValueError("a call is missing")
+            for _, codes, start, stop, blob in rows:
+                self.runner.spent += stop - start
+                if blob is not None:
+                    outputs = from_blob(blob).reshape(stop - start, -1)
+                    if not ((outputs[:, 1:] >= 0) & (outputs[:, 1:] <= 1)).all():
+                        raise ValueError("a loss is out of range")
+                    self._remember(tuple(json.loads(codes)), start, outputs)
+
+    def _difference(self) -> str | None:
+        """How the pipeline's outputs differ from the stored ones. These calls are beside the budget."""
+        length, runner = math.ceil(_LOSSES_PER_CHECK / self._job.max_risk.min()), Runner(self.runner.executor)
+        runs = [
+            (codes, start + part, outputs[part].mean(axis=0))
+            for codes, calls in self._finished.items()
+            for start, outputs in calls
+            for part in np.array_split(np.arange(len(outputs)), math.ceil(len(outputs) / length))
         ]
 
-    def _call(self, codes: Codes, stretches: list[tuple[int, int]]) -> None:
-        """Store each result as it arrives. An error is raised only once the other calls have ended."""
-        job, executor = self._job, self._executor or SerialExecutor()
-        running: dict[Future, tuple[int, int, int]] = {}
-        for start, stop in stretches:
-            rows, number = job.take(start, stop), self._store.begin_call(codes, start, stop)
-            self.spent += stop - start
-            running[executor.submit(job.pipeline, rows, job.space.decode(codes))] = number, start, stop
-        errors = []
-        for future in as_completed(running):
-            number, start, stop = running[future]
-            self._bar.update(stop - start)
-            try:
-                outputs = self._result(future, codes, job.order[start:stop])
-            except (RuntimeError, ValueError) as error:
-                errors.append(error)
-            else:
-                self._store.finish_call(number, outputs)
-                self._keep(StoredCall(codes, start, stop, outputs))
-        if errors:
-            raise errors[0]
+        def again(chosen: np.ndarray) -> list[np.ndarray]:
+            calls, found = [self._as_call(*runs[at][:2]) for at in chosen], {}
+            runner.run(
+                calls, lambda call, value: found.update({call: self._checked(call, value)}), self._fail
+            )
+            return [found[call].mean(axis=0) for call in calls]
 
-    def _result(self, future: Future, codes: Codes, rows: np.ndarray) -> np.ndarray:
-        where = f"with params {self._job.space.decode(codes)}"
         try:
-            returned = future.result()
-        except (Exception, CancelledError) as error:
-            raise RuntimeError(
-                f"the pipeline failed on {len(rows):,} rows {where}: {type(error).__name__}: {error}. "
-                "These rows will be tried again, never skipped; give a row that cannot be done a loss of 1"
-            ) from error
-        try:
-            return check_outputs(returned, rows, self.risks)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{where}, the pipeline returned a wrong value: {error}") from None
-
-    def _keep(self, call: StoredCall) -> None:
-        if call.outputs is not None:
-            self._finished[call.codes].append((call.start, call.outputs))
-            self.risks = call.outputs.shape[1] - 1
+            return stored_difference(len(runs), lambda chosen: [runs[at][2] for at in chosen], again)
+        finally:
+            self.notes.put(CHECKING_CALLS, (self.notes.get(CHECKING_CALLS) or 0) + runner.spent)
 
 
 def check_outputs(returned: object, rows: np.ndarray, risks: int | None) -> np.ndarray:

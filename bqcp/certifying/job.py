@@ -1,43 +1,37 @@
-"""The checked arguments of `certify`."""
+"""The checked arguments of `certify`, and how its rows and calls are divided before any row is seen."""
 
-import inspect
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cached_property, partial
 from numbers import Number
-from typing import Any, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 from torch.utils.data import DataLoader, IterableDataset
 
 from bqcp.checks import check_count, check_probability
+from bqcp.conformal.betting import NEVER, BettingTest
 from bqcp.limits import check_limit
-from bqcp.search.space import Codes, Dimension, Space
+from bqcp.search.space import Dimension, Space
 from bqcp.search.trials import as_numbers
 from bqcp.storage.fingerprint import fingerprint
-from bqcp.tables.containers import TableLike, count_rows, take_rows
+from bqcp.tables.containers import TableLike, count_rows
 
 Pipeline = Callable[[TableLike, dict[str, Any]], tuple[ArrayLike, ArrayLike]]
 
+SEARCH_SHARE_OF_CALLS, SEARCH_SHARE_OF_ROWS = 1 / 2, 1 / 3  # at most
+_TRIALS_PER_KNOB, _MOST_TRIALS, _FEWEST_TRIALS = 10, 100, 8
+_TRIALS_PER_BATCH = 4  # Settings that share a batch can be compared without the noise between batches.
+_LOSSES_PER_BATCH = 2  # A batch should expect this many at the limit, or most would show none.
+_TEST_BATCHES = 100  # A test is looked at after each such part of the budget.
+_LAST_TEST_SHARE = 0.6  # About this share of the tests' calls is left for the hardest one that passes.
 
-@dataclass(frozen=True, eq=False)
+
 class CertifyJob:
     """What is to be certified, and with what. `max_risk` has shape () or (risks,)."""
 
-    pipeline: Pipeline
-    rows: TableLike
-    row_count: int
-    space: Space
-    max_risk: np.ndarray
-    budget: int
-    assurance: float
-    start: Codes | None
-    seed: int
-
-    @classmethod
-    def checked(
-        cls,
+    def __init__(
+        self,
         pipeline: Pipeline,
         rows: TableLike,
         space: Mapping[str, Dimension],
@@ -46,33 +40,19 @@ class CertifyJob:
         assurance: float,
         start: Mapping[str, Any] | None,
         seed: int,
-    ) -> Self:
+    ) -> None:
         if not callable(pipeline):
             raise TypeError(f"pipeline must be a function of some rows and params, got {pipeline!r}")
         limits, knobs = as_numbers("max_risk", max_risk), Space(space)
         check_limit("risks", limits.size)
         for limit in limits.ravel().tolist():
             check_probability("max_risk", limit)
-        return cls(
-            pipeline,
-            rows,
-            _check_rows(rows),
-            knobs,
-            limits,
-            check_count("budget", budget),
-            check_probability("assurance", assurance),
-            None if start is None else knobs.encode(start, "start"),
-            check_count("seed", seed, minimum=0),
-        )
-
-    @cached_property
-    def order(self) -> np.ndarray:
-        """The rows, shuffled. Stored calls point into this, and only RandomState is fixed across versions."""
-        return np.random.RandomState(np.random.PCG64(self.seed)).permutation(self.row_count)
-
-    def take(self, start: int, stop: int) -> TableLike:
-        """A stretch of the shuffled rows, in a container of the user's kind."""
-        return take_rows(self.rows, self.order[start:stop].copy())
+        self.pipeline, self.rows, self.row_count = pipeline, rows, _check_rows(rows)
+        self.space, self.max_risk, self.budget = knobs, limits, check_count("budget", budget)
+        self.assurance, self.seed = check_probability("assurance", assurance), check_count("seed", seed, 0)
+        self.start = None if start is None else knobs.encode(start, "start")
+        # Stored calls point into the shuffled rows, and only RandomState is fixed across versions.
+        self.order = np.random.RandomState(np.random.PCG64(self.seed)).permutation(self.row_count)
 
     def limits(self, risks: int) -> np.ndarray:
         """(risks,) the limit on each."""
@@ -93,12 +73,6 @@ class CertifyJob:
             "start": None if self.start is None else list(map(str, self.start)),
             "seed": self.seed,
         }
-
-    def pipeline_hash(self) -> str:
-        """A hash of the pipeline's code. An object counts by its class, as it may keep counters or caches."""
-        code = self.pipeline.__func__ if inspect.ismethod(self.pipeline) else self.pipeline
-        is_function = inspect.isfunction(code) or isinstance(code, partial)
-        return fingerprint(code if is_function else type(code), follow_globals=True)
 
 
 def _check_rows(rows: TableLike) -> int:
@@ -121,3 +95,51 @@ def _check_rows(rows: TableLike) -> int:
         raise ValueError("there are no rows")
     check_limit("rows", count)
     return count
+
+
+class Allocation(NamedTuple):
+    """The first `batches` × `batch_rows` shuffled rows are the search's, and the others are the tests'."""
+
+    trials: int
+    batches: int
+    batch_rows: int
+    test_batch_rows: int
+    spare_calls: int  # make up for one batch that a kill or an error loses, so that the result stays the same
+
+    @property
+    def first_test_row(self) -> int:
+        return self.batches * self.batch_rows
+
+    def test_calls(self, job: CertifyJob) -> int:
+        """The calls that the search leaves."""
+        return job.budget - self.spare_calls - self.trials * self.batch_rows
+
+    def first_horizon(self, job: CertifyJob) -> int:
+        """The most rows that the first test may use. It may use all, since everything else rests on it."""
+        return min(job.row_count - self.first_test_row, self.test_calls(job))
+
+    def later_horizon(self, job: CertifyJob) -> int:
+        """The most rows that any later test may use."""
+        return min(self.first_horizon(job), math.ceil(_LAST_TEST_SHARE * self.test_calls(job)))
+
+
+def allocate(job: CertifyJob) -> Allocation:
+    """There are no trials if there is only one setting, or if not even losses of 0 could be certified."""
+    search_calls = int(SEARCH_SHARE_OF_CALLS * job.budget)
+    search_rows = int(SEARCH_SHARE_OF_ROWS * job.row_count)
+    affordable = max(int(search_calls * job.max_risk.min() / _LOSSES_PER_BATCH), _FEWEST_TRIALS)
+    wanted = min(_TRIALS_PER_KNOB * (len(job.space) + 1), _MOST_TRIALS, _TRIALS_PER_BATCH * job.space.count)
+    trials = max(int(min(wanted, affordable, search_calls, search_rows)), 1)
+    batches = math.ceil(trials / min(_TRIALS_PER_BATCH, job.space.count))
+    batch_rows = min(search_calls // trials, search_rows // batches)
+    test_rows = math.ceil(job.budget / _TEST_BATCHES)
+    allocation = Allocation(trials, batches, batch_rows, test_rows, max(batch_rows, test_rows))
+    if job.space.count > 1 and batch_rows > 0 and could_pass(job, allocation.first_horizon(job)):
+        return allocation
+    return Allocation(trials=0, batches=1, batch_rows=0, test_batch_rows=test_rows, spare_calls=test_rows)
+
+
+def could_pass(job: CertifyJob, rows: int) -> bool:
+    """Whether a setting that never loses would pass a test on this many rows."""
+    test = BettingTest(float(job.max_risk.min()), 1 - job.assurance, rows)
+    return rows > 0 and test.rows_to_pass(np.zeros(rows)) != NEVER

@@ -1,21 +1,48 @@
-"""What `certify` returns."""
+"""What `certify` returns: the certificate, its report and picture, and advice if nothing was certified."""
 
+import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+from scipy.special import ndtri
 
-from bqcp.certifying.advice import Advice, advise, show_numbers
-from bqcp.certifying.job import CertifyJob
-from bqcp.certifying.path import PathStep
-from bqcp.certifying.plots import plot_path
-from bqcp.certifying.record import PathRecord, record_of
-from bqcp.certifying.testing import SettingTest
+from bqcp.certifying.job import SEARCH_SHARE_OF_CALLS, SEARCH_SHARE_OF_ROWS, CertifyJob
+from bqcp.certifying.testing import PathStep, SettingTest
 from bqcp.search.study import Study
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+_MARKERS = {"passed": ("o", "C0", 7), "failed": ("X", "C3", 9), "certified": ("*", "C2", 18)}
+# Advice is an estimate, and no guarantee.
+_POWER = 0.9  # the chance of passing for which the rows are estimated
+_OVERHEAD = 1.2  # for the spare calls, and for what a betting test needs beyond a test with one look
+_CLEAR = 2  # A risk is taken to be over its limit if it is this many standard errors above it.
+
+
+@dataclass(frozen=True, eq=False)
+class PathRecord:
+    """A setting of the path, and what became of it.
+
+    Attributes:
+        params: The setting.
+        outcome: "certified" for the one that was returned, "passed" for another that meets the limits,
+            "failed" for the one that could not be shown to, and "untested" for those after it.
+        rows: The test rows that it was given.
+        size, risk: Their mean size and loss, or None if there were none.
+        expected_size, expected_risk: What the search expected, or None if there was no search.
+    """
+
+    params: dict[str, Any]
+    outcome: Literal["certified", "passed", "failed", "untested"]
+    rows: int
+    size: float | None
+    risk: float | np.ndarray | None
+    expected_size: float | None
+    expected_risk: float | np.ndarray | None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,6 +78,7 @@ class Certificate:
     rows_needed: int | None
     calls_needed: int | None
     _limits: np.ndarray
+    _checking_calls: int | None
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
         """Draw size against risk: the search's trials, the path that was tested, and the certified setting.
@@ -68,7 +96,29 @@ class Certificate:
             >>> result.plot().axes[0].get_xlabel()
             'risk'
         """
-        return plot_path(ax, self.study.trials, self.path, self._limits, self.calls)
+        import matplotlib.pyplot as plt
+
+        if ax is None:
+            _, ax = plt.subplots(figsize=(7, 4.5), layout="constrained")
+        # With several risks, a point is drawn at the largest of its risks' shares of their limits.
+        scale = self._limits if len(self._limits) > 1 else np.ones(1)
+
+        def draw(points: list[tuple], label: str, style: str, color: str, ms: float = 6) -> None:
+            if known := [(np.max(risk / scale), size) for risk, size in points if risk is not None]:
+                ax.plot(*zip(*known, strict=True), style, color=color, label=label, ms=ms)
+
+        draw([(trial.risk, trial.size) for trial in self.study.trials], "one batch of the search", ".", "0.7")
+        expected = [(step.expected_risk, step.expected_size) for step in self.path]
+        draw(expected, "the path, as expected", "--", "C1")
+        draw([(step.risk, step.size) for step in self.path], "the path, as tested", "-", "C0")
+        for outcome, marker in _MARKERS.items():
+            draw([(step.risk, step.size) for step in self.path if step.outcome == outcome], outcome, *marker)
+        ax.axvline((self._limits / scale)[0], color="black", linestyle=":", label="limit")
+        ax.set_xlabel("risk" if len(self._limits) == 1 else "largest risk, as a share of its limit")
+        ax.set_ylabel("mean size")
+        ax.set_title(f"{'Certified' if self.certified else 'Nothing certified'} after {self.calls:,} calls")
+        ax.legend(frameon=False)
+        return ax.figure
 
     def __repr__(self) -> str:
         tested = sum(record.rows for record in self.path)
@@ -77,15 +127,17 @@ class Certificate:
         else:
             lines = [
                 f"Certified: {_show_params(self.params)}",
-                f"Guarantee: risk at most {show_numbers(self._limits)} on new rows, "
+                f"Guarantee: risk at most {_show_numbers(self._limits)} on new rows, "
                 f"with assurance {self.assurance}",
-                f"Measured: mean size {self.size:.4g}, risk {show_numbers(self.risk)}",
+                f"Measured: mean size {self.size:.4g}, risk {_show_numbers(self.risk)}",
             ]
         lines.append(f"Calls: {self.calls:,} rows given to the pipeline, {tested:,} of them in tests")
+        if self._checking_calls:
+            lines[-1] += f"; {self._checking_calls:,} more checked that it still gives the stored outputs"
         lines += ["Path, from safe to bold:"] if self.path else []
         for record in self.path:
             if record.risk is not None:
-                measured = f"{record.rows:,} rows, size {record.size:.4g}, risk {show_numbers(record.risk)}"
+                measured = f"{record.rows:,} rows, size {record.size:.4g}, risk {_show_numbers(record.risk)}"
                 lines.append(f"  {record.outcome} on {measured}: {_show_params(record.params)}")
         if untested := sum(record.risk is None for record in self.path):
             lines.append(f"  {untested} more, not tested")
@@ -93,19 +145,22 @@ class Certificate:
 
 
 def conclude(
-    job: CertifyJob, path: list[PathStep], tests: list[SettingTest], calls: int, study: Study
+    job: CertifyJob,
+    path: list[PathStep],
+    tests: list[SettingTest],
+    study: Study,
+    calls: int,
+    checks: int | None,
 ) -> Certificate:
     """All settings that passed are certified together, so the test rows may choose among them."""
     chosen = _cheapest([test for test in tests if test.passed])
-    records = [
-        record_of(job, step, test, is_chosen=test is chosen)
-        for step, test in zip(path, [*tests, *[None] * (len(path) - len(tests))], strict=True)
-    ]
-    limits = job.limits(tests[0].outputs.shape[1] - 1 if tests else job.max_risk.size)
-    best = next((record for record in records if record.outcome == "certified"), None)
-    advice: Advice | None = (
-        None if best else advise(job, tests[0].outputs[:, 1:] if tests else np.zeros((0, 1)))
+    records = [_record(job, step, test, is_chosen=test is chosen) for step, test in zip_longest(path, tests)]
+    losses = tests[0].outputs[:, 1:] if tests else np.zeros((0, job.max_risk.size))
+    limits, best = (
+        job.limits(losses.shape[1]),
+        next((each for each in records if each.outcome == "certified"), None),
     )
+    advice, rows_needed, calls_needed = (None, None, None) if best else _advise(job, losses)
     return Certificate(
         certified=best is not None,
         params=None if best is None else dict(best.params),
@@ -116,11 +171,22 @@ def conclude(
         calls=calls,
         path=records,
         study=study,
-        advice=advice and advice.text,
-        rows_needed=advice and advice.rows,
-        calls_needed=advice and advice.calls,
+        advice=advice,
+        rows_needed=rows_needed,
+        calls_needed=calls_needed,
         _limits=limits,
+        _checking_calls=checks,
     )
+
+
+def _record(job: CertifyJob, step: PathStep, test: SettingTest | None, is_chosen: bool) -> PathRecord:
+    params = job.space.decode(tuple(step["codes"]))
+    expected = step["size"], None if step["risk"] is None else job.as_risk(np.array(step["risk"]))
+    if test is None or len(test.outputs) == 0:
+        return PathRecord(params, "untested", 0, None, None, *expected)
+    means = test.outputs.mean(axis=0)
+    outcome: Any = "certified" if is_chosen else "passed" if test.passed else "failed"
+    return PathRecord(params, outcome, len(test.outputs), float(means[0]), job.as_risk(means[1:]), *expected)
 
 
 def _cheapest(passed: list[SettingTest]) -> SettingTest | None:
@@ -131,6 +197,60 @@ def _cheapest(passed: list[SettingTest]) -> SettingTest | None:
         if best is None or test.outputs[:shared, 0].mean() <= best.outputs[:shared, 0].mean():
             best = test
     return best
+
+
+def _advise(job: CertifyJob, losses: np.ndarray) -> tuple[str, int | None, int | None]:
+    """Why nothing was certified, with the rows and the budget that would do, or None if more would not help.
+
+    `losses` (rows, risks) are those of the safest setting. There are none if it was not worth testing.
+    """
+
+    def with_amounts(text: str, rows: int, calls: int) -> tuple[str, int, int]:
+        amounts = (
+            f"about {rows:,} rows and a budget of {calls:,}; there are {job.row_count:,} and {job.budget:,}"
+        )
+        return f"{text} {amounts}", rows, calls
+
+    half, safer = job.max_risk / 2, "One with half of max_risk would need"
+    rows, calls = _needed(job, half, half * (1 - half))
+    if len(losses) == 0:
+        reason = (
+            "the rows and calls that are left for a test are too few, even for a setting that never loses"
+        )
+        return with_amounts(f"{reason}. {safer}", rows, calls)
+    risk, variance = losses.mean(axis=0), losses.var(axis=0)
+    error = np.sqrt(np.maximum(variance, job.max_risk / len(losses)) / len(losses))
+    found = f"the safest setting found had a risk of {_show_numbers(risk)} on {len(losses):,} rows"
+    if (risk - _CLEAR * error <= job.max_risk).all():
+        doubt = "" if (risk + error < job.max_risk).all() else ", if it is within the limit at all,"
+        needed = _needed(job, np.maximum(job.max_risk - risk, error), variance)
+        return with_amounts(f"{found}. To certify it{doubt} would take", *needed)
+    if job.space.count > 1 and (job.row_count < rows or job.budget < calls):
+        return with_amounts(
+            f"{found}, but the search was too short to rule out a safer one. {safer}", rows, calls
+        )
+    remedies = "Raise max_risk above that, widen the space, or give a safe setting as start"
+    reason = "which is over the limit, so more rows or calls would not certify it"
+    return f"{found}, {reason}. {remedies}", None, None
+
+
+def _needed(job: CertifyJob, margin: np.ndarray, variance: np.ndarray) -> tuple[int, int]:
+    """The rows and calls, those of the search included, for risks this far below their limits."""
+    by_noise = (ndtri(job.assurance) + ndtri(_POWER)) ** 2 * variance / margin**2
+    by_rare_losses = -math.log(1 - job.assurance) / margin
+    test_rows = _OVERHEAD * float(np.max(by_noise + by_rare_losses))
+    rows, calls = test_rows / (1 - SEARCH_SHARE_OF_ROWS), test_rows / (1 - SEARCH_SHARE_OF_CALLS)
+    return _round_up(rows), _round_up(calls)
+
+
+def _round_up(count: float) -> int:
+    """To two significant digits."""
+    unit = 10 ** max(int(math.log10(count)) - 1, 0)
+    return unit * math.ceil(count / unit)
+
+
+def _show_numbers(values: np.ndarray | float) -> str:
+    return ", ".join(f"{value:.4g}" for value in np.ravel(values))
 
 
 def _show_params(params: dict[str, Any]) -> str:

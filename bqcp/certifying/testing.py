@@ -6,24 +6,29 @@ breaks. That is one betting test, fixed in advance, which passes with probabilit
 earlier tests saw decides only how soon it is cut short, and that can never make it pass.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 from scipy.special import rel_entr
 
-from bqcp.certifying.allocation import Allocation, calls_for_tests, first_test_row
 from bqcp.certifying.calls import PipelineCalls
-from bqcp.certifying.job import CertifyJob
-from bqcp.certifying.path import PathStep
+from bqcp.certifying.job import Allocation, CertifyJob
 from bqcp.conformal.betting import NEVER, BettingTest
 
-_HOPELESS = (
-    1e-3  # A test gives up on losses that a risk within the limit would give with at most this chance.
-)
+# A test gives up on losses that a risk within the limit would give with at most this chance.
+_HOPELESS = 1e-3
 
 
-@dataclass(frozen=True, eq=False)
-class SettingTest:
+class PathStep(TypedDict):
+    """A setting to test, the most rows that its test may use, and what the surrogate expected of it."""
+
+    codes: list[float]
+    horizon: int
+    size: float | None
+    risk: list[float] | None
+
+
+class SettingTest(NamedTuple):
     """The test of one setting, with the size and losses (rows, 1 + risks) of the test rows that it used."""
 
     outputs: np.ndarray
@@ -35,12 +40,12 @@ def follow_path(
 ) -> list[SettingTest]:
     """Test the path's settings in order, up to the first that fails."""
     tests: list[SettingTest] = []
-    calls_left = calls_for_tests(job, allocation)
+    calls_left = allocation.test_calls(job)
     for step in path:
         tests.append(test := _test_setting(job, allocation, step, calls, calls_left))
         calls_left -= len(test.outputs)
         outcome = "passed" if test.passed else "did not pass"
-        calls.report(f"Setting {len(tests)} of {len(path)} {outcome} on {len(test.outputs):,} rows")
+        calls.say(f"Setting {len(tests)} of {len(path)} {outcome} on {len(test.outputs):,} rows")
         if not test.passed:
             break
     return tests
@@ -50,10 +55,10 @@ def _test_setting(
     job: CertifyJob, allocation: Allocation, step: PathStep, calls: PipelineCalls, calls_left: int
 ) -> SettingTest:
     """Take the test rows in their fixed order, a batch at a time, until every risk passes or one cannot."""
-    first, most = first_test_row(allocation), min(step["horizon"], calls_left)
+    first, most = allocation.first_test_row, min(step["horizon"], calls_left)
     outputs = np.zeros((0, 1 + (calls.risks or 1)))
     while len(outputs) < most and _has_hope(job, step["horizon"], outputs[:, 1:], most):
-        count = min(len(outputs) + allocation["test_batch_rows"], most)
+        count = min(len(outputs) + allocation.test_batch_rows, most)
         if (more := calls.outputs(tuple(step["codes"]), first, first + count)) is None:
             break
         outputs = more

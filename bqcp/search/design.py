@@ -1,4 +1,6 @@
-"""The trials that are chosen without a surrogate: the user's starts, and then a Sobol design."""
+"""The trials that are chosen without a surrogate: the user's starts, a Sobol design, and promotions."""
+
+import itertools
 
 import numpy as np
 from torch import Tensor
@@ -10,29 +12,26 @@ from bqcp.search.trials import TrialRecord, group_by_codes
 
 _MIN_DESIGN, _MAX_DESIGN = 5, 12
 _TOWARDS_START = 0.5  # The design moves this share of the way to the first start, which is usually sensible.
+# With a fidelity, a design of cheap trials is larger, and covers the whole space.
+_CHEAP_PER_KNOB, _MAX_CHEAP = 2, 24
+# Only params that were tried in full are recommended. So that a short search has some, the best of the cheap
+# trials is promoted whenever they have cost this many full ones.
+_PROMOTION_COST = 1.5
 
 
-def is_in_design(problem: Problem, records: list[TrialRecord]) -> bool:
-    """Whether a start is still to be tried, or there are too few results for a surrogate."""
-    successes = sum(record.state == "done" for record in records)
-    return len(records) < _design_size(problem) or successes < 2 or bool(_untried_starts(problem, records))
-
-
-def design_params(problem: Problem, records: list[TrialRecord]) -> Codes | None:
-    """The next start, or else the next Sobol point. None if every (θ, params) pair has been tried."""
-    if starts := _untried_starts(problem, records):
-        return starts[0]
-    space, number = problem.space, len(records)
-    unit = sobol_points(4 * number + 1, len(space), problem.seed)[max(number - len(problem.starts), 0) :]
-    if problem.starts and _is_opening(problem, records):
-        moved = unit + _TOWARDS_START * (space.to_unit(problem.starts[:1]) - unit)
-        unit = np.where(np.isnan(moved) | space.unordered, unit, moved)
+def planned_trial(problem: Problem, records: list[TrialRecord]) -> tuple[Codes, np.ndarray] | None:
+    """The next trial's params and node, or None once there are results enough for a surrogate."""
     tried = group_by_codes(records)
-    fresh = [codes for codes in map(tuple, space.from_unit(unit).tolist()) if codes not in tried]
-    return fresh[0] if fresh else remaining_params(problem, records)
+    codes = next((start for start in problem.starts if start not in tried), None)
+    if codes is None and records and (cheap := _screening_params(problem, records)) is not None:
+        return cheap, records[0].node
+    is_early = len(records) < _design_size(problem) or sum(record.state == "done" for record in records) < 2
+    if codes is None and is_early:
+        codes = _sobol_params(problem, records)
+    return None if codes is None else (codes, _design_node(problem, records, codes))
 
 
-def design_node(problem: Problem, records: list[TrialRecord], codes: Codes) -> np.ndarray:
+def _design_node(problem: Problem, records: list[TrialRecord], codes: Codes) -> np.ndarray:
     """Without constraints the first params share one fold, so that its offset cannot hide their effects.
 
     A continuous θ varies from the start. Otherwise the GP could not tell that it changes a knob's effect.
@@ -41,6 +40,42 @@ def design_node(problem: Problem, records: list[TrialRecord], codes: Codes) -> n
     if is_paired and codes not in group_by_codes(records):
         return problem.nodes(1)[0].numpy()
     return sobol_node(problem, records, codes)
+
+
+def _screening_params(problem: Problem, records: list[TrialRecord]) -> Codes | None:
+    """The next cheap trial or promotion. They end at a failure, which the low level may have caused."""
+    space, tried = problem.space, group_by_codes(records)
+    if not space.has_fidelity or any(record.state == "failed" for record in records):
+        return None
+    count = min(_CHEAP_PER_KNOB * (len(space) + 1), _MAX_CHEAP)
+    spent = problem.cost(itertools.takewhile(lambda record: space.cost(record.codes) < 1, records[::-1]))
+    cheap = [record for record in records if record.state == "done" and space.cost(record.codes) < 1]
+    if cheap and spent > (_PROMOTION_COST if len(records) < count else 0):
+        leader = min(cheap, key=lambda record: (_excess(problem, record), record.size))
+        if (promoted := space.at_fidelity(leader.codes, is_full=True)) not in tried:
+            return promoted
+    if len(records) >= count:
+        return None
+    points = (
+        space.at_fidelity(tuple(row), is_full=False) for row in space.sobol(count, problem.seed).tolist()
+    )
+    return next((codes for codes in points if codes not in tried), None)
+
+
+def _excess(problem: Problem, record: TrialRecord) -> float:
+    return 0 if problem.max_risk is None else np.maximum(np.array(record.risk) - problem.max_risk, 0).sum()
+
+
+def _sobol_params(problem: Problem, records: list[TrialRecord]) -> Codes | None:
+    """The next Sobol point. None if every (θ, params) pair has been tried."""
+    space, number = problem.space, len(records)
+    unit = sobol_points(4 * number + 1, len(space), problem.seed)[max(number - len(problem.starts), 0) :]
+    if problem.starts and _is_opening(problem, records):
+        moved = unit + _TOWARDS_START * (space.to_unit(problem.starts[:1]) - unit)
+        unit = np.where(np.isnan(moved) | space.unordered, unit, moved)
+    tried = group_by_codes(records)
+    fresh = [codes for codes in map(tuple, space.from_unit(unit).tolist()) if codes not in tried]
+    return fresh[0] if fresh else remaining_params(problem, records)
 
 
 def exhausted_params(problem: Problem, records: list[TrialRecord]) -> set[Codes]:
@@ -89,8 +124,3 @@ def _design_size(problem: Problem) -> int:
 def _is_opening(problem: Problem, records: list[TrialRecord]) -> bool:
     """Whether the design is incomplete and no trial has failed. After a failure, trials must vary more."""
     return len(records) < _design_size(problem) and all(record.state != "failed" for record in records)
-
-
-def _untried_starts(problem: Problem, records: list[TrialRecord]) -> list[Codes]:
-    tried = {record.codes for record in records}
-    return [codes for codes in problem.starts if codes not in tried]

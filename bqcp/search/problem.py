@@ -1,47 +1,105 @@
-"""What a study is asked to solve, apart from its trials."""
+"""`Problem`: what a study is asked to solve."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from bqcp.quadrature.base import Measure
-from bqcp.search.space import Codes, Space
-from bqcp.search.trials import TrialRecord
+from bqcp.checks import check_count, check_option
+from bqcp.gp.fitting import gp_mode
+from bqcp.limits import check_limit
+from bqcp.quadrature.measures import AnyMeasure, as_measure, measure_identity
+from bqcp.search.space import Codes, Dimension, Space
+from bqcp.search.trials import Trial, TrialRecord, TrialResult, as_numbers, check_result
 
 SUPPORT_SIZE = 128  # This many nodes stand for the measure where there is no closed form.
+_PLAIN = ("space", "measure", "max_risk", "worst", "starts", "earlier", "seed", "identity", "origin")
 
 
-@dataclass(eq=False)
 class Problem:
-    """The checked arguments of a `Study`. `worst` says that the limits are on the worst risk over θ."""
+    """Minimise over a space the mean size that `evaluate` gives over θ, with each risk within its limit.
 
-    space: Space
-    measure: Measure
-    max_risk: np.ndarray | None
-    worst: bool
-    starts: list[Codes]
-    seed: int
-    _sequence: Tensor | None = field(default=None, repr=False)
+    A workflow subclasses this, writes `evaluate`, and sets those of the attributes below that differ. The
+    arguments are those of `Study`, but `start` is a flat list of params and of finished trials to reuse.
 
-    def identity(self) -> dict[str, object]:
-        """The JSON values that a stored study must share with this problem, apart from its measure."""
-        return {
+    Attributes:
+        title: What the progress display calls the search.
+        budget: The cost of the finished trials to reach. A trial at full fidelity costs 1.
+        fewest_trials: These run even when the time is up or a callback has ended the search.
+        is_cheap: Whether an evaluation costs less than choosing it, and so stays off the executor.
+        is_strict: Whether an error or Ctrl-C is raised. Otherwise the one fails a trial, and the other ends
+            the search with what it has.
+        origin: A hash of what the trials are measured on, by which a workflow knows that it may reuse them.
+    """
+
+    title, budget, fewest_trials, is_cheap, is_strict = "Searching", 0, 1, False, False
+    origin: str | None = None
+    _sequence: Tensor | None = None
+
+    def __init__(
+        self,
+        space: Mapping[str, Dimension],
+        measure: AnyMeasure,
+        *,
+        max_risk: ArrayLike | None = None,
+        constraint: str = "mean",
+        start: Sequence[Mapping[str, Any] | Trial] = (),
+        seed: int = 0,
+    ) -> None:
+        self.space, self.seed = Space(space), check_count("seed", seed, 0)
+        self.max_risk = None if max_risk is None else as_numbers("max_risk", max_risk)
+        if self.max_risk is not None and not np.isfinite(self.max_risk).all():
+            raise ValueError(f"max_risk must be finite, got {self.max_risk}")
+        check_option("constraint", constraint, ("mean", "worst"))
+        starts = (self.space.encode(item, "start") for item in start if not isinstance(item, Trial))
+        self.starts, self.worst = list(dict.fromkeys(starts)), constraint == "worst"
+        # Failed trials are left behind, since their cause may have been mended.
+        done = [item for item in start if isinstance(item, Trial) and item.state == "done"]
+        check_limit("trials", max(len(self.starts), len(done)))
+        self.measure = as_measure(measure)
+        self.earlier = list(map(self._convert, done))
+        self.identity = {
             "space": self.space.identity(),
             "max_risk": None if self.max_risk is None else self.max_risk.tolist(),
-            "constraint": "worst" if self.worst else "mean",
+            "constraint": constraint,
             "start": [list(map(str, codes)) for codes in self.starts],
             "seed": self.seed,
+            "measure": measure_identity(measure),
         }
 
     @property
     def theta_count(self) -> float:
         """The number of distinct θ, which is infinite under a density."""
         return self.measure.count or math.inf
+
+    def evaluate(self, theta: Any, params: dict[str, Any]) -> object:
+        """The size, `(size, risk)` or an `Evaluation`. Unless it is cheap, it may run in another process."""
+        raise NotImplementedError
+
+    def aim(self, records: list[TrialRecord]) -> np.ndarray | None:
+        """The limits under which to choose the trial after these. `Study.best` keeps to `max_risk`."""
+        return self.max_risk
+
+    def plain(self) -> "Problem":
+        """A copy without what a subclass holds. A study outlives its workflow, and must not keep its rows."""
+        plain = object.__new__(Problem)
+        vars(plain).update({name: getattr(self, name) for name in _PLAIN})
+        return plain
+
+    def cost(self, records: Iterable[TrialRecord]) -> float:
+        """The cost of some trials. Without a `Fidelity` it is their number."""
+        return sum(self.space.cost(record.codes) for record in records)
+
+    def trial(self, record: TrialRecord) -> Trial:
+        """A stored trial in the user's terms."""
+        params, theta = self.space.decode(record.codes), self.measure.theta(record.node.copy())
+        risk = np.array(record.risk) if isinstance(record.risk, list) else record.risk
+        return Trial(record.number, params, theta, record.size, risk, record.state, record.error)
 
     def nodes(self, count: int) -> Tensor:
         """The first nodes (count, d) of the measure's low-discrepancy sequence, or all if there are fewer."""
@@ -62,6 +120,24 @@ class Problem:
     def features(self, codes: Sequence[Codes] | np.ndarray) -> Tensor:
         """Codes (m, knobs) to x (m, columns), the surrogate's inputs."""
         return torch.from_numpy(self.space.features(codes))
+
+    @gp_mode()
+    def _convert(self, trial: Trial) -> tuple[Codes, np.ndarray, TrialResult]:
+        """A trial of an earlier study, checked and put in this one's terms."""
+        codes, centre = (
+            self.space.encode(trial.params, f"trial {trial.number} in start"),
+            self.measure.whitening.centre,
+        )
+        theta = torch.tensor(np.ravel(trial.theta)).to(centre)
+        try:
+            if len(theta) != len(centre):
+                raise ValueError(f"its theta has {len(theta)} coordinates, and the measure has {len(centre)}")
+            node = self.measure.nodes_at(theta[None]).cpu()
+            if self.measure.count is not None and not self.measure.mass(node).item():
+                raise ValueError("its theta is not one of the measure's points")
+            return codes, node[0].numpy(), check_result(trial.size, trial.risk, self.max_risk)
+        except ValueError as error:
+            raise ValueError(f"trial {trial.number} in start does not fit this study: {error}") from error
 
 
 def stack_nodes(records: Sequence[TrialRecord]) -> Tensor:

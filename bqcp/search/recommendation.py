@@ -1,4 +1,4 @@
-"""Which of the tried params a study recommends."""
+"""What a study found: the params that it recommends, the knobs that mattered, and a picture."""
 
 from typing import TYPE_CHECKING, cast
 
@@ -7,8 +7,7 @@ from scipy import stats
 from scipy.special import log_ndtr, ndtri
 
 from bqcp.search.space import Codes, Fidelity
-from bqcp.search.surrogate import StudySurrogate
-from bqcp.search.threads import single_threaded
+from bqcp.search.surrogate import StudySurrogate, single_threaded
 from bqcp.search.trials import Best, group_by_codes
 
 if TYPE_CHECKING:
@@ -17,6 +16,7 @@ if TYPE_CHECKING:
 
 _BEATS_START = 0.9  # The posterior probability with which other params must beat the start.
 _ROUNDING = 1e-7  # Sizes whose relative difference is below this are equal.
+_SAMPLES = 512  # Sobol's estimator needs a power of two. This many give each importance to about 0.02.
 
 
 def recommend(surrogate: StudySurrogate) -> Best:
@@ -61,11 +61,6 @@ def _is_beaten(surrogate: StudySurrogate, start: Codes, winner: Codes) -> bool:
     return is_distinct and float(mean[0] - mean[1]) > ndtri(_BEATS_START) * np.sqrt(variance)
 
 
-# Which knobs mattered to the size.
-
-_SAMPLES = 512  # Sobol's estimator needs a power of two. This many give each share to about 0.02.
-
-
 @single_threaded()
 def knob_importances(surrogate: StudySurrogate) -> dict[str, float]:
     """Each knob's share in how the size, on the GP's scale, varies over the space, largest first.
@@ -90,9 +85,6 @@ def knob_importances(surrogate: StudySurrogate) -> dict[str, float]:
     totals = np.ravel(stats.sobol_indices(func=size, n=_SAMPLES, dists=uniform, rng=problem.seed).total_order)
     shares = dict(zip(space.knobs, (totals / (totals.sum() or 1)).tolist(), strict=True))
     return {name: shares[name] for name in sorted(names, key=lambda name: -shares[name])}
-
-
-# The picture of a search's progress.
 
 
 def plot_study(surrogate: StudySurrogate, ax: "Axes | None" = None) -> "Figure":
@@ -141,14 +133,8 @@ def plot_study(surrogate: StudySurrogate, ax: "Axes | None" = None) -> "Figure":
     for bottom in axes[1:]:
         for column, limit in enumerate(limits):
             name, color = "risk" + f" {column}" * (len(limits) > 1), f"C{column % 10}"
-            bottom.plot(
-                numbers,
-                surrogate.observed_risks[:, column],
-                "o",
-                ms=4,
-                color=color,
-                label=f"{name}, at one θ",
-            )
+            observed = surrogate.observed_risks[:, column]
+            bottom.plot(numbers, observed, "o", ms=4, color=color, label=f"{name}, at one θ")
             bottom.plot(numbers, prediction.risk_mean[:, column], lw=1, color=color, label=f"{name}, {over}")
             bottom.axhline(limit, ls="--", lw=1, color=color, label=f"max {name}")
         bottom.set_ylabel("risk")

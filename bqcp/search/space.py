@@ -22,6 +22,7 @@ Condition = Mapping[str, Collection[Any]]
 OMITTED = math.inf
 # To the surrogate, two options of a Choice are as far apart as half the range of a number.
 _CATEGORY_DISTANCE = 0.5
+_FIDELITY_DISTANCE = 0.5
 _FIDELITY_RATIO = 3  # One level of fidelity costs this many times the one below, as in Hyperband.
 
 
@@ -44,12 +45,39 @@ def _check_when(when: Condition | None) -> dict[str, tuple[Any, ...]] | None:
     return {name: tuple(values) for name, values in when.items()} or None
 
 
-def _show(knob: "_Range | Choice", arguments: str) -> str:
-    return f"{type(knob).__name__}({arguments}{f', when={knob.when!r}' if knob.when else ''})"
+class _Knob:
+    """What every kind of knob has."""
+
+    when: Condition | None
+
+    def contains(self, value: Any) -> bool:
+        """Tell whether this knob can take a value.
+
+        Args:
+            value: Any object.
+
+        Returns:
+            True if the search could propose it.
+
+        Example:
+            >>> import bqcp
+            >>> bqcp.Real(0, 1).contains(1), bqcp.Integer(2, 8).contains(2.5)
+            (True, False)
+            >>> bqcp.Choice(["sqrt", None]).contains(None)
+            True
+        """
+        return not math.isnan(self._code(value))
+
+    def _code(self, value: Any) -> float:
+        """The code of a value, or NaN if the knob cannot take it."""
+        raise NotImplementedError
+
+    def _show(self, arguments: str) -> str:
+        return f"{type(self).__name__}({arguments}{f', when={self.when!r}' if self.when else ''})"
 
 
 @dataclass(frozen=True, repr=False)
-class _Range:
+class _Range(_Knob):
     """What `Real` and `Integer` share: two bounds, and a linear or logarithmic map to [0, 1]."""
 
     low: float
@@ -58,7 +86,7 @@ class _Range:
     when: Condition | None = field(default=None, kw_only=True, hash=False)
 
     def __repr__(self) -> str:
-        return _show(self, f"low={self.low!r}, high={self.high!r}, log={self.log!r}")
+        return self._show(f"low={self.low!r}, high={self.high!r}, log={self.log!r}")
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "when", _check_when(self.when))
@@ -91,10 +119,7 @@ class _Range:
         return np.where(unit <= 0, self.low, np.where(unit >= 1, self.high, codes))
 
     def _code(self, value: Any) -> float:
-        return float(value)
-
-    def _identity(self) -> str:
-        return f"{self.low!r}, {self.high!r}{', log=True' if self.log else ''}"
+        return float(value) if _is_number(value) and self.low <= value <= self.high else math.nan
 
 
 @dataclass(frozen=True, repr=False)
@@ -120,23 +145,6 @@ class Real(_Range):
         super().__post_init__()
         object.__setattr__(self, "low", float(self.low))
         object.__setattr__(self, "high", float(self.high))
-
-    def contains(self, value: Any) -> bool:
-        """Tell whether this knob can take a value.
-
-        Args:
-            value: Any object.
-
-        Returns:
-            True if the search could propose it.
-
-        Example:
-            >>> import bqcp
-            >>> knob = bqcp.Real(0, 1)
-            >>> knob.contains(1), knob.contains(1.5)
-            (True, False)
-        """
-        return _is_number(value) and bool(self.low <= value <= self.high)
 
     def _levels(self) -> float:
         return 1 if self.low == self.high else math.inf
@@ -174,22 +182,8 @@ class Integer(_Range):
         object.__setattr__(self, "low", int(self.low))
         object.__setattr__(self, "high", int(self.high))
 
-    def contains(self, value: Any) -> bool:
-        """Tell whether this knob can take a value.
-
-        Args:
-            value: Any object.
-
-        Returns:
-            True if the search could propose it.
-
-        Example:
-            >>> import bqcp
-            >>> knob = bqcp.Integer(2, 8)
-            >>> knob.contains(8), knob.contains(2.5)
-            (True, False)
-        """
-        return _is_number(value) and bool(self.low <= value <= self.high and value % 1 == 0)
+    def _code(self, value: Any) -> float:
+        return code if (code := super()._code(value)) % 1 == 0 else math.nan
 
     def _edges(self) -> tuple[float, float]:
         """Half a step beyond each bound, so that rounding gives the ends their fair share."""
@@ -209,7 +203,7 @@ class Integer(_Range):
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class Choice:
+class Choice(_Knob):
     """A knob that takes one of several options, which have no order.
 
     Args:
@@ -237,44 +231,27 @@ class Choice:
         check_limit("options", len(self.options))
         if not self.options:
             raise ValueError("Choice needs at least one option")
-        names = [_describe(option) for option in self.options]
+        names = [_describe(_option_data(option)) for option in self.options]
         for position, name in enumerate(names):
             if names.index(name) != position:
                 raise ValueError(f"Choice lists the option {self.options[position]!r} twice")
 
     def __repr__(self) -> str:
-        return _show(self, f"options={self.options!r}")
-
-    def contains(self, value: object) -> bool:
-        """Tell whether this knob can take a value.
-
-        Args:
-            value: Any object.
-
-        Returns:
-            True if the search could propose it.
-
-        Example:
-            >>> import bqcp
-            >>> knob = bqcp.Choice(["sqrt", None])
-            >>> knob.contains(None), knob.contains("log2")
-            (True, False)
-        """
-        return self._code(value) >= 0
+        return self._show(f"options={self.options!r}")
 
     def _code(self, value: Any) -> float:
-        """The option's position, or -1. An exact match comes first: 1 and 1.0 can mean different things."""
+        """The option's position. An exact match comes first: 1 and 1.0 can mean different things."""
         for position, option in enumerate(self.options):
             if option is value:
                 return float(position)
-        name = _describe(value)
+        name = _describe(_option_data(value))
         for position, option in enumerate(self.options):
-            if _describe(option) == name:
+            if _describe(_option_data(option)) == name:
                 return float(position)
         for position, option in enumerate(self.options):
             if _is_number(value) and _is_number(option) and option == value:
                 return float(position)
-        return -1.0
+        return math.nan
 
     def _to_unit(self, codes: np.ndarray) -> np.ndarray:
         return (codes + 0.5) / len(self.options)
@@ -291,9 +268,6 @@ class Choice:
     def _value(self, code: float) -> Any:
         return self.options[int(code)]
 
-    def _identity(self) -> str:
-        return f"[{', '.join(map(_describe, self.options))}]"
-
 
 @dataclass(frozen=True, repr=False)
 class StoredOption:
@@ -305,38 +279,49 @@ class StoredOption:
         return self.description
 
 
-def _describe(option: object) -> str:
-    """Text that tells options apart and is the same in every process."""
+def _option_data(option: object) -> Any:
+    """An option as JSON values that are the same in every process."""
     if isinstance(option, np.generic):
         option = option.item()
-    if option is None or type(option) in (bool, int, float, str, StoredOption):
-        return repr(option)
+    if option is None or type(option) in (bool, int, float, str):
+        return option
     if isinstance(option, tuple | list) and type(option) in (tuple, list):  # and no subclass
-        return f"{type(option).__name__}({', '.join(map(_describe, option))})"
-    return f"<{type(option).__name__} {fingerprint(option)[:16]}>"
+        return {type(option).__name__: list(map(_option_data, option))}
+    if isinstance(option, StoredOption):
+        return {"object": option.description}
+    return {"object": f"<{type(option).__name__} {fingerprint(option)[:16]}>"}
+
+
+def _describe(data: Any) -> str:
+    """`_option_data` as the text by which stored files tell options apart."""
+    if not isinstance(data, dict):
+        return repr(data)
+    ((kind, parts),) = data.items()
+    return parts if kind == "object" else f"{kind}({', '.join(map(_describe, parts))})"
 
 
 @dataclass(frozen=True, repr=False)
 class Fidelity(_Range):
     """The effort of a trial, such as its epochs, to which its cost is proportional. Only `tune` makes one.
 
-    Every point that a `Space` generates has the full fidelity `high`, and `fidelity.py` may then lower it.
+    Every point that a `Space` generates has the full fidelity `high`, and the design may then lower it.
     The levels are whole numbers if both bounds are ints.
     """
 
     @property
-    def rungs(self) -> list[float]:
-        """The levels that trials use, from `low` to `high` in about equal ratios."""
+    def cheap(self) -> float:
+        """The level of cheap trials: the first step down, of about equal ratios from `high` to `low`."""
         steps = max(1, round(math.log(self.high / self.low, _FIDELITY_RATIO)))
-        return sorted({self._value(level) for level in np.geomspace(self.low, self.high, steps + 1)})
+        return self._value(np.geomspace(self.low, self.high, steps + 1)[-2])
 
-    def contains(self, value: Any) -> bool:
+    def _code(self, value: Any) -> float:
         """Any level up to the full one may come from an earlier study."""
-        return _is_number(value) and bool(0 < value <= self.high)
+        return float(value) if _is_number(value) and 0 < value <= self.high else math.nan
 
     def _to_unit(self, codes: np.ndarray) -> np.ndarray:
-        """How many rungs below the full fidelity, which may be more than 1."""
-        return np.log(self.high / np.minimum(codes, self.high)) / math.log(_FIDELITY_RATIO)
+        """To the surrogate the level is one more knob, and a step down is like a change of option."""
+        steps = np.log(self.high / np.minimum(codes, self.high)) / math.log(_FIDELITY_RATIO)
+        return _FIDELITY_DISTANCE * steps
 
     def _from_unit(self, unit: np.ndarray) -> np.ndarray:
         return np.full_like(unit, self.high)
@@ -363,7 +348,6 @@ class Space:
         unordered: For each knob, whether it is a `Choice`.
         count: The number of points, which is infinite if a knob is continuous. With conditional knobs it is
             an upper bound.
-        fidelity_column: The position among `knobs` of the `Fidelity`, or None.
     """
 
     def __init__(self, knobs: Mapping[str, Dimension]) -> None:
@@ -380,22 +364,35 @@ class Space:
         self.unordered = np.array([isinstance(knob, Choice) for knob in self.knobs.values()], dtype=bool)
         self.count = math.prod(float(knob._levels()) for knob in self.knobs.values())
         self._conditions = _resolve_conditions(self.knobs)
-        self.fidelity_column: int | None = None
-        for column, knob in enumerate(self.knobs.values()):
-            if isinstance(knob, Fidelity):
-                self.fidelity_column, self._rungs = column, knob.rungs
+        columns = enumerate(self.knobs.values())
+        self._fidelity = next(((at, knob) for at, knob in columns if isinstance(knob, Fidelity)), None)
+        self.has_fidelity = self._fidelity is not None
 
     def __len__(self) -> int:
         return len(self.knobs)
 
-    def identity(self) -> dict[str, str]:
-        """A description of each knob that is the same in every process."""
-        names, identity = list(self.knobs), {}
+    def to_data(self) -> dict[str, dict[str, Any]]:
+        """Each knob as JSON values: its `kind`, its `options` or range, and the codes that `when` allows."""
+        names, data = list(self.knobs), {}
         for column, (name, knob) in enumerate(self.knobs.items()):
-            condition = {names[parent]: codes for parent, codes in sorted(self._conditions[column].items())}
-            kind = "Choice" if isinstance(knob, Choice) else type(knob).__name__
-            identity[name] = f"{kind}({knob._identity()}{f', when={condition}' if condition else ''})"
-        return identity
+            when = {names[parent]: codes for parent, codes in sorted(self._conditions[column].items())}
+            if isinstance(knob, Choice):
+                own: dict[str, Any] = {"kind": "Choice", "options": list(map(_option_data, knob.options))}
+            else:
+                own = {"kind": type(knob).__name__, "low": knob.low, "high": knob.high, "log": bool(knob.log)}
+            data[name] = own | {"when": when}
+        return data
+
+    def identity(self) -> dict[str, str]:
+        """A line of text for each knob. Stored files hold these, so they must never change."""
+
+        def line(kind: str, when: dict, options: Sequence = (), log: bool = False, **bounds: float) -> str:
+            values = (
+                f"[{', '.join(map(_describe, options))}]" if options else "{low!r}, {high!r}".format(**bounds)
+            )
+            return f"{kind}({values}{', log=True' if log else ''}{f', when={when}' if when else ''})"
+
+        return {name: line(**knob) for name, knob in self.to_data().items()}
 
     def encode(self, params: Mapping[str, Any], what: str = "params") -> Codes:
         """Check params and turn them into codes, without inactive knobs. `what` names them in an error."""
@@ -404,10 +401,8 @@ class Space:
         for name in params:
             if name not in self.knobs:
                 raise ValueError(f"{what} has {name!r}, which is not in the space: {self.names}")
-        codes = np.full(len(self), OMITTED)
-        for column, (name, knob) in enumerate(self.knobs.items()):
-            if name in params:
-                codes[column] = knob._code(params[name]) if knob.contains(params[name]) else np.nan
+        knobs = self.knobs.items()
+        codes = np.array([knob._code(params[name]) if name in params else OMITTED for name, knob in knobs])
         codes[self.inactive(codes[None])[0]] = OMITTED
         for name, code in zip(self.knobs, codes, strict=True):
             if np.isnan(code):
@@ -424,15 +419,16 @@ class Space:
         kept = self.decode(self.encode({name: params[name] for name in params if name in self.knobs}))
         return {name: value for name, value in params.items() if name in kept or name not in self.knobs}
 
-    def at_each_fidelity(self, codes: Codes) -> list[Codes]:
-        """The same params at every level of fidelity. The last is the full one."""
-        if (column := self.fidelity_column) is None:
-            return [codes]
-        return [(*codes[:column], float(level), *codes[column + 1 :]) for level in self._rungs]
+    def at_fidelity(self, codes: Codes, *, is_full: bool) -> Codes:
+        """The same params at the full fidelity or at the cheap one. Without a `Fidelity` there is one."""
+        if self._fidelity is None:
+            return codes
+        column, knob = self._fidelity
+        return (*codes[:column], float(knob.high if is_full else knob.cheap), *codes[column + 1 :])
 
     def cost(self, codes: Codes) -> float:
         """The cost of a trial, as a share of one at full fidelity."""
-        return 1.0 if self.fidelity_column is None else codes[self.fidelity_column] / self._rungs[-1]
+        return 1.0 if self._fidelity is None else codes[self._fidelity[0]] / self._fidelity[1].high
 
     def inactive(self, codes: np.ndarray) -> np.ndarray:
         """Codes (m, knobs) to whether each knob's condition fails. An omitted parent may have any value."""

@@ -1,24 +1,55 @@
-"""The surrogate of a study: what its trials say about the size and risks at every point of the space."""
+"""The surrogate: GPs fitted to a study's trials, and what their integrals say about every point of the space.
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+Hyperparameters are stored with the trials, so that a resumed run goes on as an unbroken one would.
+"""
+
+import math
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
+from bqcp.gp.fitting import gp_mode
+from bqcp.gp.kernels import ARDKernel, Hyperparameters, normal_prior
+from bqcp.gp.posterior import DiffusePosterior
 from bqcp.quadrature.discrete import CategoricalMeasure
-from bqcp.quadrature.integrated import IntegratedGP
-from bqcp.quadrature.kernels import FEW
-from bqcp.search.fitting import OutcomePrior, fit_outcome
-from bqcp.search.model import IntegratedModel
-from bqcp.search.outcomes import IntegratedOutcome, MeanOutcome, WarpedMeanOutcome, WorstOutcome
+from bqcp.quadrature.integrated import IntegratedGP, JointKernel
+from bqcp.quadrature.kernels import FEW, default_theta_kernel, informative_columns
+from bqcp.search.outcomes import (
+    LogWarp,
+    MeanOutcome,
+    Standardizer,
+    Warp,
+    WarpedMeanOutcome,
+    WorstOutcome,
+    risk_warps,
+    size_warps,
+    worst_nodes,
+)
 from bqcp.search.problem import Problem, stack_nodes
 from bqcp.search.space import Codes
-from bqcp.search.threads import single_threaded
-from bqcp.search.transforms import LogWarp, Standardizer, Warp, risk_warps, size_warps
-from bqcp.search.trials import StoredFit, TrialRecord, group_by_codes
-from bqcp.search.worst_case import worst_nodes
+from bqcp.search.trials import TrialRecord, group_by_codes
+
+
+class OutcomePrior(NamedTuple):
+    """What is assumed of an outcome before any trial.
+
+    Attributes:
+        lengthscale: The median of each knob's lengthscale, as a share of the space's diagonal.
+        log_lengthscale_std: How far the logarithm of a lengthscale may be from that.
+        mean: The value expected far from every trial, in standard deviations above the trials' mean.
+    """
+
+    lengthscale: float
+    log_lengthscale_std: float = 0.7
+    mean: float = 0.0
+
 
 # Without constraints the knobs are a model's. Their sizes have plateaus and narrow valleys, and untried
 # params are mostly worse than those that the search has picked.
@@ -27,11 +58,154 @@ _SIZE_PRIOR = OutcomePrior(0.25, mean=0.7)
 _CONSTRAINED_SIZE_PRIOR = OutcomePrior(0.35, log_lengthscale_std=1.2)
 _RISK_PRIOR = OutcomePrior(0.5)  # A risk mostly rises or falls across the whole space.
 _FAILURE_PRIOR = OutcomePrior(0.25)
-_MAX_FAILURE_RATE = 0.5  # The search avoids params that it expects to fail more often than this.
+_REFIT_GROWTH = 1.25  # A refit is due when the number of trials has grown by this factor.
+_MAX_FIT_ROWS = 256  # Hyperparameters are fitted on at most this many trials.
+_WARP_EVIDENCE = 1.0  # Another warp must beat the default by this much in log marginal likelihood.
+# L-BFGS starts from the previous fit, so a few iterations are enough.
+_ITERATIONS, _FINAL_ITERATIONS = 12, 25
 _NEGLIGIBLE_NOISE = 3e-3  # Noise below this share of an outcome's variance is taken for none.
 _CERTAIN_MARGIN = 1e3  # A limit that is this many standard deviations away is met beyond doubt.
 _MANY_REPEATS, _REPEAT_ERRORS = 8, 2.0  # So many trials hold a size within so many errors of their mean.
 _VAST = 10  # indices for each trial
+
+_controller = cache(ThreadpoolController)
+_lock = threading.RLock()  # Two threads that overlapped here would restore each other's limits.
+
+
+@contextmanager
+def single_threaded() -> Iterator[None]:
+    """On matrices this small, threads only wait for each other: eight times slower when workers are busy."""
+    torch.get_num_threads()  # The first call in a thread sets its count, and would undo the limit.
+    with _lock, _controller().limit(limits=1), gp_mode():
+        yield
+
+
+class OutcomeGP(NamedTuple):
+    """A GP over (θ, x) of some values after their `warp` and `standardizer`. `fit` is what to store of it."""
+
+    gp: IntegratedGP
+    warp: Warp
+    standardizer: Standardizer
+    fit: dict[str, Any]
+
+
+@single_threaded()
+def fit_gps(
+    problem: Problem,
+    records: list[TrialRecord],
+    limits: np.ndarray | None,
+    fits: Mapping[str, Any],
+    *,
+    final: bool,
+) -> dict[str, OutcomeGP]:
+    """By name, a GP for the size, one for each limited risk, and one for failure once a trial has failed.
+
+    They depend on the trials and on the stored `fits` alone. While searching, pending and failed trials enter
+    each GP at their predicted values. `final` GPs are for reporting, and know the successful trials only.
+    """
+    done, failed, pending = (
+        [record for record in records if record.state == state] for state in ("done", "failed", "pending")
+    )
+    rows = done if final else done + failed + pending
+    nodes, x = stack_nodes(rows), problem.features([record.codes for record in rows])
+    sizes = x.new_tensor([record.size for record in done])
+    wanted = {"size": (sizes, size_warps(sizes), _SIZE_PRIOR if limits is None else _CONSTRAINED_SIZE_PRIOR)}
+    if limits is not None:
+        # Undoing a logarithm needs the spread over θ, which the GP misjudges when θ has many coordinates.
+        is_plain = problem.worst or problem.measure.dimension > FEW
+        risks = torch.from_numpy(_stack_risks(done)).T
+        for column, limit in enumerate(np.broadcast_to(limits, len(risks)).tolist()):
+            warps = [Warp()] if is_plain else risk_warps(risks[column], limit)
+            wanted[f"risk {column}"] = risks[column], warps, _RISK_PRIOR
+    if failed and not final:
+        wanted["failure"] = x.new_tensor([0.0] * len(done) + [1.0] * len(failed)), [Warp()], _FAILURE_PRIOR
+
+    gps = {}
+    for name, (values, warps, prior) in wanted.items():
+        known = nodes[: len(values)], x[: len(values)], values
+        kernel, fit = _fit_kernel(problem, prior, known, warps, fits.get(name), final)
+        warp = warps[fit["warp"]]
+        standardizer = Standardizer(warp(values), prior.mean)
+        gp = IntegratedGP(kernel, nodes, x, standardizer(warp(values)))
+        gps[name] = OutcomeGP(gp, warp, standardizer, fit)
+    return gps
+
+
+@single_threaded()
+def integrate_gps(
+    problem: Problem, records: list[TrialRecord], limits: np.ndarray | None, gps: Mapping[str, OutcomeGP]
+) -> "StudySurrogate":
+    """Take the mean over θ of each GP, or of a risk its worst case if that is what is limited."""
+    integrals: dict[str, MeanOutcome] = {}
+    for name, (gp, warp, standardizer, _) in gps.items():
+        if problem.worst and name.startswith("risk"):
+            integrals[name] = WorstOutcome(gp, standardizer, worst_nodes(problem, gp))
+        elif isinstance(warp, LogWarp):
+            integrals[name] = WarpedMeanOutcome(gp, standardizer, warp, problem.support)
+        else:
+            integrals[name] = MeanOutcome(gp, standardizer)
+    return StudySurrogate(problem, records, limits, integrals)
+
+
+def _fit_kernel(
+    problem: Problem,
+    prior: OutcomePrior,
+    known: tuple[Tensor, Tensor, Tensor],
+    warps: Sequence[Warp],
+    previous: dict[str, Any] | None,
+    final: bool,
+) -> tuple[JointKernel, dict[str, Any]]:
+    """A kernel for the `known` nodes (n, d), x (n, columns) and values (n,), refitted if that is due.
+
+    With it comes what the next call gets as `previous`: the hyperparameters' `values`, the `rows` that they
+    were fitted on, θ's informative `columns`, and the position of the `warp`. A previous fit that does not
+    suit the kernel, as one from another version may not, is ignored.
+    """
+    nodes, x, values = known
+    rows, columns = len(values), previous["columns"] if previous else []
+    theta = default_theta_kernel(problem.measure, columns)
+    kernel = JointKernel(theta, problem.space.column_knobs(), prior.lengthscale)
+    # `JointKernel` has one width for its prior on the lengthscales, and outcomes need their own.
+    knobs = kernel.knob_kernel
+    lengthscales = normal_prior(knobs.log_lengthscale_prior.loc, prior.log_lengthscale_std)
+    kernel.knob_kernel = ARDKernel(knobs.smoothness, lengthscales, knobs.groups)
+    hyperparameters = Hyperparameters(kernel)
+    if previous and len(previous["values"]) == len(hyperparameters):
+        hyperparameters.set(previous["values"])
+        is_fresh = previous["rows"] == rows or (rows < _REFIT_GROWTH * previous["rows"] and not final)
+        if is_fresh and previous.get("warp", len(warps)) < len(warps):
+            return kernel, previous
+
+    if rows > _MAX_FIT_ROWS:
+        kept = np.linspace(0, rows - 1, _MAX_FIT_ROWS).round().astype(int)
+        nodes, x, values = nodes[kept], x[kept], values[kept]
+    choice = _select_warp(kernel.gram(torch.cat([x, nodes], 1)), values, warps) if len(warps) > 1 else 0
+    warped = warps[choice](values)
+    y = Standardizer(warped, prior.mean)(warped)
+    if problem.measure.dimension > FEW:
+        # Only the coordinates of θ that explain what x leaves unexplained get a lengthscale.
+        gp = IntegratedGP(kernel, nodes, x, y)
+        informative = informative_columns(nodes, y - gp.sweep(x, gp.kernel_mean[None])[:, 0])
+        if informative != columns:
+            columns, kernel.theta = informative, default_theta_kernel(problem.measure, informative)
+    kernel.fit(nodes, x, y, iterations=_FINAL_ITERATIONS if final else _ITERATIONS)
+    fitted = Hyperparameters(kernel).get().tolist()
+    return kernel, {"rows": rows, "columns": columns, "values": fitted, "warp": choice}
+
+
+def _select_warp(covariance: Tensor, values: Tensor, warps: Sequence[Warp]) -> int:
+    """The warp under which the values are most likely, as in a warped GP (Snelson et al. 2004).
+
+    The kernel is held as it is, apart from its mean and overall variance.
+    """
+    scores = []
+    for warp in warps:
+        warped = warp(values)
+        standardizer = Standardizer(warped)
+        jacobian = float(warp.log_slope(values).mean()) - math.log(standardizer.scale)
+        evidence = DiffusePosterior(covariance, standardizer(warped)).log_marginal_likelihood()
+        scores.append(evidence + (len(values) - 1) * jacobian)
+    return int(np.argmax(scores)) if max(scores) > scores[0] + _WARP_EVIDENCE and values.std() > 0 else 0
 
 
 class Prediction(NamedTuple):
@@ -44,59 +218,30 @@ class Prediction(NamedTuple):
 
 
 class StudySurrogate:
-    """One GP for the size, one for each limited risk, and one for failure once a trial has failed.
-
-    It is a function of the trials and of the `stored` hyperparameters. While searching, pending and failed
-    trials enter each GP at their predicted values. A `final` surrogate is for reporting: it is fitted to
-    every successful trial and to no other.
+    """The size and the risks as functions of the params alone.
 
     Attributes:
         size: The mean size over θ.
         risks: The mean or the worst over θ of each limited risk.
         failure: The chance that a trial fails, or None.
         limits: The limit on each risk, (risks,).
-        observed_risks: The risks of the successful trials, (n, risks).
-        fits: The hyperparameters of each GP, to be stored.
+        observed_risks: The limited risks of the successful trials, (n, risks).
     """
 
-    @single_threaded()
     def __init__(
-        self, problem: Problem, records: list[TrialRecord], stored: Mapping[str, StoredFit], final: bool
+        self,
+        problem: Problem,
+        records: list[TrialRecord],
+        limits: np.ndarray | None,
+        integrals: dict[str, MeanOutcome],
     ) -> None:
-        self.problem, self._stored, self._final = problem, stored, final
-        self.fits: dict[str, StoredFit] = {}
-        self.done, self.failed, self.pending = (
-            [record for record in records if record.state == state] for state in ("done", "failed", "pending")
-        )
-        rows = self.done if final else self.done + self.failed + self.pending
-        self._nodes, self._x = stack_nodes(rows), problem.features([record.codes for record in rows])
-
-        self._observed_sizes = sizes = self._x.new_tensor([record.size for record in self.done])
-        prior = _SIZE_PRIOR if problem.max_risk is None else _CONSTRAINED_SIZE_PRIOR
-        self.size = self._fit("size", sizes, size_warps(sizes), prior)
-
-        self.observed_risks, self.limits = np.empty((len(self.done), 0)), np.empty(0)
-        if problem.max_risk is not None:
-            self.observed_risks = _stack_risks(self.done)
-            self.limits = np.broadcast_to(problem.max_risk, self.observed_risks.shape[1])
-        self.risks = [self._fit_risk(column) for column in range(len(self.limits))]
-
-        self.failure = None
-        if self.failed and not final:
-            failures = self._x.new_tensor([0.0] * len(self.done) + [1.0] * len(self.failed))
-            self.failure = self._fit("failure", failures, [Warp()], _FAILURE_PRIOR)
-
-    def botorch_model(self, greedy: bool = False) -> IntegratedModel:
-        """Output 0 is the size. The others are constraints, which are met at or below zero."""
-        outcomes: list[IntegratedOutcome] = [self.size, *self.risks]
-        offsets = [0.0]
-        for risk, limit, observed in zip(self.risks, self.limits, self.observed_risks.T, strict=True):
-            # A risk that always equals its limit, such as 0, meets it, but its GP would give even odds.
-            offsets.append(_CERTAIN_MARGIN if (observed == limit).all() else risk.transform(limit))
-        if self.failure is not None:
-            outcomes.append(self.failure)
-            offsets.append(self.failure.transform(_MAX_FAILURE_RATE))
-        return IntegratedModel(outcomes, offsets, greedy)
+        self.problem, self.records = problem, records
+        self.done = [record for record in records if record.state == "done"]
+        self.failed = [record for record in records if record.state == "failed"]
+        self.size, self.failure = integrals["size"], integrals.get("failure")
+        self.risks = [outcome for name, outcome in integrals.items() if name.startswith("risk")]
+        self.limits = np.empty(0) if limits is None else np.broadcast_to(limits, len(self.risks))
+        self.observed_risks = _stack_risks(self.done) if self.risks else np.empty((len(self.done), 0))
 
     @single_threaded()
     def predict(self, codes: Sequence[Codes]) -> Prediction:
@@ -105,7 +250,7 @@ class StudySurrogate:
         estimates = [torch.stack(outcome.estimate(x)) for outcome in (self.size, *self.risks)]
         mean, std = torch.stack(estimates, -1).numpy()
         # A GP has no bounds, but values that were never negative should not be reported so.
-        observed = np.column_stack([self._observed_sizes.numpy(), self.observed_risks])
+        observed = np.column_stack([[record.size for record in self.done], self.observed_risks])
         mean = np.where((observed >= 0).all(axis=0), mean.clip(0), mean)
         prediction = Prediction(mean[:, 0], std[:, 0], mean[:, 1:], std[:, 1:])
         self._hold_to_repeats(codes, prediction)
@@ -115,29 +260,6 @@ class StudySurrogate:
     def is_feasible(self, risks: np.ndarray) -> np.ndarray:
         """Whether risks (..., risks) are all within their limits, up to rounding."""
         return np.asarray((risks <= self.limits + 1e-8 * np.abs(self.limits)).all(axis=-1))
-
-    def _fit(
-        self, name: str, values: Tensor, warps: Sequence[Warp], prior: OutcomePrior, worst: bool = False
-    ) -> IntegratedOutcome:
-        """The outcome that has values (n,) at the first n rows. Its hyperparameters are kept under `name`."""
-        problem, nodes, x = self.problem, self._nodes[: len(values)], self._x[: len(values)]
-        kernel, warp, self.fits[name] = fit_outcome(
-            problem, prior, nodes, x, values, warps, self._stored.get(name), self._final
-        )
-        standardizer = Standardizer(warp(values), prior.mean)
-        gp = IntegratedGP(kernel, self._nodes, self._x, standardizer(warp(values)))
-        if worst:
-            return WorstOutcome(gp, standardizer, worst_nodes(problem, gp))
-        if isinstance(warp, LogWarp):
-            return WarpedMeanOutcome(gp, standardizer, warp, problem.support)
-        return MeanOutcome(gp, standardizer)
-
-    def _fit_risk(self, column: int) -> IntegratedOutcome:
-        risks, worst = torch.from_numpy(self.observed_risks[:, column]), self.problem.worst
-        # Undoing a logarithm needs the spread over θ, which the GP misjudges when θ has many coordinates.
-        is_plain = worst or self.problem.measure.dimension > FEW
-        warps = [Warp()] if is_plain else risk_warps(risks, float(self.limits[column]))
-        return self._fit(f"risk {column}", risks, warps, _RISK_PRIOR, worst)
 
     def _hold_to_repeats(self, codes: Sequence[Codes], prediction: Prediction) -> None:
         """Params that were tried on many of a vast number of seeds keep a size near their own mean.

@@ -1,16 +1,41 @@
-"""What a study records about each evaluation, and the checks on what an evaluation returns."""
+"""A study's trials: what is recorded of each, the checks on a result, and their storage."""
 
+import json
+import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
 from bqcp.checks import to_numpy
 from bqcp.limits import check_limit
-from bqcp.search.space import Codes
+from bqcp.search.space import OMITTED, Choice, Codes, Integer, Space
+from bqcp.storage.journal import Format, Journal, Notes, RunLocks, from_blob, to_blob
+
+# Version 2 added conditional knobs, and 3 the notes. Files of both earlier ones are extended as they are.
+_SCHEMA = """
+CREATE TABLE trials (
+    number INTEGER PRIMARY KEY,
+    codes TEXT NOT NULL,
+    node BLOB NOT NULL,
+    state TEXT NOT NULL DEFAULT 'pending' CHECK (state IN ('pending', 'done', 'failed')),
+    size REAL,
+    risk TEXT NOT NULL DEFAULT 'null',
+    error TEXT,
+    owner TEXT,
+    crashes INTEGER NOT NULL DEFAULT 0
+);
+CREATE TABLE artifacts (number INTEGER PRIMARY KEY, artifact BLOB NOT NULL);
+CREATE TABLE fits (number INTEGER PRIMARY KEY, fit TEXT NOT NULL);
+CREATE TABLE study_notes (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+"""
+_FORMAT = Format("study", 3, _SCHEMA)
+
+Storage = str | os.PathLike | Journal | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,21 +137,12 @@ class TrialRecord(NamedTuple):
     number: int
     codes: Codes
     node: np.ndarray
-    state: str
-    size: float | None
-    risk: float | list[float] | None
-    error: str | None
-    owner: str | None
-    crashes: int
-
-
-class StoredFit(TypedDict):
-    """A GP's hyperparameter `values`, fitted on so many `rows`, and θ's informative `columns`."""
-
-    rows: int
-    columns: list[int]
-    values: list[float]
-    warp: int  # The position of its warp among those on offer. Files of version 1 lack it.
+    state: str = "pending"
+    size: float | None = None
+    risk: float | list[float] | None = None
+    error: str | None = None
+    owner: str | None = None
+    crashes: int = 0
 
 
 def group_by_codes(records: Iterable[TrialRecord]) -> dict[Codes, list[TrialRecord]]:
@@ -180,3 +196,111 @@ def check_returned(value: object, max_risk: np.ndarray | None) -> TrialResult:
             raise ValueError(f"evaluate must return size or (size, risk), got {len(value)} values")
         return check_result(value[0], value[1], max_risk)
     return check_result(value, None, max_risk)
+
+
+def trials_frame(trials: Sequence[Trial], space: Space) -> pd.DataFrame:
+    """See `Study.to_frame`."""
+
+    def spread(name: str, values: Sequence[ArrayLike | None]) -> pd.DataFrame:
+        """One column for single numbers, and numbered columns for several."""
+        table = pd.DataFrame([{} if value is None else dict(enumerate(np.ravel(value))) for value in values])
+        if table.shape[1] > 1:
+            return table.add_prefix(f"{name}_")
+        return table.reindex(columns=[0]).set_axis([name], axis=1)
+
+    def knob_column(name: str) -> pd.Series:
+        knob = space.knobs[name]
+        dtype = object if isinstance(knob, Choice) else "Int64" if isinstance(knob, Integer) else float
+        return pd.Series(
+            [trial.params.get(name, np.nan) for trial in trials], dtype=dtype, name=f"param_{name}"
+        )
+
+    columns = [
+        pd.Series([trial.state for trial in trials], dtype=object, name="state"),
+        spread("size", [trial.size for trial in trials]),
+        spread("risk", [trial.risk for trial in trials]),
+        *map(knob_column, space.names),
+        spread("theta", [trial.theta for trial in trials]),
+        pd.Series([trial.error for trial in trials], dtype=object, name="error"),
+    ]
+    return pd.concat(columns, axis=1).rename_axis("number")
+
+
+def study_notes(journal: Journal) -> Notes | None:
+    """Values by name beside a study's trials. A file from before version 3 has no table for them."""
+    has_table = journal.read("SELECT 1 FROM sqlite_master WHERE name = 'study_notes'")
+    return Notes(journal, "study_notes", json.dumps, json.loads) if has_table else None
+
+
+class TrialStore:
+    """The trials of the study that `identity` describes. A kill loses only those that are in flight."""
+
+    def __init__(self, storage: Storage, space: Space, identity: dict[str, Any]) -> None:
+        if isinstance(storage, Journal):
+            storage.open(_FORMAT, identity)
+        self.journal = storage if isinstance(storage, Journal) else Journal(storage, _FORMAT, identity)
+        self.locks, self._knobs = RunLocks(self.journal.path), len(space)
+        self._settled: list[TrialRecord] = []
+        self.records()  # This reports a damaged file now, not after an evaluation.
+        if notes := study_notes(self.journal):
+            notes.first("space", space.to_data)
+
+    def records(self) -> list[TrialRecord]:
+        """Every trial, in order. A finished trial never changes, so the leading ones are read once."""
+        with self.journal.transaction():
+            records = list(self._settled)
+            for row in self.journal.read("SELECT * FROM trials WHERE number >= ? ORDER BY 1", [len(records)]):
+                with self.journal.decoding(f" at trial {len(records)}"):
+                    records.append(self._decode(len(records), *row))
+            waiting = (record.number for record in records if record.state == "pending")
+            self._settled = records[: next(waiting, len(records))]
+        return records
+
+    def add(self, record: TrialRecord, fits: dict[str, Any] | None = None) -> None:
+        """Store a pending trial, and the hyperparameters that chose it."""
+        codes = json.dumps([None if code == OMITTED else code for code in record.codes])
+        row = record.number, codes, to_blob(record.node), record.owner
+        with self.journal.transaction() as connection:
+            connection.execute("INSERT INTO trials (number, codes, node, owner) VALUES (?, ?, ?, ?)", row)
+            if fits:
+                connection.execute("DELETE FROM fits")
+                connection.execute("INSERT INTO fits VALUES (?, ?)", [record.number, json.dumps(fits)])
+
+    def finish(self, number: int, result: TrialResult) -> None:
+        """Store a result with its artifact. A trial that is already finished is left as it is."""
+        state = "done" if result.error is None else "failed"
+        with self.journal.transaction() as connection:
+            changed = connection.execute(
+                "UPDATE trials SET state = ?, size = ?, risk = ?, error = ?, owner = NULL "
+                "WHERE number = ? AND state = 'pending'",
+                [state, result.size, json.dumps(result.risk), result.error, number],
+            ).rowcount
+            if changed and result.artifact is not None:
+                connection.execute("INSERT INTO artifacts VALUES (?, ?)", [number, result.artifact])
+
+    def claim(self, number: int, owner: str) -> None:
+        """Hand a pending trial to another run."""
+        self.journal.write("UPDATE trials SET owner = ? WHERE number = ?", [(owner, number)])
+
+    def count_crash(self, number: int) -> None:
+        """Note that a process pool broke while this trial was in flight."""
+        self.journal.write("UPDATE trials SET crashes = crashes + 1 WHERE number = ?", [(number,)])
+
+    def artifact(self, number: int) -> bytes | None:
+        """The bytes that were stored with a trial's result, if any."""
+        rows = self.journal.read("SELECT artifact FROM artifacts WHERE number = ?", [number])
+        return rows[0][0] if rows else None
+
+    def last_fits(self) -> dict[str, Any]:
+        """The hyperparameters that chose the latest trial, by the name of each GP."""
+        rows = self.journal.read("SELECT fit FROM fits", (), lambda text: dict(json.loads(text)))
+        return rows[0] if rows else {}
+
+    def _decode(self, expected: int, *row: Any) -> TrialRecord:
+        number, text, node, state, size, risk, *others = row
+        codes = tuple(OMITTED if code is None else float(code) for code in json.loads(text))
+        if number != expected or len(codes) != self._knobs:
+            raise ValueError("it is missing or does not fit the space")
+        if state == "done" and not np.isfinite(np.append(size, json.loads(risk) or 0.0)).all():
+            raise ValueError(f"its size is {size} and its risk {risk}")
+        return TrialRecord(number, codes, from_blob(node), state, size, json.loads(risk), *others)

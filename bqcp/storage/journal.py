@@ -62,10 +62,7 @@ class Journal:
             if self.path.is_dir():
                 raise ValueError(f"storage must be a file, but {self.path} is a folder")
             self.path.parent.mkdir(parents=True, exist_ok=True)
-        with self._connect(mode="rwc") as connection:
-            problem = connection.execute("PRAGMA quick_check(1)").fetchone()[0]
-            if problem != "ok":
-                raise ValueError(f"{self._name} is damaged ({problem})")
+        self._check_pages()
         self.open(format, identity, is_first=is_first)
 
     @classmethod
@@ -73,6 +70,7 @@ class Journal:
         """A copy in memory of the file that holds these bytes."""
         journal = cls.__new__(cls)
         journal.__setstate__((None, contents))
+        journal._check_pages()
         return journal
 
     def open(self, format: Format, identity: dict, *, is_first: bool = False) -> None:
@@ -129,12 +127,12 @@ class Journal:
             return connection.executemany(statement, rows).rowcount
 
     @contextmanager
-    def decoding(self) -> Iterator[None]:
+    def decoding(self, where: str = "") -> Iterator[None]:
         """Report a stored value that this block cannot use as damage to the file."""
         try:
             yield
         except (TypeError, ValueError, LookupError) as error:
-            raise ValueError(f"{self._name} is damaged ({error})") from error
+            raise ValueError(f"{self._name} is damaged{where} ({error})") from error
 
     def identities(self) -> dict[str, dict]:
         """The job that each kind of storage in the file belongs to."""
@@ -201,6 +199,13 @@ class Journal:
             if code in _DAMAGE or "decode" in str(error):
                 raise ValueError(f"{self._name} is damaged, or was not written by bqcp ({error})") from error
             raise
+
+    def _check_pages(self) -> None:
+        """Create the file if there is none, and refuse one that is damaged."""
+        with self._connect(mode="rwc") as connection:
+            problem = connection.execute("PRAGMA quick_check(1)").fetchone()[0]
+        if problem != "ok":
+            raise ValueError(f"{self._name} is damaged ({problem})")
 
     def _check(self, kind: str, stored_version: int, stored: str, version: int, identity: dict) -> None:
         with self.decoding():

@@ -3,11 +3,13 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+import threading
 import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from queue import SimpleQueue
 
 import numpy as np
 import pandas as pd
@@ -45,6 +47,12 @@ def run(pipeline, rows=ROWS, space=DEPTHS, **options):
 
 def outline(result):
     return [(step.params, step.outcome, step.rows, step.risk) for step in result.path]
+
+
+def checks(result):
+    """The rows that a resumed run spent on recognising its pipeline."""
+    found = re.search(r"; ([\d,]+) more checked", str(result))
+    return int(found[1].replace(",", "")) if found else 0
 
 
 def fail(size, loss):
@@ -146,6 +154,8 @@ def test_after_an_error_only_the_failed_call_is_repeated(
     storage = re.search(r"storage='(.*)'", caught.value.__notes__[-1])[1]
     result = run(mended := Staged(), storage=storage)
     assert outline(result) == outline(unbroken[0])
+    assert 0 < checks(result) <= 255 and set(mended.seen[: checks(result)]) <= set(broken.seen)
+    del mended.seen[: checks(result)]
     repeated = len(broken.seen) + len(mended.seen) - len(unbroken[1])
     assert broken.seen[:-repeated] + mended.seen == unbroken[1] and len(broken.seen) - repeated <= at
     assert result.calls == len(broken.seen) + len(mended.seen) <= 2000
@@ -207,19 +217,18 @@ run(Staged(fault=lambda *_: os.kill(os.getpid(), 9), at=700), storage=sys.argv[1
     assert subprocess.run([sys.executable, "-c", script, tmp_path / "calls"]).returncode == -9
     result = run(pipeline := Staged(), storage=tmp_path / "calls")
     assert outline(result) == outline(unbroken[0]) and result.calls <= 2000
+    del pipeline.seen[: checks(result)]
     assert pipeline.seen == unbroken[1][-len(pipeline.seen) :] and len(pipeline.seen) < len(unbroken[1]) - 600
     assert outline(run(again := Staged(), storage=tmp_path / "calls")) == outline(result) and again.seen == []
 
 
 def test_the_first_format_still_opens_and_goes_on(tmp_path):
     """The fixture broke off in its first test, with a pipeline whose code was another."""
-    with pytest.warns(UserWarning, match="code has changed"):
-        result = run(pipeline := Staged(), storage=shutil.copy(FIXTURE, tmp_path))
+    result = run(pipeline := Staged(), storage=shutil.copy(FIXTURE, tmp_path))
     assert result.params == {"depth": 2} and len(result.study.trials) == 12
-    assert result.calls - len(pipeline.seen) == 1036
+    assert result.calls + checks(result) - len(pipeline.seen) == 1036
 
 
-@pytest.mark.filterwarnings("ignore:the pipeline's code has changed")
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -252,6 +261,52 @@ def test_storage_refuses_another_job_another_pipeline_and_a_second_run(tmp_path)
             run(Staged(), **options, **changed)
     with pytest.raises(ValueError, match="another pipeline"):
         run(lambda ids, params: (ids, ids * 0), **options)
+
+
+class Classifier:
+    def __init__(self, error):
+        self.error, self.rows = error, 0
+
+    def __call__(self, ids, params):
+        self.rows += len(ids)
+        return np.ones(len(ids)), difficulty(ids) < self.error
+
+
+@pytest.mark.parametrize("error", [0.06, 0.555])
+def test_a_certificate_never_answers_for_a_retrained_model(tmp_path, error):
+    options = {"space": {}, "max_risk": 0.05, "storage": tmp_path / "calls"}
+    first = run(model := Classifier(0.03), **options)
+    assert first.certified and run(model, **options).certified and model.rows == first.calls
+    model.error = error
+    for other in (model, Classifier(error)):
+        with pytest.raises(ValueError, match="another pipeline"):
+            run(other, **options)
+    assert run(same := Classifier(0.03), **options).certified and same.rows == 0
+
+
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_calls_that_end_after_ctrl_c_are_kept(tmp_path, monkeypatch, is_stored):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    both, release = threading.Barrier(3), threading.Event()
+
+    def slow(ids, params):
+        both.wait(60)
+        release.wait(60)
+        return np.ones(len(ids)), np.zeros(len(ids))
+
+    class Interrupted(SimpleQueue):
+        def get(self, timeout):
+            both.wait(60)
+            raise KeyboardInterrupt
+
+    with ThreadPoolExecutor(2) as executor, monkeypatch.context() as patch:
+        patch.setattr("bqcp.runner.SimpleQueue", Interrupted)  # Ctrl-C comes while both calls are running.
+        with pytest.raises(KeyboardInterrupt) as caught:
+            run(slow, space={}, executor=executor, storage=tmp_path / "calls" if is_stored else None)
+        release.set()
+    storage = re.search(r"storage='(.*)'", caught.value.__notes__[-1])[1]
+    result = run(model := Classifier(0), space={}, storage=storage)
+    assert result.calls == run(Classifier(0), space={}).calls == 20 + model.rows - checks(result)
 
 
 @pytest.mark.parametrize(("rows", "budget"), [(20, 2000), (3000, 25)])

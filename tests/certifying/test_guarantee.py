@@ -4,12 +4,10 @@ import numpy as np
 import pytest
 
 from bqcp import Choice, Integer, certify
-from bqcp.certifying.allocation import Allocation
 from bqcp.certifying.calls import PipelineCalls
-from bqcp.certifying.job import CertifyJob
-from bqcp.certifying.path import PathStep
-from bqcp.certifying.store import CallStore
-from bqcp.certifying.testing import follow_path
+from bqcp.certifying.job import Allocation, CertifyJob
+from bqcp.certifying.testing import PathStep, follow_path
+from bqcp.runner import Runner
 
 pytestmark = pytest.mark.filterwarnings("ignore:nothing was certified")
 LIMIT, ERROR = 0.3, 0.2
@@ -33,16 +31,15 @@ def test_a_path_rarely_passes_a_false_setting(risks):
 
     for seed in range(runs):
         rows = np.random.default_rng(seed).random((150, *risks.shape))
-        job = CertifyJob.checked(pipeline, rows, {"n": Integer(0, 9)}, LIMIT, 900, 1 - ERROR, None, seed)
-        with PipelineCalls(job, CallStore(None, job), None, False) as calls:
-            tests = follow_path(job, allocation, path, calls)
+        job = CertifyJob(pipeline, rows, {"n": Integer(0, 9)}, LIMIT, 900, 1 - ERROR, None, seed)
+        tests = follow_path(job, allocation, path, PipelineCalls(job, Runner(budget=job.budget)))
         false += any(test.passed and risk.max() > LIMIT for test, risk in zip(tests, risks, strict=False))
     assert ERROR / 3 < false / runs < allowed(runs)
 
 
 def test_a_misled_search_does_not_raise_false_certificates(monkeypatch):
     """The search's rows never lose. A test that counted even a few of them would pass nearly always."""
-    monkeypatch.setattr("bqcp.certifying.allocation._MOST_TRIALS", 4)
+    monkeypatch.setattr("bqcp.certifying.job._MOST_TRIALS", 4)
     runs, false = 25, 0
     for seed in range(runs):
         rng, searched, batches = np.random.default_rng(seed), set(), []

@@ -95,6 +95,8 @@ def test_a_file_of_the_second_format_opens_goes_on_and_knows_its_conditions(tmp_
         Study(KERNELS | {"degree": Integer(2, 4, when={"kernel": ["rbf"]})}, Indices(2), storage=path)
     study = Study(KERNELS, Indices(2), storage=path)
     assert len(study.trials) == 8 and read_study(FIXTURE.read_bytes()).trials == study.trials
-    for trial in study.optimize(evaluate, 9).trials:
+    with pytest.warns(UserWarning, match="8 calls checked it"):
+        study.optimize(evaluate, 9)
+    for trial in study.trials:
         assert list(trial.params) == expected_names(trial.params)
         assert trial.size == pytest.approx(evaluate(trial.theta, trial.params))

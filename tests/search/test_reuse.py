@@ -5,8 +5,9 @@ import pandas as pd
 import pytest
 
 from bqcp import Choice, Empirical, Gaussian, Indices, Integer, Real, Study
+from bqcp.search.problem import Problem
 from bqcp.search.recommendation import knob_importances
-from bqcp.search.study import state_of
+from bqcp.search.study import ProblemStudy
 
 NARROW = {"x": Real(0, 1), "kind": Choice(["a", "b"])}
 WIDE = {"x": Real(0, 2), "kind": Choice(["c", "b", "a"])}
@@ -90,9 +91,11 @@ def test_the_frame_has_a_row_for_each_trial_and_keeps_the_knobs_types():
 
 def test_importances_are_the_knobs_shares_of_the_variance_of_the_log_size():
     space = {"idle": Real(0, 1), "weak": Real(0, 1), "strong": Real(0, 1)}
-    study = Study(space, Indices(2)).optimize(lambda _, p: np.exp(0.6 * p["strong"] + 0.3 * p["weak"]), 16)
-    shares = knob_importances(state_of(study).surrogate())
+    study = ProblemStudy(Problem(space, Indices(2))).optimize(
+        lambda _, p: np.exp(0.6 * p["strong"] + 0.3 * p["weak"]), 16
+    )
+    shares = knob_importances(study.surrogate())
     assert list(shares) == ["strong", "weak", "idle"]
     assert list(shares.values()) == pytest.approx([0.8, 0.2, 0], abs=0.08)
-    flat = Study(space, Indices(2)).optimize(lambda *_: 1.0, 3)
-    assert set(knob_importances(state_of(flat).surrogate()).values()) == {0}
+    flat = ProblemStudy(Problem(space, Indices(2))).optimize(lambda *_: 1.0, 3)
+    assert set(knob_importances(flat.surrogate()).values()) == {0}

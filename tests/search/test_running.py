@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
 import time
@@ -9,8 +10,9 @@ import numpy as np
 import pytest
 
 from bqcp import Indices, Integer, Real, Study
-from bqcp.search.run import count_workers
-from bqcp.search.study import state_of
+from bqcp.runner import Runner
+from bqcp.search.problem import Problem
+from bqcp.search.study import ProblemStudy, solve
 
 SPACE = {"x": Real(0, 1), "y": Real(0, 1)}
 
@@ -90,18 +92,18 @@ def test_ctrl_c_leaves_a_usable_study_that_resumes():
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.warns(UserWarning, match="interrupted"):
-            study = Study(SPACE, Indices(2)).optimize(evaluate, 8)
+            study = ProblemStudy(Problem(SPACE, Indices(2))).optimize(evaluate, 8)
     finally:
         signal.signal(signal.SIGINT, handler)
-    assert state_of(study).interrupted and states(study) == ["done"] * 3 + ["pending"]
+    assert study.interrupted and states(study) == ["done"] * 3 + ["pending"]
     assert study.best.params in calls[:3]
     assert study.optimize(evaluate, 8).trials == Study(SPACE, Indices(2)).optimize(bowl, 8).trials
-    assert not state_of(study).interrupted
+    assert not study.interrupted
 
 
 def test_no_trial_starts_after_the_timeout(monkeypatch):
     study = Study(SPACE, Indices(2))
-    monkeypatch.setattr("bqcp.search.run.monotonic", lambda: 60.0 * states(study).count("done"))
+    monkeypatch.setattr("bqcp.runner.monotonic", lambda: 60.0 * states(study).count("done"))
     assert states(study.optimize(bowl, 10, timeout=150)) == ["done"] * 3
 
 
@@ -186,8 +188,73 @@ def test_a_dask_cluster_finishes_although_a_worker_is_killed(tmp_path):
         ) as cluster,
         distributed.Client(cluster) as client,
     ):
-        assert count_workers(client.get_executor(pure=False)) == 2
+        assert Runner(client.get_executor(pure=False)).workers == 2
         study.optimize(evaluate, 8, executor=client.get_executor(pure=False))
     assert os.path.exists(marker)
     assert [trial.size for trial in study.trials] == [1 + trial.params["x"] for trial in study.trials]
     assert states(study) == ["done"] * 8
+
+
+class Bowl(Problem):
+    """A workflow's problem. It holds rows, and raises `fault` at its fourth trial."""
+
+    budget, fewest_trials, origin = 8, 3, "these rows"
+
+    def __init__(self, fault=None, **attributes):
+        super().__init__(SPACE, Indices(2))
+        self.rows, self.fault, self.threads = "secret rows", fault, []
+        vars(self).update(attributes)
+
+    def evaluate(self, theta, params):
+        self.threads.append(threading.current_thread())
+        if self.fault and len(self.threads) == 4:
+            raise self.fault
+        return bowl(theta, params)
+
+
+def test_a_problem_gets_the_trials_of_a_plain_study_which_keeps_none_of_its_rows(capsys):
+    study = solve(Bowl(), runner := Runner(progress=True))
+    assert study.trials == Study(SPACE, Indices(2)).optimize(bowl, 8).trials
+    assert (study.spent, runner.calls, study.problem.origin) == (8, 8, "these rows")
+    assert "Searching: 8 done" in capsys.readouterr().err
+    assert b"secret" not in pickle.dumps(study)
+
+
+def stop(trial):
+    raise StopIteration
+
+
+@pytest.mark.parametrize(("timeout", "callback"), [(0, None), (None, stop)])
+def test_the_fewest_trials_run_whatever_the_clock_or_the_callback_say(timeout, callback):
+    assert states(solve(Bowl(), Runner(timeout=timeout), callback=callback)) == ["done"] * 3
+
+
+@pytest.mark.parametrize("is_cheap", [True, False])
+def test_only_a_cheap_problem_stays_off_the_executor(is_cheap):
+    with ThreadPoolExecutor(2) as executor:
+        solve(problem := Bowl(is_cheap=is_cheap), runner := Runner(executor))
+    assert (set(problem.threads) == {threading.current_thread()}) == is_cheap
+    assert runner.calls == (0 if is_cheap else 8)
+
+
+def test_ctrl_c_stops_a_workflows_runner_and_a_strict_problem_raises_whatever_it_meets():
+    with pytest.warns(UserWarning, match="interrupted"):
+        study = solve(Bowl(KeyboardInterrupt), runner := Runner())
+    assert study.interrupted and study.spent == 3 and runner.seconds_left == 0
+    for fault in (KeyboardInterrupt, ZeroDivisionError):
+        with pytest.raises(fault):
+            solve(Bowl(fault, is_strict=True), Runner())
+
+
+def test_a_problem_may_aim_inside_its_limits():
+    class Cautious(Problem):
+        budget = 14
+
+        def evaluate(self, theta, params):
+            return params["x"], 1 - params["x"]
+
+        def aim(self, records):
+            return self.max_risk / 2
+
+    study = solve(Cautious({"x": Real(0, 1)}, Indices(1), max_risk=0.6), Runner())
+    assert np.median([trial.risk for trial in study.trials[7:]]) == pytest.approx(0.3, abs=0.02)

@@ -12,12 +12,22 @@ from threadpoolctl import threadpool_limits
 from bqcp import Choice, Empirical, Gaussian, GaussianMixture, Indices, Integer, Real, Study, Uniform
 from bqcp.quadrature.measures import as_measure
 from bqcp.search.outcomes import WarpedMeanOutcome
-from bqcp.search.study import state_of
+from bqcp.search.problem import Problem
+from bqcp.search.study import ProblemStudy
 from bqcp.search.trials import Trial
 from experiments.search_problems import BAND_SPACE, band, band_regret, band_true_risk, hidden_band
 
 LINE = {"x": Real(0, 1)}
 NORMAL = Gaussian([0.0], [[1.0]])
+
+
+def inspected(space, measure, **options):
+    """A study whose surrogate can be read."""
+    return ProblemStudy(Problem(space, measure, **options))
+
+
+def predict(study, params):
+    return study.surrogate().predict([study.problem.space.encode(point) for point in params])
 
 
 def test_a_constrained_search_finds_the_smallest_band():
@@ -34,9 +44,9 @@ def test_theta_may_have_hundreds_of_dimensions():
 
 
 def test_the_one_coordinate_that_matters_is_found_among_many():
-    study = Study({"lam": Real(1, 4)}, Gaussian(np.zeros(100), 1.0), max_risk=0.1)
+    study = inspected({"lam": Real(1, 4)}, Gaussian(np.zeros(100), 1.0), max_risk=0.1)
     study.optimize(lambda theta, params: (params["lam"], ndtr(0.5 * theta[37] - params["lam"] + 1)), 30)
-    assert 37 in state_of(study).surrogate().risks[0].gp.kernel.theta.columns
+    assert 37 in study.surrogate().risks[0].gp.kernel.theta.columns
     assert ndtr((1 - study.best.params["lam"]) / np.sqrt(1.25)) == pytest.approx(0.1, abs=0.01)
 
 
@@ -63,8 +73,8 @@ def test_spread_over_seeds_that_are_never_repeated_still_counts():
 
     # "wild" has the mean 2.8, but the geometric mean 0.68.
     space = {"kind": Choice(["wild", "steady"])}
-    studies = [Study(space, Indices(10_000), seed=seed).optimize(evaluate, 30) for seed in range(5)]
-    assert np.median([state_of(study).predict([{"kind": "wild"}]).size_mean for study in studies]) > 1.5
+    studies = [inspected(space, Indices(10_000), seed=seed).optimize(evaluate, 30) for seed in range(5)]
+    assert np.median([predict(study, [{"kind": "wild"}]).size_mean for study in studies]) > 1.5
     assert all(study.best.params == {"kind": "steady"} for study in studies)
     assert [study.best.size for study in studies] == pytest.approx([1] * 5)
 
@@ -112,16 +122,16 @@ def test_a_risk_that_always_equals_its_limit_does_not_stall_the_search():
 
 
 def test_a_worst_case_is_never_below_a_risk_that_was_seen():
-    study = Study({"lam": Real(0, 1)}, Indices(30), max_risk=1, constraint="worst", start={"lam": 0.5})
+    study = inspected({"lam": Real(0, 1)}, Indices(30), max_risk=1, constraint="worst", start=[{"lam": 0.5}])
     for risk in [2.0, *np.random.default_rng(0).normal(0, 0.5, 11)]:
         study.tell(study.ask(), 1.0, risk)
-    assert state_of(study).predict([{"lam": 0.5}]).risk_mean[0, 0] >= 2
+    assert predict(study, [{"lam": 0.5}]).risk_mean[0, 0] >= 2
     assert study.best.params != {"lam": 0.5}
 
 
 def test_a_heavy_draw_keeps_its_weight_among_hundreds():
     measure = Empirical(np.arange(301), [300] + [1] * 300)
-    nodes, weights = state_of(Study({}, measure)).problem.support
+    nodes, weights = Problem({}, measure).support
     assert float(weights @ as_measure(measure).thetas(nodes)[:, 0]) == pytest.approx(75.25, abs=3)
 
 
@@ -213,9 +223,9 @@ def test_the_better_of_two_small_feasible_regions_is_found_with_no_theta():
 
 def test_with_no_theta_noise_is_still_averaged_out():
     rng = np.random.default_rng(0)
-    study = Study(LINE, Indices(1), start=[{"x": x} for x in np.linspace(0, 1, 40)])
+    study = inspected(LINE, Indices(1), start=[{"x": x} for x in np.linspace(0, 1, 40)])
     study.optimize(lambda _, params: 2 + params["x"] + rng.normal(0, 0.2), 40)
-    estimates = state_of(study).predict([trial.params for trial in study.trials]).size_mean
+    estimates = predict(study, [trial.params for trial in study.trials]).size_mean
     assert np.abs(estimates - np.linspace(2, 3, 40)).mean() < 0.08  # The raw sizes are off by 0.16.
 
 
@@ -223,9 +233,9 @@ def test_with_no_theta_noise_is_still_averaged_out():
     ("curve", "is_logged"), [(lambda x: np.exp(6 * x), True), (lambda x: x + 0.01, False)]
 )
 def test_the_size_is_modelled_on_the_scale_that_suits_it(curve, is_logged):
-    study = Study(LINE, Indices(1), start=[{"x": x} for x in np.linspace(0, 1, 12)])
+    study = inspected(LINE, Indices(1), start=[{"x": x} for x in np.linspace(0, 1, 12)])
     study.optimize(lambda _, params: curve(params["x"]), 12)
-    assert isinstance(state_of(study).surrogate().size, WarpedMeanOutcome) == is_logged
+    assert isinstance(study.surrogate().size, WarpedMeanOutcome) == is_logged
 
 
 @pytest.mark.parametrize(("bad", "good"), [(1e200, 1), (6e200, 1e200), (-0.3, -(0.1 + 0.2))])

@@ -1,17 +1,15 @@
 import numpy as np
 import pytest
 import torch
-from botorch.acquisition.logei import qLogNoisyExpectedImprovement
-from botorch.acquisition.objective import GenericMCObjective
-from botorch.optim import optimize_acqf
-from botorch.sampling import SobolQMCNormalSampler
 
-from bqcp import Empirical, Gaussian, GaussianMixture, Indices, Real, Study, Uniform
+from bqcp import Empirical, Gaussian, GaussianMixture, Indices, Real, Uniform
 from bqcp.quadrature.integrated import IntegratedGP, JointKernel
 from bqcp.quadrature.kernels import default_theta_kernel
 from bqcp.quadrature.measures import as_measure
-from bqcp.search.study import state_of
-from bqcp.search.worst_case import project_to_region
+from bqcp.search.acquisition import IntegratedModel
+from bqcp.search.outcomes import project_to_region
+from bqcp.search.problem import Problem
+from bqcp.search.study import ProblemStudy
 
 COV = np.array([[2.0, 0.9], [0.9, 1.0]])
 DRAWS = np.random.default_rng(0).normal(size=(40, 2))
@@ -125,54 +123,29 @@ def test_the_leave_one_out_check_tells_a_smooth_effect_of_theta_from_noise(signa
 
 @pytest.fixture(scope="module", params=["mean", "worst"])
 def model(request):
-    study = Study({"x": Real(0, 1)}, Gaussian([0, 0], COV), max_risk=[0.5, 0.6], constraint=request.param)
+    study = ProblemStudy(
+        Problem({"x": Real(0, 1)}, Gaussian([0, 0], COV), max_risk=[0.5, 0.6], constraint=request.param)
+    )
     study.optimize(lambda t, p: (1 + p["x"] + t[0] ** 2, [0.01 * t[0] + np.cos(3 * p["x"]), p["x"] ** 2]), 5)
-    return state_of(study).surrogate().botorch_model()
+    return IntegratedModel(study.surrogate())
 
 
-def test_a_posterior_is_the_same_alone_and_in_a_batch(model):
-    X = torch.from_numpy(np.random.default_rng(0).random((4, 3, 2)))
-    batch, alone = model.posterior(X), model.posterior(X[2, 1:2])
-    np.testing.assert_allclose(batch.mean[2, 1], alone.mean[0], atol=1e-10)
-    np.testing.assert_allclose(batch.variance[2, 1], alone.variance[0], atol=1e-10)
-    np.testing.assert_allclose(model.posterior(X, output_indices=[1]).mean, batch.mean[..., 1:2])
+def test_a_posterior_is_the_same_alone_and_in_a_batch_and_is_that_of_the_integrals(model):
+    X = torch.from_numpy(np.random.default_rng(0).random((4, 1, 2)))
+    batch, alone = model.posterior(X), model.posterior(X[2])
+    np.testing.assert_allclose(batch.mean[2], alone.mean, atol=1e-10)
+    np.testing.assert_allclose(batch.variance[2], alone.variance, atol=1e-10)
+    mean, covariance = model.outcomes[1].moments(X[:, 0])
+    np.testing.assert_allclose(batch.mean[:, 0, 1], mean - model.outcomes[1].transform(0.5), atol=1e-10)
+    np.testing.assert_allclose(batch.variance[:, 0, 1], covariance.diagonal(), atol=1e-10)
 
 
 @pytest.mark.filterwarnings("error")
 def test_a_variance_that_rounds_to_nothing_warns_nobody(model, monkeypatch):
     X = torch.zeros(3, 1, 2, dtype=torch.float64)
     variances = torch.tensor([-1e-6, 0, 1e-11], dtype=torch.float64).view(3, 1, 1)
-    monkeypatch.setattr(type(model.outcomes[0]), "moments", lambda _, X: (X[..., 0], variances))
-    np.testing.assert_allclose(model.posterior(X, output_indices=[0]).variance, 1e-10)
-
-
-def test_samples_have_the_full_covariance_and_independent_outputs(model):
-    X = torch.tensor([[0.02, 0.0], [0.05, 0.0]], dtype=torch.float64)
-    samples = SobolQMCNormalSampler(torch.Size([2048]), seed=0)(model.posterior(X))
-    covariance = torch.block_diag(*(outcome.moments(X)[1] for outcome in model.outcomes))
-    spread = covariance.diagonal().sqrt()
-    np.testing.assert_allclose(
-        samples.mT.flatten(1).T.corrcoef(), covariance / spread / spread[:, None], atol=0.03
-    )
-
-
-def test_botorch_optimises_a_batch_acquisition_on_the_model(model):
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        acquisition = qLogNoisyExpectedImprovement(
-            model,
-            X_baseline=model.outcomes[0].gp.x,
-            sampler=SobolQMCNormalSampler(torch.Size([16]), seed=0),
-            objective=GenericMCObjective(lambda samples, X=None: -samples[..., 0]),
-            constraints=[lambda samples: samples[..., 1]],
-            cache_root=False,
-        )
-        bounds = torch.tensor([[0.0, 0.0], [1.0, 0.0]], dtype=torch.float64)
-        start = torch.tensor([[[0.05, 0.0], [0.1, 0.0]]], dtype=torch.float64)
-        _, value = optimize_acqf(
-            acquisition, bounds, 2, 1, batch_initial_conditions=start, options={"maxiter": 5}
-        )
-        assert value > acquisition(start)
+    monkeypatch.setattr(model.outcomes[0], "moments", lambda X: (X[..., 0], variances))
+    np.testing.assert_allclose(model.posterior(X).variance[..., 0], 1e-10)
 
 
 def test_the_region_of_a_mixture_is_the_union_of_its_components_ellipsoids():

@@ -102,3 +102,17 @@ def test_an_error_that_cannot_be_unpickled_does_not_break_the_pool():
         Runner(pool).run([Call(fail_unpicklably)], print, lambda _, error: errors.append(error))
         assert Runner(pool).map([partial(abs, -1)]) == [1]
     assert "solver diverged" in str(errors[0])
+
+
+def test_workers_bounds_the_calls_in_flight_on_a_larger_pool():
+    running, most = set(), []
+
+    def work(number):
+        running.add(number)
+        time.sleep(0.01)
+        most.append(len(running))
+        running.remove(number)
+
+    with ThreadPoolExecutor(8) as pool:
+        Runner(pool, workers=2).map(partial(work, number) for number in range(12))
+    assert max(most) <= 2
