@@ -1,56 +1,36 @@
-"""The correction: from rows that nothing was fitted or tuned on to thresholds that carry a guarantee."""
+"""The correction: from rows that nothing was fitted or tuned on to thresholds that carry a guarantee.
+
+The same scores then give other confidences, p-values and predictive distributions.
+"""
 
 import math
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from bqcp.conformal.distributions import Distributions, SplitSystem
-from bqcp.conformal.fitted import Calibration, WeightedScores, add_offsets
+from bqcp.conformal.fitted import Calibration, RankedScores
 from bqcp.conformal.guarantee import Guarantee
 from bqcp.conformal.interval_scores import TwoTailed
 from bqcp.conformal.label_scores import LabelScore, worst_true
 from bqcp.conformal.nested import Score
 from bqcp.conformal.outputs import Outputs
-from bqcp.conformal.risk import is_controlled, no_threshold_holds, smallest_threshold
+from bqcp.conformal.risk import smallest_threshold
 from bqcp.conformal.targets import has_several_targets
-from bqcp.conformal.threshold import check_scores, check_weights, order_statistic, rows_needed, too_few_rows
+from bqcp.conformal.threshold import (
+    check_calibration_weights,
+    check_scores,
+    order_statistic,
+    rows_needed,
+    too_few_rows,
+)
 from bqcp.conformal.venn_abers import VennAbers
 from bqcp.limits import check_limit
-from bqcp.tables.labels import factorize, name_labels, plain, positions, rows_by_code
-
-__all__ = ["Calibration", "Guarantee", "calibrate", "fewest_rows", "tail_levels"]
-
-
-@dataclass(frozen=True)
-class _Strata:
-    """The L groups or classes, and the entries that belong to them. A multilabel row may have several."""
-
-    by: str | None
-    labels: list
-    codes: np.ndarray  # (m,) each entry's label
-    rows: np.ndarray | slice  # each entry's row
-    offsets: np.ndarray | None  # (L,) if one correction is shared
-
-    @property
-    def shared(self) -> bool:
-        return self.offsets is not None
-
-    @property
-    def separate(self) -> bool:
-        return self.by is not None and not self.shared
-
-    @property
-    def shifts(self) -> np.ndarray:
-        return np.zeros(len(self.labels)) if self.offsets is None else self.offsets
-
-    def members(self) -> list:
-        """The entries behind each correction."""
-        return rows_by_code(self.codes, len(self.labels)) if self.separate else [slice(None)]
+from bqcp.tables.labels import factorize, name_labels, plain_list, positions
 
 
 def calibrate(
@@ -80,61 +60,73 @@ def calibrate(
     if len(y) != len(outputs):
         raise ValueError(f"X has {len(outputs):,} rows but y has {len(y):,}")
     guarantee.support_of(outputs).check(y)
-    strata = _strata(outputs, y, groups, per_class, offsets)
-    floors = _per_label(floor, strata.labels, -math.inf)
-    counts = np.bincount(strata.codes, minlength=len(strata.labels)) if strata.by else np.array([len(y)])
-    scores, weighted = _scores(score, outputs, y, guarantee.seed, strata), None
+    by, labels, codes, rows = _strata(outputs, y, groups, per_class, offsets or ())
+    shifts = _shifts(offsets, labels) if by and offsets is not None else None
+    is_shared = shifts is not None
+    is_separate = by is not None and not is_shared
     if weights is not None:
-        weighted = _weighted(
-            score, scores, guarantee, strata, check_weights("weights", weights, len(y)), floors
+        if guarantee.assurance is not None or guarantee.loss is not None:
+            raise ValueError("weights cannot be combined with an assurance or a loss")
+        weights = np.array(check_calibration_weights(weights, len(y))[rows if is_separate else slice(None)])
+    confidences, assurance = tail_levels(score, guarantee, is_shared)
+    ranked = RankedScores(
+        scores=_scores(score, outputs, y, guarantee.seed, by, codes, shifts),
+        weights=weights,
+        confidences=list(map(float, confidences)),
+        floors=_per_label(floor, labels, -math.inf),
+        codes=codes if is_separate else None,
+        offsets=np.zeros(len(labels)) if shifts is None else shifts,
+    )
+    if guarantee.loss is not None:
+        table = ranked.shift(_control_risk(score, outputs, y, guarantee, ranked, by, codes))
+    elif weights is None:  # Partitioning is quicker than the sort that `ranked.table` keeps.
+        tails = list(zip(ranked.scores.T, confidences, strict=True))
+        table = ranked.shift(
+            [
+                [order_statistic(tail[part], level, assurance) for tail, level in tails]
+                for part in ranked.members()
+            ]
         )
-        table = weighted.typical_thresholds()
     else:
-        if guarantee.loss is None:
-            deltas = _cover(score, scores, guarantee, strata)
-        else:
-            deltas = _control_risk(score, outputs, y, scores.max(axis=1), guarantee, strata)
-        deltas = np.broadcast_to(deltas, (len(counts), deltas.shape[1]))
-        table = np.maximum(add_offsets(deltas, strata.shifts), floors[:, None])
-    calibration = Calibration(strata.by, strata.labels, table, counts, weighted)
-    if weighted is None:  # otherwise that holds the scores itself
-        codes = strata.codes if strata.separate else None
-        calibration = replace(calibration, scores=scores, codes=codes, offsets=strata.offsets, floors=floors)
+        table = ranked.table(assurance)
+    counts = np.bincount(codes, minlength=len(labels)) if by else np.array([len(y)])
+    venn_abers = VennAbers.of(outputs, y) if weights is None else None
+    residuals = signed_residuals(score, outputs, y)
+    calibration = Calibration(by, labels, table, counts, ranked, residuals, venn_abers)
     if warn:
-        warn_if_infinite(score, guarantee, calibration)
-    if outputs.probabilities is not None:
-        return replace(calibration, venn_abers=None if weighted else VennAbers.of(outputs, y))
-    return replace(calibration, residuals=signed_residuals(score, outputs, y))
+        _warn_if_infinite(score, guarantee, calibration)
+    return calibration
 
 
 def signed_residuals(score: Score, outputs: Outputs, y: np.ndarray) -> np.ndarray | None:
     """(n,) residuals of one real target; None if the outputs have no centre to measure them from."""
-    has_centre = outputs.prediction is not None
+    has_centre = outputs.probabilities is None and outputs.prediction is not None
     return score.residual_map(outputs).residuals(y) if has_centre and y.ndim == 1 else None
 
 
 def _strata(
-    outputs: Outputs, y: np.ndarray, groups: ArrayLike | None, per_class: bool, offsets: Mapping | None
-) -> _Strata:
-    rows: np.ndarray | slice = slice(None)
+    outputs: Outputs, y: np.ndarray, groups: ArrayLike | None, per_class: bool, also: Iterable
+) -> tuple[str | None, list, np.ndarray, np.ndarray | slice]:
+    """What the labels are, the L labels, and each entry's label and row. A multilabel row may have several.
+
+    The groups in `also` get a threshold even if they have no rows.
+    """
     if per_class:
         if groups is not None or outputs.probabilities is None:
             raise ValueError("calibration by class needs a classifier, and cannot be combined with groups")
-        by, labels, codes = "class", [plain(label) for label in outputs.labels], y
-        if outputs.multilabel:
-            rows, codes = np.nonzero(y)
-    elif groups is not None:
-        by, (codes, labels) = "group", factorize("by", groups, len(y))
-        check_limit("groups", len(labels))
-        extra = [plain(label) for label in offsets or ()]
-        labels += [label for label, code in zip(extra, positions(extra, labels), strict=True) if code < 0]
-    else:
-        return _Strata(None, [None], np.zeros(len(y), dtype=np.intp), rows, None)
-    if offsets is None:
-        return _Strata(by, labels, codes, rows, None)
+        rows, codes = np.nonzero(y) if outputs.multilabel else (slice(None), y)
+        return "class", plain_list(outputs.labels), codes, rows
+    if groups is None:
+        return None, [None], np.zeros(len(y), dtype=np.intp), slice(None)
+    (codes, labels), extra = factorize("by", groups, len(y)), plain_list(also)
+    check_limit("groups", len(labels))
+    labels += [label for label, code in zip(extra, positions(extra, labels), strict=True) if code < 0]
+    return "group", labels, codes, slice(None)
+
+
+def _shifts(offsets: Mapping, labels: list) -> np.ndarray:
     usable = {label: value for label, value in offsets.items() if math.isfinite(value)}
-    typical = float(np.median(list(usable.values()))) if usable else 0.0
-    return _Strata(by, labels, codes, rows, _per_label(usable, labels, typical))
+    return _per_label(usable, labels, float(np.median(list(usable.values()))) if usable else 0.0)
 
 
 def _per_label(values: float | Mapping | None, labels: list, default: float) -> np.ndarray:
@@ -159,62 +151,44 @@ def fewest_rows(score: Any, guarantee: Guarantee, shared: bool) -> int:
     return guarantee.rows_needed if len(confidences) == 1 else rows_needed(max(confidences), assurance)
 
 
-def _scores(score: Score, outputs: Outputs, y: np.ndarray, seed: int, strata: _Strata) -> np.ndarray:
-    """(m, tails) scores of the entries, or of the rows if the correction is shared, less their offsets."""
-    if isinstance(score, TwoTailed) and strata.offsets is None:
-        return np.column_stack([check_scores(tail) for tail in score.tail_scores(outputs, y).T])
-    if isinstance(score, LabelScore) and outputs.multilabel and strata.by == "class":
-        table = score.label_scores(outputs, seed)
-        return check_scores(table[y] if strata.separate else worst_true(table - strata.shifts, y))[:, None]
-    scores = check_scores(score.scores(outputs, y, seed))
-    return (scores if strata.offsets is None else scores - strata.offsets[strata.codes])[:, None]
-
-
-def _cover(score: Score, scores: np.ndarray, guarantee: Guarantee, strata: _Strata) -> np.ndarray:
-    """(L, tails) order statistics, or (1, tails) if shared."""
-    confidences, assurance = tail_levels(score, guarantee, strata.shared)
-    found = [
-        order_statistic(scores[members, tail], confidence, assurance)
-        for members in strata.members()
-        for tail, confidence in enumerate(confidences)
-    ]
-    return np.reshape(found, (-1, len(confidences)))
-
-
-def _weighted(
+def _scores(
     score: Score,
-    scores: np.ndarray,
-    guarantee: Guarantee,
-    strata: _Strata,
-    weights: np.ndarray,
-    floors: np.ndarray,
-) -> WeightedScores:
-    if guarantee.assurance is not None or guarantee.loss is not None:
-        raise ValueError("weights cannot be combined with an assurance or a loss")
-    if not weights.any():
-        raise ValueError("weights are all zero")
-    return WeightedScores(
-        scores=scores,
-        weights=np.array(weights[strata.rows] if strata.separate else weights),
-        confidences=[float(confidence) for confidence in tail_levels(score, guarantee, strata.shared)[0]],
-        floors=floors,
-        codes=strata.codes if strata.separate else None,
-        offsets=strata.shifts,
-    )
+    outputs: Outputs,
+    y: np.ndarray,
+    seed: int,
+    by: str | None,
+    codes: np.ndarray,
+    shifts: np.ndarray | None,
+) -> np.ndarray:
+    """(m, tails) scores of the entries; or, under one shared correction, of the rows less their shifts."""
+    if isinstance(score, TwoTailed) and shifts is None:
+        return np.column_stack([check_scores(tail) for tail in score.tail_scores(outputs, y).T])
+    if isinstance(score, LabelScore) and outputs.multilabel and by == "class":
+        table = score.label_scores(outputs, seed)
+        return check_scores(table[y] if shifts is None else worst_true(table - shifts, y))[:, None]
+    scores = check_scores(score.scores(outputs, y, seed))
+    return (scores if shifts is None else scores - shifts[codes])[:, None]
 
 
 def _control_risk(
-    score: Score, outputs: Outputs, y: np.ndarray, scores: np.ndarray, guarantee: Guarantee, strata: _Strata
+    score: Score,
+    outputs: Outputs,
+    y: np.ndarray,
+    guarantee: Guarantee,
+    ranked: RankedScores,
+    by: str | None,
+    codes: np.ndarray,
 ) -> np.ndarray:
-    """(L, 1) smallest thresholds that control the loss, or (1, 1) if shared."""
-    if strata.by == "class" and strata.separate and (callable(guarantee.loss) or outputs.multilabel):
-        raise ValueError("a loss cannot be controlled by class, since it depends on the whole set")
-    shifts: Any = 0.0
-    if strata.offsets is not None:
-        shifts = strata.offsets[None] if strata.by == "class" else strata.offsets[strata.codes]
-    # With a threshold a class, filling only the empty sets is not nested. Leaving them errs on the safe side.
-    if strata.by == "class":
+    """(L, 1) smallest corrections that control the loss, or (1, 1) if one is shared."""
+    is_separate = ranked.codes is not None
+    if by == "class":
+        if is_separate and (callable(guarantee.loss) or outputs.multilabel):
+            raise ValueError("a loss cannot be controlled by class, since it depends on the whole set")
+        # With a threshold a class, filling only the empty sets is not nested. Leaving them is the safe side.
         guarantee = replace(guarantee, allow_empty=True)
+    shifts: Any = 0.0
+    if by is not None and not is_separate:
+        shifts = ranked.offsets[None] if by == "class" else ranked.offsets[codes]
 
     def solve(members: Any) -> float:
         part, targets = outputs[members], y[members]
@@ -222,37 +196,31 @@ def _control_risk(
             return math.inf
         return smallest_threshold(
             lambda t: guarantee.losses(guarantee.sets(score, part, t + shifts), targets),
-            lambda losses: is_controlled(losses, *guarantee.risk_rule),
-            scores[members],
-            guarantee.max_loss,
+            guarantee.risk_rule,
+            ranked.scores[members].max(axis=1),
         )
 
-    return np.array([solve(members) for members in strata.members()]).reshape(-1, 1)
+    return np.array([solve(members) for members in ranked.members()]).reshape(-1, 1)
 
 
-def warn_if_infinite(score: Score, guarantee: Guarantee, calibration: Calibration) -> None:
-    if np.isposinf(calibration.table).any():
-        warnings.warn(_why_infinite(score, guarantee, calibration), stacklevel=5)
-
-
-def _why_infinite(score: Score, guarantee: Guarantee, calibration: Calibration) -> str:
+def _warn_if_infinite(score: Score, guarantee: Guarantee, calibration: Calibration) -> None:
+    infinite = np.flatnonzero(np.isposinf(calibration.table).any(axis=1))
+    if not len(infinite):
+        return
     assert calibration.ranked is not None
     where, fewest = "", len(calibration.ranked.scores)
-    if calibration.by is not None and not calibration.is_shared:
-        infinite = np.flatnonzero(np.isposinf(calibration.table).any(axis=1))
+    if calibration.ranked.codes is not None:
         where = f"{calibration.by} {name_labels([calibration.labels[i] for i in infinite])}: "
         fewest = int(calibration.rows[infinite].min())
-    if guarantee.loss is not None:
-        return where + no_threshold_holds(fewest, *guarantee.risk_rule)
     confidences, assurance = tail_levels(score, guarantee, calibration.is_shared)
-    if fewest < rows_needed(max(confidences), assurance):
-        tail = "in one tail, " * (len(confidences) > 1)
-        return where + tail + too_few_rows(fewest, max(confidences), assurance)
-    cause = "the rows weigh too little" if calibration.weighted else "too many scores are infinite"
-    return f"{where}{cause}; the threshold is infinite, so sets are full"
-
-
-# What the scores of one calibration say beyond its own thresholds: other confidences, and p-values.
+    if guarantee.loss is not None:
+        why = guarantee.risk_rule.why_infinite(fewest)
+    elif fewest < rows_needed(max(confidences), assurance):
+        why = "in one tail, " * (len(confidences) > 1) + too_few_rows(fewest, max(confidences), assurance)
+    else:
+        cause = "the rows weigh too little" if calibration.weighted else "too many scores are infinite"
+        why = f"{cause}; the threshold is infinite, so sets are full"
+    warnings.warn(where + why, stacklevel=5)
 
 
 def at_confidence(
@@ -267,11 +235,8 @@ def at_confidence(
     ranked, wanted = _ranked(calibration, "another confidence"), replace(guarantee, confidence=confidence)
     confidences, assurance = tail_levels(score, wanted, calibration.is_shared)
     ranked = ranked.at(list(map(float, confidences)), keep_floors=confidence > guarantee.confidence)
-    if calibration.weighted is None:
-        other = replace(calibration, table=ranked.order_statistics(confidences, assurance))
-    else:
-        other = replace(calibration, table=ranked.typical_thresholds(), weighted=ranked)
-    warn_if_infinite(score, wanted, other)
+    other = replace(calibration, table=ranked.table(assurance), ranked=ranked)
+    _warn_if_infinite(score, wanted, other)
     return other
 
 
@@ -336,7 +301,7 @@ def lacking(what: str, wanted: str) -> ValueError:
     )
 
 
-def _ranked(calibration: Calibration, wanted: str) -> WeightedScores:
+def _ranked(calibration: Calibration, wanted: str) -> RankedScores:
     if calibration.ranked is None:
         raise lacking("calibration scores", wanted)
     return calibration.ranked

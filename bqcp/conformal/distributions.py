@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bqcp.checks import to_numpy
-from bqcp.conformal.fitted import WeightedScores
+from bqcp.conformal.fitted import RankedScores
 from bqcp.conformal.nested import ResidualMap
 from bqcp.conformal.support import Support
 from bqcp.conformal.threshold import conformal_rank
@@ -170,7 +170,7 @@ class SplitSystem:
     """From held-out rows. The two tails of `ranked` hold their negated and their plain residuals."""
 
     residual_map: ResidualMap
-    ranked: WeightedScores
+    ranked: RankedScores
     codes: np.ndarray  # (n,) each new row's group, or -1 for one that calibration did not see
     weights: np.ndarray  # (n,)
 

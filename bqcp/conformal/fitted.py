@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -14,30 +14,35 @@ from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.threshold import WeightedQuantiles, check_weights, warn_if_outweighed
 from bqcp.conformal.venn_abers import VennAbers
 from bqcp.tables.labels import factorize, matching_positions, name_labels, plain, positions, rows_by_code
-from bqcp.tables.spelling import closest_label
+from bqcp.tables.spelling import spelling_hint
+
+_UNWEIGHTED_KEYS = ("scores", "codes", "offsets", "floors")
+_WEIGHTED_KEYS = ("weights", "confidences", *_UNWEIGHTED_KEYS)
 
 
 @dataclass(frozen=True, eq=False)
-class WeightedScores:
-    """Calibration scores with their weights, in which new rows are looked up. L is the number of labels."""
+class RankedScores:
+    """Calibration scores, among which new rows are ranked. L is the number of groups or classes."""
 
     scores: np.ndarray  # (n, tails), less their offsets
-    weights: np.ndarray  # (n,)
+    weights: np.ndarray | None  # (n,)
     confidences: list[float]  # one a tail
-    floors: np.ndarray  # (L,)
-    codes: np.ndarray | None  # (n,) each row's label, if each label has its own threshold
-    offsets: np.ndarray  # (L,)
+    floors: np.ndarray  # (L,) that thresholds are raised to
+    codes: np.ndarray | None  # (n,) each score's label, if each label has a correction of its own
+    offsets: np.ndarray  # (L,) zeros, unless the labels share one correction
+
+    def members(self) -> list:
+        """The scores behind each correction, as positions."""
+        return [slice(None)] if self.codes is None else rows_by_code(self.codes, len(self.floors))
 
     @cached_property
     def _quantiles(self) -> list[list[WeightedQuantiles]]:
-        """One for each tail of each label that has its own threshold."""
-        strata = [slice(None)] if self.codes is None else rows_by_code(self.codes, len(self.floors))
+        """One for each tail of each correction."""
+        weights = np.ones(len(self.scores)) if self.weights is None else self.weights
         return [
-            [WeightedQuantiles(tail, self.weights[rows]) for tail in self.scores[rows].T] for rows in strata
+            [WeightedQuantiles(tail, weights[rows]) for tail in self.scores[rows].T]
+            for rows in self.members()
         ]
-
-    def to_state(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def at(self, confidences: list[float], keep_floors: bool) -> Self:
         """The same scores for other confidences. They are not sorted again."""
@@ -47,36 +52,41 @@ class WeightedScores:
         return other
 
     def strata(self, codes: np.ndarray) -> Iterator[tuple[list[WeightedQuantiles], np.ndarray]]:
-        """The sorted tails behind each threshold, with the test rows that it serves. None serves code -1."""
+        """The sorted tails behind each correction, with the new rows that it serves. None serves code -1."""
         strata = np.minimum(codes, 0) if self.codes is None else codes
         pairs = zip(self._quantiles, rows_by_code(strata, len(self._quantiles)), strict=True)
         return ((tails, rows) for tails, rows in pairs if len(rows))
 
+    def shift(self, corrections: ArrayLike, codes: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """(m, tails) thresholds of the labels with these codes, from (m, tails) or (1, tails) corrections."""
+        return np.maximum(
+            _add_offsets(np.asarray(corrections), self.offsets[codes]), self.floors[codes, None]
+        )
+
     def thresholds(self, codes: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """(m, tails) thresholds of test rows with (m,) label codes and weights."""
+        """(m, tails) thresholds of new rows with (m,) label codes and weights."""
         found = np.empty((len(codes), len(self.confidences)))
         for tails, rows in self.strata(codes):
             for tail, confidence in enumerate(self.confidences):
                 found[rows, tail] = tails[tail].thresholds(weights[rows], confidence)
-        return np.maximum(add_offsets(found, self.offsets[codes]), self.floors[codes, None])
+        return self.shift(found, codes)
 
-    def typical_thresholds(self) -> np.ndarray:
-        """(L, tails) thresholds of a test row of mean weight."""
-        return self.thresholds(np.arange(len(self.floors)), np.full(len(self.floors), self.weights.mean()))
-
-    def order_statistics(self, confidences: list, assurance: float | None) -> np.ndarray:
-        """(L, tails) thresholds without weights."""
+    def table(self, assurance: float | None) -> np.ndarray:
+        """(L, tails) thresholds; with weights, those of a row of mean weight."""
+        if self.weights is not None:
+            return self.thresholds(
+                np.arange(len(self.floors)), np.full(len(self.floors), self.weights.mean())
+            )
         found = [
-            [tail.order_statistic(level, assurance) for tail, level in zip(tails, confidences, strict=True)]
+            [tails[tail].order_statistic(level, assurance) for tail, level in enumerate(self.confidences)]
             for tails in self._quantiles
         ]
-        deltas = np.broadcast_to(found, (len(self.floors), len(confidences)))
-        return np.maximum(add_offsets(deltas, self.offsets), self.floors[:, None])
+        return self.shift(found)
 
     def p_values(
         self, scores: np.ndarray, codes: np.ndarray, weights: np.ndarray, tail: int = 0
     ) -> np.ndarray:
-        """(m,) p-values of test rows with these scores, label codes and weights; 1 for an unknown label."""
+        """(m,) p-values of new rows with these scores, label codes and weights; 1 for an unknown label."""
         found, shifted = np.ones(len(scores)), scores - self.offsets[codes]
         for tails, rows in self.strata(codes):
             found[rows] = tails[tail].p_values(shifted[rows], weights[rows])
@@ -91,12 +101,7 @@ class Calibration:
     labels: list  # (L,); [None] if there is one threshold
     table: np.ndarray  # (L, tails); with weights, the thresholds of a row of mean weight
     rows: np.ndarray  # (L,) calibration rows
-    weighted: WeightedScores | None = None
-    # Without weights, the scores behind the thresholds, less any offsets. None if they were not kept.
-    scores: np.ndarray | None = None  # (n, tails)
-    codes: np.ndarray | None = None  # (n,) each score's label, if each label has its own threshold
-    offsets: np.ndarray | None = None  # (L,) if the labels share one correction
-    floors: np.ndarray | None = None  # (L,) that the thresholds were raised to
+    ranked: RankedScores | None = None  # None if the scores were not kept
     residuals: np.ndarray | None = None  # (n,) signed, for the distributions of a real target
     venn_abers: VennAbers | None = None  # for the calibrated probabilities of classes
 
@@ -116,21 +121,22 @@ class Calibration:
         return self._by_label(self.rows)
 
     @property
+    def weighted(self) -> RankedScores | None:
+        """The scores, if they have weights."""
+        return self.ranked if self.ranked and self.ranked.weights is not None else None
+
+    @property
+    def scores(self) -> np.ndarray | None:
+        """(n, tails) the scores, if they were kept and have no weights."""
+        return self.ranked.scores if self.ranked and not self.weighted else None
+
+    @property
     def is_shared(self) -> bool:
         """Whether the labels have thresholds of their own, but one correction and a marginal guarantee."""
-        return self.by is not None and (self.weighted or self).codes is None
+        return self.by is not None and (self.ranked is None or self.ranked.codes is None)
 
     @cached_property
-    def ranked(self) -> WeightedScores | None:
-        """The scores, with equal weights if they have none. None if they were not kept."""
-        if self.scores is None:
-            return self.weighted
-        floors = np.full(len(self.labels), -np.inf) if self.floors is None else self.floors
-        offsets = np.zeros(len(self.labels)) if self.offsets is None else self.offsets
-        return WeightedScores(self.scores, np.ones(len(self.scores)), [], floors, self.codes, offsets)
-
-    @cached_property
-    def ranked_residuals(self) -> WeightedScores:
+    def ranked_residuals(self) -> RankedScores:
         """The negated and the plain residuals, as two tails."""
         assert self.ranked is not None and self.residuals is not None
         return replace(self.ranked, scores=np.column_stack([-self.residuals, self.residuals]))
@@ -168,9 +174,16 @@ class Calibration:
         return self._look_up(np.tile(codes, n), np.repeat(weights, len(codes)), warn).reshape(n, len(codes))
 
     def to_state(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)} | {
+        """The format holds scores with weights under "weighted", and those without beside the thresholds."""
+        unweighted = None if self.weighted else self.ranked
+        return {
+            "by": self.by,
             "labels": [_as_json(label) for label in self.labels],
-            "weighted": self.weighted and self.weighted.to_state(),
+            "table": self.table,
+            "rows": self.rows,
+            "weighted": self.weighted and {name: getattr(self.weighted, name) for name in _WEIGHTED_KEYS},
+            **{name: unweighted and getattr(unweighted, name) for name in _UNWEIGHTED_KEYS},
+            "residuals": self.residuals,
             "venn_abers": self.venn_abers and self.venn_abers.to_state(),
         }
 
@@ -179,23 +192,22 @@ class Calibration:
         labels, table = [plain(label) for label in state["labels"]], np.asarray(state["table"], dtype=float)
         if table.shape not in ((len(labels), 1), (len(labels), 2)) or np.isnan(table).any():
             raise ValueError("the stored thresholds are damaged")
+        ranked = state["weighted"] and RankedScores(**state["weighted"])
+        if state["scores"] is not None:
+            absent = {
+                "codes": None,
+                "offsets": np.zeros(len(labels)),
+                "floors": np.full(len(labels), -np.inf),
+            }
+            stored = {name: state[name] for name in _UNWEIGHTED_KEYS if state[name] is not None}
+            ranked = RankedScores(weights=None, confidences=[], **(absent | stored))
+        venn_abers = state["venn_abers"] and VennAbers(**state["venn_abers"])
         return cls(
-            state["by"],
-            labels,
-            table,
-            np.asarray(state["rows"]),
-            state["weighted"] and WeightedScores(**state["weighted"]),
-            **{name: state[name] for name in ("scores", "codes", "offsets", "floors", "residuals")},
-            venn_abers=state["venn_abers"] and VennAbers(**state["venn_abers"]),
+            state["by"], labels, table, np.asarray(state["rows"]), ranked, state["residuals"], venn_abers
         )
 
     def _check_options(self, groups: ArrayLike | None, weights: ArrayLike | None) -> None:
-        if (groups is None) == (self.by == "group"):
-            raise ValueError(
-                "calibration was by group, so pass by= with each row's group"
-                if groups is None
-                else "by= was given, but calibration was not by group"
-            )
+        check_groups_given(self.by, groups)
         if (weights is None) != (self.weighted is None):
             raise ValueError(
                 "calibration was weighted, so pass weights= with each row's weight"
@@ -211,8 +223,7 @@ class Calibration:
         known = matching_positions(labels, self.labels)
         unseen = [label for label, code in zip(labels, known, strict=True) if code < 0]
         if unseen and warn:
-            close = closest_label(unseen[0], self.labels)
-            hint = "" if close is None else f"; is {unseen[0]!r} a misspelling of {close!r}?"
+            hint = spelling_hint(unseen[0], self.labels)
             warnings.warn(
                 f"calibration saw no row of group {name_labels(unseen)}, so its sets are full{hint}",
                 stacklevel=5,
@@ -234,7 +245,17 @@ class Calibration:
         return found
 
 
-def add_offsets(deltas: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+def check_groups_given(by: str | None, groups: ArrayLike | None) -> None:
+    """Refuse new rows without groups after a calibration by group, and with groups after any other."""
+    if (groups is None) == (by == "group"):
+        raise ValueError(
+            "calibration was by group, so pass by= with each row's group"
+            if groups is None
+            else "by= was given, but calibration was not by group"
+        )
+
+
+def _add_offsets(deltas: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """(m, tails) thresholds that let in every score s with s - offset <= delta, rounding and all."""
     if not offsets.any():
         return deltas

@@ -9,7 +9,7 @@ import numpy as np
 from bqcp.checks import check_count, check_option, check_probability, to_numpy
 from bqcp.conformal.nested import Score, Thresholds
 from bqcp.conformal.outputs import Outputs
-from bqcp.conformal.risk import RISK_METHODS, check_losses, check_positive, check_risk, rows_for_risk
+from bqcp.conformal.risk import RISK_METHODS, RiskRule, check_losses, check_positive, check_risk
 from bqcp.conformal.sets import LabelSets, Sets, false_negative_rates, fill_empty
 from bqcp.conformal.support import Support, SupportChoice, check_support
 from bqcp.conformal.threshold import rows_needed
@@ -67,16 +67,16 @@ class Guarantee:
         return float(1 - Fraction(str(self.confidence))) if self.max_risk is None else self.max_risk
 
     @property
-    def risk_rule(self) -> tuple[float, str, float, float]:
-        """The limit, method, assurance and bound with which a loss is controlled."""
-        return self.target, self.risk_method, self.assurance or 0.95, self.max_loss
+    def risk_rule(self) -> RiskRule:
+        """How a loss is controlled."""
+        return RiskRule(self.target, self.risk_method, self.assurance or 0.95, self.max_loss)
 
     @property
     def rows_needed(self) -> int:
         """The fewest calibration rows that can give a finite threshold."""
-        if self.loss is None:
-            return rows_needed(self.confidence, self.assurance)
-        return rows_for_risk(*self.risk_rule)
+        return (
+            rows_needed(self.confidence, self.assurance) if self.loss is None else self.risk_rule.rows_needed
+        )
 
     def support_of(self, outputs: Outputs | None = None) -> Support:
         """The targets that are possible. Under a model with a discrete density, they are whole numbers."""

@@ -1,11 +1,11 @@
-"""Risk control for a bounded loss that does not rise as sets grow."""
+"""Risk control for a bounded loss that does not rise as sets grow, and the posterior that it rests on."""
 
 import math
 import warnings
 from bisect import bisect_left
 from collections.abc import Callable
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,51 +21,12 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-# The distribution of a Dirichlet-weighted mean, computed without random draws.
+RISK_METHODS = ("bq", "crc", "rcps")
+_ROUNDING = 1e-9  # of the loss's bound
 
 # The midpoint rule in t, where the line is followed to a height of sinh(t) widths; by t = 20 nothing is left.
 _STEP = 1 / 16
 _NODES = np.arange(0.5, 320) * _STEP
-
-
-def dirichlet_cdf(values: np.ndarray, counts: np.ndarray, x: float) -> float:
-    """P(sum of U * values <= x) for U ~ Dirichlet(counts), with (m,) distinct rising values."""
-    if x >= values[-1] or x <= values[0]:
-        return float(x >= values[-1])
-    if len(values) == 2:
-        return float(betainc(counts[1], counts[0], (x - values[0]) / (values[1] - values[0])))
-    # U is a normalised vector of gamma variables G, so the event is that sum of G * (values - x) <= 0.
-    gaps = values - x
-    return 1 - _above_zero(gaps, counts) if counts @ gaps < 0 else _above_zero(-gaps, counts)
-
-
-def _above_zero(gaps: np.ndarray, counts: np.ndarray) -> float:
-    """P(sum of G * gaps > 0) for independent G ~ Gamma(counts), where the sum's mean is not positive.
-
-    This is the integral of M(s) / (2 pi i s) up a vertical line, with M the moment generating function.
-    On the line through the saddle point the integrand is smooth, and the midpoint rule converges fast.
-    """
-    gaps = np.maximum(gaps / gaps.max(), -1e100)
-
-    def slope(s: float) -> float:
-        return counts @ (gaps / (1 - s * gaps)) - 1 / s
-
-    saddle = brentq(slope, 1e-12, 1 - 1e-12, rtol=1e-6)
-    rates, powers = np.append(gaps / (1 - saddle * gaps), -1 / saddle), np.append(counts, 1)
-    width = (powers @ rates**2) ** -0.5
-    total = 0.0
-    for block in row_blocks(len(_NODES), max(len(rates), 1024)):
-        angles = np.multiply.outer(width * np.sinh(_NODES[block]), rates)
-        sizes = np.exp(-0.5 * np.log1p(angles**2) @ powers) * np.cosh(_NODES[block])
-        total += sizes @ np.cos(np.arctan(angles) @ powers)
-        if sizes[-1] < 1e-11:
-            break
-    height = np.exp(-counts @ np.log1p(-saddle * gaps)) / saddle
-    return float(np.clip(height * width * total * _STEP / np.pi, 0, 1))
-
-
-RISK_METHODS = ("bq", "crc", "rcps")
-_ROUNDING = 1e-9  # of the loss's bound
 
 
 class LossPosterior:
@@ -98,7 +59,7 @@ class LossPosterior:
         risks = to_numpy(risk).astype(np.float64)
         if np.isnan(risks).any():
             raise ValueError("risk must not be NaN")
-        levels = [dirichlet_cdf(self._values, self._counts, value) for value in risks.ravel()]
+        levels = [_dirichlet_cdf(self._values, self._counts, value) for value in risks.ravel()]
         return np.reshape(levels, risks.shape) if risks.ndim else levels[0]
 
     def quantile(self, assurance: float = 0.95) -> float:
@@ -163,6 +124,77 @@ def loss_posterior(losses: ArrayLike, *, max_loss: float = 1.0) -> LossPosterior
     return LossPosterior(check_losses(values, max_loss), max_loss)
 
 
+def _dirichlet_cdf(values: np.ndarray, counts: np.ndarray, x: float) -> float:
+    """P(sum of U * values <= x) for U ~ Dirichlet(counts) and (m,) distinct rising values, with no draws."""
+    if x >= values[-1] or x <= values[0]:
+        return float(x >= values[-1])
+    if len(values) == 2:
+        return float(betainc(counts[1], counts[0], (x - values[0]) / (values[1] - values[0])))
+    # U is a normalised vector of gamma variables G, so the event is that sum of G * (values - x) <= 0.
+    gaps = values - x
+    return 1 - _above_zero(gaps, counts) if counts @ gaps < 0 else _above_zero(-gaps, counts)
+
+
+def _above_zero(gaps: np.ndarray, counts: np.ndarray) -> float:
+    """P(sum of G * gaps > 0) for independent G ~ Gamma(counts), where the sum's mean is not positive.
+
+    This is the integral of M(s) / (2 pi i s) up a vertical line, with M the moment generating function.
+    On the line through the saddle point the integrand is smooth, and the midpoint rule converges fast.
+    """
+    gaps = np.maximum(gaps / gaps.max(), -1e100)
+
+    def slope(s: float) -> float:
+        return counts @ (gaps / (1 - s * gaps)) - 1 / s
+
+    saddle = brentq(slope, 1e-12, 1 - 1e-12, rtol=1e-6)
+    rates, powers = np.append(gaps / (1 - saddle * gaps), -1 / saddle), np.append(counts, 1)
+    width = (powers @ rates**2) ** -0.5
+    total = 0.0
+    for block in row_blocks(len(_NODES), max(len(rates), 1024)):
+        angles = np.multiply.outer(width * np.sinh(_NODES[block]), rates)
+        sizes = np.exp(-0.5 * np.log1p(angles**2) @ powers) * np.cosh(_NODES[block])
+        total += sizes @ np.cos(np.arctan(angles) @ powers)
+        if sizes[-1] < 1e-11:
+            break
+    height = np.exp(-counts @ np.log1p(-saddle * gaps)) / saddle
+    return float(np.clip(height * width * total * _STEP / np.pi, 0, 1))
+
+
+class RiskRule(NamedTuple):
+    """How calibration losses from 0 to `max_loss` must show that the risk is within `max_risk`."""
+
+    max_risk: float
+    method: str
+    assurance: float
+    max_loss: float
+
+    def holds(self, losses: np.ndarray) -> bool:
+        """Whether (n,) checked losses show it."""
+        n = len(losses)
+        if self.method == "crc":
+            return bool(losses.sum() + self.max_loss <= self.max_risk * (n + 1) * (1 + 1e-14))
+        if self.method == "rcps":
+            margin = self.max_loss * math.sqrt(-math.log1p(-self.assurance) / (2 * max(n, 1)))
+            return n > 0 and bool(losses.mean() + margin <= self.max_risk)
+        return LossPosterior(losses, self.max_loss).cdf(self.max_risk) >= self.assurance
+
+    @property
+    def rows_needed(self) -> int:
+        """The fewest rows that can show it, which is when they all have no loss."""
+        share = self.max_risk / self.max_loss
+        if self.method == "crc":
+            rows = 1 / share - 1
+        else:
+            rate = -2 * share**2 if self.method == "rcps" else math.log1p(-share)
+            rows = math.log1p(-self.assurance) / rate
+        return math.ceil(rows * (1 - 1e-14))
+
+    def why_infinite(self, n: int) -> str:
+        too_few = f"{self.method!r} needs at least {self.rows_needed} rows, got {n}"
+        cause = too_few if n < self.rows_needed else "the widest sets lose too much"
+        return f"no threshold keeps the risk within {self.max_risk:g}: {cause}; the threshold is infinite"
+
+
 def risk_threshold(
     losses: ArrayLike,
     thresholds: ArrayLike,
@@ -206,80 +238,40 @@ def risk_threshold(
         )
     check_limit("rows", len(table))
     _check_table(table, max_loss)
-
-    def holds(column: int) -> bool:
-        return is_controlled(check_losses(table[:, column], max_loss), max_risk, method, assurance, max_loss)
-
-    first = bisect_left(range(len(grid)), True, key=holds)
+    rule = RiskRule(max_risk, method, assurance, max_loss)
+    first = bisect_left(table.T, True, key=lambda column: rule.holds(check_losses(column, max_loss)))
     if first == len(grid):
-        warnings.warn(no_threshold_holds(len(table), max_risk, method, assurance, max_loss), stacklevel=2)
+        warnings.warn(rule.why_infinite(len(table)), stacklevel=2)
         return math.inf
     return float(grid[first])
 
 
-def is_controlled(
-    losses: np.ndarray, max_risk: float, method: str, assurance: float, max_loss: float
-) -> bool:
-    """Whether (n,) checked losses show a risk within `max_risk`."""
-    n = len(losses)
-    if method == "crc":
-        return bool(losses.sum() + max_loss <= max_risk * (n + 1) * (1 + 1e-14))
-    if method == "rcps":
-        return n > 0 and bool(
-            losses.mean() + max_loss * math.sqrt(-math.log1p(-assurance) / (2 * n)) <= max_risk
-        )
-    return LossPosterior(losses, max_loss).cdf(max_risk) >= assurance
+def smallest_threshold(losses_at: Callable[[float], np.ndarray], rule: RiskRule, scores: np.ndarray) -> float:
+    """Bisect for the smallest real threshold whose (n,) losses hold. The scores only say where to start.
 
-
-def rows_for_risk(max_risk: float, method: str, assurance: float, max_loss: float) -> int:
-    """The fewest rows with which a risk can be controlled, which is when they all have no loss."""
-    share = max_risk / max_loss
-    if method == "crc":
-        rows = 1 / share - 1
-    else:
-        rows = math.log1p(-assurance) / (-2 * share**2 if method == "rcps" else math.log1p(-share))
-    return math.ceil(rows * (1 - 1e-14))
-
-
-def no_threshold_holds(n: int, max_risk: float, method: str, assurance: float, max_loss: float) -> str:
-    needed = rows_for_risk(max_risk, method, assurance, max_loss)
-    cause = (
-        f"{method!r} needs at least {needed} rows, got {n}" if n < needed else "the widest sets lose too much"
-    )
-    return f"no threshold keeps the risk within {max_risk:g}: {cause}; the threshold is infinite"
-
-
-def smallest_threshold(
-    losses_at: Callable[[float], np.ndarray],
-    holds: Callable[[np.ndarray], bool],
-    scores: np.ndarray,
-    max_loss: float,
-) -> float:
-    """Bisect for the smallest real threshold whose (n,) losses hold. The scores only say where to start."""
+    The risk is often a step function and the answer must be on its safe side, which no root finder promises.
+    """
     finite = scores[np.isfinite(scores)]
     grid = np.unique(np.quantile(finite, np.linspace(0, 1, 9), method="lower") if len(finite) else [0.0])
     spread = float(grid[-1] - grid[0]) or abs(float(grid[0])) or 1.0
-    # If the answer lies outside the scores, step away from them sixteen times as far each time.
-    reach = spread * 16.0 ** np.arange(12)
     low, high = -math.inf, math.inf
-    seen: dict[float, np.ndarray] = {}
+    seen: dict[float, np.ndarray] = {}  # the losses at `low`, at `high` and at the latest threshold
 
     def narrow(threshold: float) -> None:
         nonlocal low, high, seen
         losses = losses_at(threshold)
         for other, theirs in seen.items():
-            rise = (losses - theirs) * np.sign(threshold - other)
-            _refuse_rise(rise > _ROUNDING * max_loss)
+            _refuse_rise((losses - theirs) * np.sign(threshold - other) > _ROUNDING * rule.max_loss)
         if low < threshold < high:
             same = [end for end in (low, high) if end in seen and np.array_equal(seen[end], losses)]
-            low, high = (
-                (low, threshold) if (same[0] == high if same else holds(losses)) else (threshold, high)
-            )
+            holds = same[0] == high if same else rule.holds(losses)
+            low, high = (low, threshold) if holds else (threshold, high)
         seen = {end: seen[end] for end in (low, high) if end in seen} | {threshold: losses}
 
     for threshold in grid:  # all of them, to notice a loss that rises far from the answer
         narrow(float(threshold))
-    for step in reach:
+    # If the answer lies outside the scores, step away from them sixteen times as far each time.
+    for step in spread * 16.0 ** np.arange(12):
         if math.isinf(high) or math.isinf(low):
             narrow(float(grid[-1] + step if math.isinf(high) else grid[0] - step))
     if math.isinf(high) or math.isinf(low):

@@ -1,4 +1,4 @@
-"""The split-conformal threshold: an order statistic of the calibration scores."""
+"""The split-conformal threshold, an order statistic of the calibration scores, and the rows that it needs."""
 
 import math
 import warnings
@@ -13,8 +13,8 @@ from scipy.special import betainc, betaincc, betaincinv, ndtr
 from bqcp.checks import check_count, check_probability, name_rows, to_numpy
 from bqcp.limits import check_limit
 
-# From this many scores on, every 199th is a sample of 500 or more, whose quantiles are mostly within 0.03.
-_MANY_SCORES, _SAMPLE_STEP, _SAMPLE_MARGIN = 100_000, 199, 0.03
+_MOST_LABELS = 10_000_000  # that `labels_needed` tries one by one, which takes a few seconds
+_BLOCK = 1 << 16  # counts that it tries at a time
 
 
 def conformal_threshold(
@@ -55,9 +55,7 @@ def conformal_threshold(
         return order_statistic(scores, confidence, assurance)
     if assurance is not None:
         raise ValueError("weights cannot be combined with assurance: no such guarantee is known")
-    weights = check_weights("weights", weights, len(scores))
-    if not weights.any():
-        raise ValueError("weights are all zero")
+    weights = check_calibration_weights(weights, len(scores))
     test = check_weights("test_weight", np.atleast_1d(to_numpy(test_weight)))
     thresholds = WeightedQuantiles(scores, weights).thresholds(test, confidence)
     if not np.isposinf(scores).any():
@@ -103,15 +101,7 @@ def order_statistic(
 ) -> float:
     """The threshold of (n,) checked scores."""
     rank = conformal_rank(len(scores), confidence, assurance)
-    above = len(scores) - rank
-    if above < 0:
-        return math.inf
-    if len(scores) > _MANY_SCORES:
-        # A sample's quantile rules out most of the scores before the partition, unless it came out too high.
-        level = max(rank / len(scores) - _SAMPLE_MARGIN, 0)
-        highest = scores[scores >= np.quantile(scores[::_SAMPLE_STEP], level, method="lower")]
-        scores = highest if len(highest) > above else scores
-    return float(np.partition(scores, -above - 1)[-above - 1])
+    return math.inf if rank > len(scores) else float(np.partition(scores, rank - 1)[rank - 1])
 
 
 class WeightedQuantiles:
@@ -147,59 +137,6 @@ class WeightedQuantiles:
         if not self._unit:
             return np.full(len(values), 0.5)
         return self._mass[np.searchsorted(self._scores[:-1], values, side="right")] / self._mass[-1]
-
-
-def check_scores(scores: ArrayLike) -> np.ndarray:
-    """(n,) float64 scores. They may be infinite."""
-    values = _vector("scores", scores)
-    if np.isnan(values).any():
-        raise ValueError(f"the score is NaN in {name_rows(np.isnan(values))}")
-    return values
-
-
-def check_weights(name: str, weights: ArrayLike, rows: int | None = None) -> np.ndarray:
-    """(n,) finite float64 weights, none negative."""
-    values = _vector(name, weights)
-    if rows not in (None, len(values)):
-        raise ValueError(f"{name} must have shape ({rows},), got {values.shape}")
-    bad = ~(np.isfinite(values) & (values >= 0))
-    if bad.any():
-        raise ValueError(f"{name} must be finite and not negative, unlike {name_rows(bad)}")
-    return values
-
-
-def too_few_rows(n: int, confidence: float | Fraction, assurance: float | None) -> str:
-    """Why a threshold is infinite."""
-    promise = f"confidence {float(confidence)}" + (f" with assurance {assurance:g}" if assurance else "")
-    return (
-        f"{promise} needs at least {rows_needed(confidence, assurance)} rows for calibration, got {n}; "
-        "the threshold is infinite, so sets are full"
-    )
-
-
-def warn_if_outweighed(infinite: np.ndarray, stacklevel: int = 3) -> None:
-    if infinite.any():
-        warnings.warn(
-            f"the calibration rows weigh too little beside test {name_rows(infinite)}; the threshold "
-            "there is infinite, so sets are full",
-            stacklevel=stacklevel,
-        )
-
-
-def _vector(name: str, values: ArrayLike) -> np.ndarray:
-    array = to_numpy(values)
-    if array.ndim != 1:
-        raise ValueError(f"{name} must have shape (rows,), got {array.shape}")
-    check_limit("rows", len(array))
-    if array.dtype.kind not in "fiubO":
-        raise TypeError(f"{name} must hold real numbers, got {array.dtype}")
-    return array.astype(np.float64, copy=False)
-
-
-# How many calibration labels a guarantee needs, and what a number of labels gives.
-
-_MOST_LABELS = 10_000_000  # that `labels_needed` tries one by one, which takes a few seconds
-_BLOCK = 1 << 16  # counts tried at a time
 
 
 @dataclass(frozen=True)
@@ -239,10 +176,8 @@ def plan_for_labels(labels: int, confidence: float = 0.9, *, assurance: float | 
 def labels_needed(min_coverage: float, confidence: float = 0.9, *, assurance: float = 0.95) -> LabelsNeeded:
     """Labels with which the plain threshold for `confidence` covers `min_coverage` with this probability."""
     lowest = check_probability("min_coverage", min_coverage)
-    confidence, assurance = (
-        check_probability("confidence", confidence),
-        check_probability("assurance", assurance),
-    )
+    confidence = check_probability("confidence", confidence)
+    assurance = check_probability("assurance", assurance)
     if lowest >= confidence:
         raise ValueError(
             f"min_coverage must be below the confidence, {confidence:g}, got {lowest:g}: the plain threshold "
@@ -277,3 +212,58 @@ def _is_enough(counts: np.ndarray, ranks: np.ndarray, lowest: float, assurance: 
     close = np.abs(chance - assurance) <= 0.5 / spread
     chance[close] = 1 - betainc(ranks[close], (counts + 1 - ranks)[close], lowest)
     return chance >= assurance
+
+
+def check_scores(scores: ArrayLike) -> np.ndarray:
+    """(n,) float64 scores. They may be infinite."""
+    values = _vector("scores", scores)
+    if np.isnan(values).any():
+        raise ValueError(f"the score is NaN in {name_rows(np.isnan(values))}")
+    return values
+
+
+def check_weights(name: str, weights: ArrayLike, rows: int | None = None) -> np.ndarray:
+    """(n,) finite float64 weights, none negative."""
+    values = _vector(name, weights)
+    if rows not in (None, len(values)):
+        raise ValueError(f"{name} must have shape ({rows},), got {values.shape}")
+    bad = ~(np.isfinite(values) & (values >= 0))
+    if bad.any():
+        raise ValueError(f"{name} must be finite and not negative, unlike {name_rows(bad)}")
+    return values
+
+
+def check_calibration_weights(weights: ArrayLike, rows: int) -> np.ndarray:
+    """As `check_weights`, and not all zero."""
+    values = check_weights("weights", weights, rows)
+    if not values.any():
+        raise ValueError("weights are all zero")
+    return values
+
+
+def too_few_rows(n: int, confidence: float | Fraction, assurance: float | None) -> str:
+    """Why a threshold is infinite."""
+    promise = f"confidence {float(confidence)}" + (f" with assurance {assurance:g}" if assurance else "")
+    return (
+        f"{promise} needs at least {rows_needed(confidence, assurance)} rows for calibration, got {n}; "
+        "the threshold is infinite, so sets are full"
+    )
+
+
+def warn_if_outweighed(infinite: np.ndarray, stacklevel: int = 3) -> None:
+    if infinite.any():
+        warnings.warn(
+            f"the calibration rows weigh too little beside test {name_rows(infinite)}; the threshold "
+            "there is infinite, so sets are full",
+            stacklevel=stacklevel,
+        )
+
+
+def _vector(name: str, values: ArrayLike) -> np.ndarray:
+    array = to_numpy(values)
+    if array.ndim != 1:
+        raise ValueError(f"{name} must have shape (rows,), got {array.shape}")
+    check_limit("rows", len(array))
+    if array.dtype.kind not in "fiubO":
+        raise TypeError(f"{name} must hold real numbers, got {array.dtype}")
+    return array.astype(np.float64, copy=False)

@@ -52,6 +52,12 @@ def closest_label(value: Hashable, known: Iterable[Hashable]) -> Hashable | None
     return by_key[close[0]] if close else None
 
 
+def spelling_hint(value: Hashable, known: Iterable[Hashable]) -> str:
+    """The end of a message about an unknown label, which suggests a known one if any is close."""
+    close = closest_label(value, known)
+    return "" if close is None else f"; is {value!r} a misspelling of {close!r}?"
+
+
 def quote(text: str) -> str:
     """A user's text for a message: short, and with control characters escaped."""
     return repr(text if len(text) <= _LONGEST_QUOTE else text[: _LONGEST_QUOTE - 3] + "...")

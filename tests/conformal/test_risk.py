@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from bqcp import conformal_threshold, loss_posterior, risk_threshold
-from bqcp.conformal.risk import RISK_METHODS, is_controlled, rows_for_risk
+from bqcp.conformal.risk import RISK_METHODS, RiskRule
 from experiments.risk_control import exact_binomial
 
 
@@ -76,8 +76,9 @@ def test_each_method_keeps_its_promise_on_a_continuous_loss():
 
 @pytest.mark.parametrize("method", RISK_METHODS)
 def test_too_few_rows_give_infinity_and_say_how_many_are_needed(method):
-    n = rows_for_risk(0.1, method, 0.95, 1.0)
-    assert is_controlled(np.zeros(n), 0.1, method, 0.95, 1.0)
+    rule = RiskRule(0.1, method, 0.95, 1.0)
+    n = rule.rows_needed
+    assert rule.holds(np.zeros(n))
     with pytest.warns(UserWarning, match=f"at least {n} rows"):
         assert risk_threshold(np.zeros((n - 1, 2)), [0, 1], 0.1, method=method) == np.inf
 
