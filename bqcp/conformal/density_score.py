@@ -1,20 +1,22 @@
-"""The negative log predictive density, whose sets follow the density into every mode."""
+"""Scores with no closed form for their sets, which are found as the level sets of a function of the target.
+
+The negative log density is one: its sets follow the density into every mode.
+"""
 
 import weakref
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy.optimize.elementwise import find_minimum, find_root
 
 from bqcp.conformal.nested import MixtureResiduals, ResidualMap, ScaledResiduals, Score, Thresholds, knob
-from bqcp.conformal.outputs import LOG_SQRT_2PI, Density, NormalMixture, Outputs, Surface
+from bqcp.conformal.outputs import LOG_SQRT_2PI, Density, NormalMixture, Outputs, row_blocks
 from bqcp.conformal.sets import IntervalSets, join_intervals
 from bqcp.conformal.support import REALS, Support
-
-# The region where a function of y stays at or above a level, for many rows at once.
 
 _BLOCK_ROWS = 2048
 _CACHED_ROWS = 20_000
@@ -23,6 +25,30 @@ _LOWEST = -1e100  # stands in for log 0, which the solvers refuse
 _POLE = 1e3  # stands in for an infinite density: above the log of any float, yet safe to subtract from
 
 _profiles: dict[int, list[tuple[slice, "Profile"]]] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Curves:
+    """Any function of a real target for each row, in the place of a log density."""
+
+    heights: Callable[[np.ndarray, np.ndarray], np.ndarray]  # (n,) rows and (n, m) targets -> (n, m)
+    knots_of: Callable[[np.ndarray], np.ndarray]  # (n,) rows -> (n, m), as a density's knots
+    rows: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> Self:
+        return replace(self, rows=self.rows[rows])
+
+    def log_prob(self, y: np.ndarray) -> np.ndarray:
+        return self.heights(self.rows, y)
+
+    def knots(self) -> np.ndarray:
+        return self.knots_of(self.rows)
+
+
+Surface = Density | Curves
 
 
 class Profile:
@@ -101,8 +127,7 @@ class Profile:
 
 def profiles(density: Surface) -> Iterator[tuple[slice, Profile]]:
     """The profile of each block of rows. Up to a size, they are kept for as long as the density lives."""
-    blocks = (slice(start, start + _BLOCK_ROWS) for start in range(0, len(density), _BLOCK_ROWS))
-    fresh = ((rows, Profile(density[rows])) for rows in blocks)
+    fresh = ((rows, Profile(density[rows])) for rows in row_blocks(len(density), 1, _BLOCK_ROWS))
     if len(density) > _CACHED_ROWS:
         return fresh
     if id(density) not in _profiles:
@@ -177,8 +202,35 @@ def _outer_roots(
     return roots
 
 
+class LevelSetScore(Score):
+    """A score whose set is where a surface stays at or above a level."""
+
+    @abstractmethod
+    def _surface(self, outputs: Outputs) -> Surface: ...
+
+    @abstractmethod
+    def _level(self, peak: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+        """The levels that go with these thresholds, for rows whose surfaces reach these (n,) heights."""
+
+    def sets(self, outputs: Outputs, thresholds: Thresholds, seed: int = 0) -> IntervalSets:
+        return self.nested_sets(outputs, [thresholds], seed)[0]
+
+    def nested_sets(
+        self, outputs: Outputs, levels: Sequence[Thresholds], seed: int = 0
+    ) -> list[IntervalSets]:
+        surface, each = self._surface(outputs), [np.full(len(outputs), t, dtype=np.float64) for t in levels]
+        blocks = [
+            [profile.intervals(surface[rows], self._level(profile.peak, t[rows])) for t in each]
+            for rows, profile in profiles(surface)
+        ]
+        return [join_intervals([block[level] for block in blocks]) for level in range(len(levels))]
+
+    def best(self, outputs: Outputs, seed: int = 0) -> np.ndarray:
+        return np.concatenate([profile.mode for _, profile in profiles(self._surface(outputs))])
+
+
 @dataclass(kw_only=True)
-class NegativeLogDensity(Score):
+class NegativeLogDensity(LevelSetScore):
     """-log p(y|x) at the default knobs. At any knobs, a row's set is a level set of its density.
 
     With h the log of a row's highest density, h0 the typical h, and r = exp(h0 - h) its relative scale,
@@ -193,7 +245,7 @@ class NegativeLogDensity(Score):
     scale_power: float = knob(1.0, 0.0, 2.0, most=4.0)
 
     def scores(self, outputs: Outputs, y: np.ndarray, seed: int = 0) -> np.ndarray:
-        density = self._density(outputs)
+        density = self._surface(outputs)
         height = density.log_prob(y[:, None])[:, 0]
         if (self.temperature, self.scale_power) == (1, 1):
             return -height
@@ -201,69 +253,57 @@ class NegativeLogDensity(Score):
         slope, lowest = self._line(peak)
         return lowest + slope * np.maximum(peak - height, 0)
 
-    def sets(self, outputs: Outputs, thresholds: Thresholds, seed: int = 0) -> IntervalSets:
-        return self.nested_sets(outputs, [thresholds], seed)[0]
-
     def nested_sets(
         self, outputs: Outputs, levels: Sequence[Thresholds], seed: int = 0
     ) -> list[IntervalSets]:
-        density = self._density(outputs)
-        each = [
-            np.broadcast_to(np.asarray(thresholds, dtype=np.float64), len(density)) for thresholds in levels
-        ]
-        if normal := _as_normal(density):
-            return [self._normal_sets(*normal, thresholds) for thresholds in each]
-        blocks = []
-        for rows, profile in profiles(density):
-            heights = [profile.peak - self._drop(profile.peak, thresholds[rows]) for thresholds in each]
-            blocks.append([profile.intervals(density[rows], height) for height in heights])
-        return [join_intervals([block[level] for block in blocks]) for level in range(len(levels))]
+        if not (normal := _as_normal(self._surface(outputs))):
+            return super().nested_sets(outputs, levels, seed)
+        mean, scale, peak = normal
+        radii = (scale * self._radius(peak, np.asarray(t, dtype=np.float64)) for t in levels)
+        return [IntervalSets(np.column_stack([mean - radius, mean + radius])) for radius in radii]
 
     def best(self, outputs: Outputs, seed: int = 0) -> np.ndarray:
-        density = self._density(outputs)
-        if normal := _as_normal(density):
-            return normal[0]
-        return np.concatenate([profile.mode for _, profile in profiles(density)])
+        normal = _as_normal(self._surface(outputs))
+        return normal[0] if normal else super().best(outputs, seed)
 
     def sizes(
         self, outputs: Outputs, thresholds: np.ndarray, seed: int = 0, support: Support = REALS
     ) -> np.ndarray:
-        density, thresholds = self._density(outputs), np.asarray(thresholds, dtype=np.float64)
+        density, thresholds = self._surface(outputs), np.asarray(thresholds, dtype=np.float64)
         if normal := _as_normal(density):
             if support != REALS:
                 return super().sizes(outputs, thresholds, seed, support)
             _, scale, peak = normal
-            return 2 * scale[:, None] * np.sqrt(2 * np.maximum(self._drop(peak[:, None], thresholds), 0))
+            return 2 * scale[:, None] * np.fmax(self._radius(peak[:, None], thresholds), 0)
         sizes = np.empty((len(density), len(thresholds)))
         for rows, profile in profiles(density):
-            levels = profile.peak - self._drop(profile.peak, thresholds[:, None])
+            levels = self._level(profile.peak, thresholds[:, None])
             sizes[rows] = np.column_stack([profile.lengths(level, support) for level in levels])
         return sizes
 
     def residual_map(self, outputs: Outputs) -> ResidualMap:
-        density = self._density(outputs)
+        density = self._surface(outputs)
         if normal := _as_normal(density):
             return ScaledResiduals(*normal[:2])
         return (
             MixtureResiduals(density) if isinstance(density, NormalMixture) else super().residual_map(outputs)
         )
 
-    def _density(self, outputs: Outputs) -> Density:
+    def _surface(self, outputs: Outputs) -> Density:
         if outputs.density is None and outputs.prediction is not None and outputs.scale is not None:
             return NormalMixture(np.ones((1, 1)), outputs.prediction[:, None], outputs.scale[:, None])
         return self._output(outputs, "density")
 
-    def _normal_sets(
-        self, mean: np.ndarray, scale: np.ndarray, peak: np.ndarray, thresholds: np.ndarray
-    ) -> IntervalSets:
-        drop = self._drop(peak, thresholds)
-        radius = scale * np.sqrt(2 * np.maximum(drop, 0))
-        bounds = np.column_stack([mean - radius, mean + radius])
-        bounds[drop < 0] = np.nan
-        return IntervalSets(bounds)
+    def _level(self, peak: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+        return peak - self._drop(peak, thresholds)
+
+    def _radius(self, peak: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+        """Half the width of a normal density's set, in its scales; NaN for an empty set."""
+        with np.errstate(invalid="ignore"):
+            return np.sqrt(2 * self._drop(peak, thresholds))
 
     def _reference(self, outputs: Outputs, y: np.ndarray | None) -> dict[str, Any]:
-        return {"peak": float(np.median(_peaks(self._density(outputs))))} if len(outputs) else {}
+        return {"peak": float(np.median(_peaks(self._surface(outputs))))} if len(outputs) else {}
 
     def _line(self, peak: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The score's slope in the drop from the peak, and its value at the peak."""

@@ -1,6 +1,7 @@
 """How sets did on labelled rows that neither fitting nor calibration saw."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,15 +12,7 @@ from scipy.special import bdtr, betaincinv
 
 from bqcp.checks import check_count, check_probability
 from bqcp.conformal import plots
-from bqcp.conformal.sets import (
-    IntervalSets,
-    LabelSets,
-    Sets,
-    distances,
-    false_negative_rates,
-    multilabel_truth,
-    true_columns,
-)
+from bqcp.conformal.sets import IntervalSets, LabelSets, Sets, distances, false_negative_rates, true_labels
 from bqcp.conformal.targets import check_targets
 from bqcp.limits import check_limit
 from bqcp.tables.containers import TableLike, as_frame
@@ -29,93 +22,17 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-# The search for a slab of feature space, low <= direction . x <= high, that sets cover badly.
+_SIZE_BINS = 5
+_PRINTED_GROUPS = 20
+_CLASS_SHORTFALL = 0.1  # classes always differ a little; a note is for one this far below the confidence
+_CLASS_TEST_LEVEL = 0.05
 
+_SLAB_ROWS = 40  # half find the slab, and half measure it
 _SEARCH_ROWS = 5_000  # the most that the search looks at; all others measure the slab
 _DIRECTIONS = 200  # single features that are tried, and as many random directions
 _MOST_CATEGORIES = 30  # a column with more distinct texts is taken for free text
 _SMALLEST_SHARE = 0.1  # of the rows, in a slab
 _CUTS = 40  # quantiles along a direction at which a slab may end
-
-
-def read_features(X: TableLike, rows: int) -> tuple[np.ndarray, list[str]]:
-    """(n, d) floats, NaN where missing, and their names. Categories become 0/1; free text is left out."""
-    if sparse.issparse(X):
-        raise TypeError("X must be dense to search for a slab; pass a few of its columns, or an embedding")
-    frame = as_frame(X).infer_objects()
-    if len(frame) != rows:
-        raise ValueError(f"there are {rows:,} sets but X has {len(frame):,} rows")
-    check_limit("columns", frame.shape[1])
-    columns = []
-    for name, column in frame.items():
-        if column.dtype.kind in "mM":
-            days = (column - column.min()) / pd.Timedelta(days=1)
-            columns.append((str(name), days.to_numpy(float, na_value=np.nan)))
-        elif pd.api.types.is_numeric_dtype(column):
-            columns.append((str(name), column.to_numpy(float, na_value=np.nan)))
-        elif column.nunique() <= _MOST_CATEGORIES:
-            codes, labels = factorize("X", column)
-            columns += [(f"{name}={label}", codes == code) for code, label in enumerate(labels)]
-    if not columns:
-        raise ValueError("X has no column of numbers, dates or categories to search for a slab")
-    features = np.column_stack([values for _, values in columns]).astype(np.float64, copy=False)
-    features[np.isinf(features)] = np.nan
-    return features, [name for name, _ in columns]
-
-
-def worst_slab(
-    features: np.ndarray, covered: np.ndarray, seed: int
-) -> tuple[np.ndarray, tuple[float, float], np.ndarray]:
-    """A (d,) direction, its bounds, and the rows in that slab which the search did not see.
-
-    The search sees at most half the rows. Coverage on those would be low by selection alone.
-    """
-    rng = np.random.default_rng(seed)
-    search, held_out = np.split(rng.permutation(len(covered)), [min(len(covered) // 2, _SEARCH_ROWS)])
-    seen = np.ma.masked_invalid(features[search])
-    centre, spread = seen.mean(axis=0).filled(0), seen.std(axis=0).filled(0)
-    spread[spread <= 1e-12 * np.abs(centre)] = np.inf
-    spread[spread == 0] = np.inf
-    standard = ((seen - centre) / spread).filled(0)
-
-    misses = 1.0 - covered[search]
-    trend = standard.T @ (misses - misses.mean())
-    strongest = np.argsort(-np.abs(trend))[:_DIRECTIONS]
-    axes = (strongest[:, None] == np.arange(len(trend))).astype(float)
-    random = rng.standard_normal((_DIRECTIONS if len(trend) > 1 else 0, len(trend)))
-    directions = np.vstack([axes, trend, random])
-    found = [_worst_range(standard @ direction, misses) for direction in directions]
-    best = min(range(len(found)), key=lambda index: found[index][0])
-
-    direction = directions[best] / spread
-    length = np.linalg.norm(direction) or 1.0
-    low, high = ((bound + direction @ centre) / length for bound in found[best][1:])
-    position = np.where(np.isnan(features[held_out]), centre, features[held_out]) @ (direction / length)
-    return direction / length, (float(low), float(high)), held_out[(low <= position) & (position <= high)]
-
-
-def _worst_range(position: np.ndarray, misses: np.ndarray) -> tuple[float, float, float]:
-    """The range whose coverage is most surely low: that upper bound on its coverage, and its two ends."""
-    order = np.argsort(position)
-    ordered, n = position[order], len(position)
-    cuts = np.unique(
-        np.searchsorted(ordered, ordered[np.linspace(0, n - 1, _CUTS).astype(int)], side="right")
-    )
-    cuts = np.union1d(cuts, [0, n])
-    ends = np.concatenate([[-np.inf], (ordered[:-1] + ordered[1:]) / 2, [np.inf]])[cuts]
-    missed = np.concatenate([[0], np.cumsum(misses[order])])[cuts]
-    start, stop = np.nonzero(cuts - cuts[:, None] >= _SMALLEST_SHARE * n)
-    counts = cuts[stop] - cuts[start]
-    bound = 1 - (missed[stop] - missed[start]) / counts + 2 * misses.std() / np.sqrt(counts)
-    worst = bound.argmin()
-    return bound[worst], ends[start[worst]], ends[stop[worst]]
-
-
-_SIZE_BINS = 5
-_SLAB_ROWS = 40  # half find the slab, and half measure it
-_PRINTED_GROUPS = 20
-_CLASS_SHORTFALL = 0.1  # classes always differ a little; a note is for one this far below the confidence
-_CLASS_TEST_LEVEL = 0.05
 
 
 @dataclass(frozen=True)
@@ -200,6 +117,63 @@ class Diagnostics(Coverage):
         return "\n".join(lines)
 
 
+@dataclass(frozen=True, eq=False)
+class CoverageTable:
+    """What became of n labelled rows, from which the `Coverage` of any part of them follows."""
+
+    covered: np.ndarray  # (n,) whether each was covered; under a loss, 1 - loss
+    size: np.ndarray  # (n,)
+    weights: np.ndarray | None = None  # (n,)
+
+    def of(self, rows: np.ndarray | slice = slice(None), tail: float = 0.025) -> Coverage:
+        """The part at some positions or under a mask. Each end of its interval errs with probability `tail`.
+
+        A row of no weight counts for nothing, even if its size is infinite. Weighted rows count, for the
+        interval, as Kish's effective sample size.
+        """
+        covered, size = self.covered[rows], self.size[rows]
+        weights = np.ones(len(size)) if self.weights is None else self.weights[rows]
+        if not (counted := weights > 0).any():
+            return Coverage(len(size), np.nan, (0.0, 1.0), np.nan)
+        weights = weights[counted] / weights.max()
+        coverage, mean_size = (float(np.average(each[counted], weights=weights)) for each in (covered, size))
+        effective = weights.sum() ** 2 / (weights**2).sum()
+        return Coverage(
+            len(size), coverage, coverage_interval(coverage * effective, effective, tail), mean_size
+        )
+
+    def by(self, parts: Iterable[tuple[Any, np.ndarray]]) -> dict[Any, Coverage]:
+        """A line for each named part, such as a slice. Parts may overlap."""
+        return {name: self.of(rows) for name, rows in parts}
+
+    def by_group(self, groups: ArrayLike) -> dict[Any, Coverage]:
+        """A line for each of the distinct (n,) groups, or true classes."""
+        codes, labels = factorize("by", groups, len(self.size))
+        check_limit("groups", len(labels))
+        return self.by(zip(labels, rows_by_code(codes, len(labels)), strict=True))
+
+    def by_label(self, sets: LabelSets, truth: np.ndarray) -> dict[Any, Coverage]:
+        """For each label of a multilabel task, how often the sets of the rows that have it hold it."""
+        columns = zip(sets.classes, sets.mask.T, truth.T, strict=True)
+        return {plain(label): replace(self, covered=held).of(true) for label, held, true in columns}
+
+    def size_bins(self) -> dict[str, np.ndarray]:
+        """The rows of each size if there are few, and otherwise of ranges with about equal counts."""
+        # Equal widths differ in their last bits, in a way that says nothing about the set.
+        mantissa, exponent = np.frexp(self.size)
+        rounded = np.ldexp(np.round(mantissa, 5), exponent)
+        tops = np.unique(rounded)
+        if len(tops) > _SIZE_BINS + 1:
+            tops = np.unique(np.quantile(rounded, np.linspace(0, 1, _SIZE_BINS + 1)[1:], method="lower"))
+            tops = np.union1d(tops, rounded[rounded == 0][:1])
+        bins: dict[str, np.ndarray] = {}
+        for rows in rows_by_code(np.digitize(rounded, tops, right=True), len(tops)):
+            ends = self.size[rows].min(), self.size[rows].max()
+            name = " to ".join(dict.fromkeys(f"{end:.4g}" for end in ends))
+            bins[name] = np.append(bins[name], rows) if name in bins else rows
+        return bins
+
+
 def diagnose(
     sets: Sets,
     y: ArrayLike,
@@ -231,29 +205,36 @@ def diagnose(
     if not isinstance(sets, Sets):
         raise TypeError(f"sets must be a result of predict_set, got {type(sets).__name__}")
     confidence, seed = check_probability("confidence", confidence), check_count("seed", seed, 0)
-    covered, size = sets.contains(y), sets.size.astype(np.float64)
+    table = CoverageTable(sets.contains(y), sets.size.astype(np.float64))
     if not len(sets):
         raise ValueError("there are no sets to diagnose")
-    truth, missed_share, class_note = multilabel_truth(sets, y), None, None
-    if isinstance(sets, LabelSets) and truth is not None:
-        missed_share = float(false_negative_rates(sets, truth).mean())
-    elif isinstance(sets, LabelSets):
-        class_note = note_on_classes(sets.classes, true_columns(sets, y), covered, confidence)
+    if isinstance(by, str) and (by != "class" or not isinstance(sets, LabelSets)):
+        raise ValueError(f"by must hold one group a row, or be 'class' for sets of labels; got {by!r}")
+    by_group = None if by is None or isinstance(by, str) else table.by_group(by)
+    missed_share = class_note = None
+    if isinstance(sets, LabelSets):
+        truth = true_labels(sets, y)
+        if isinstance(by, str):
+            by_group = table.by_group(y) if truth.ndim == 1 else table.by_label(sets, truth)
+        if truth.ndim == 1:
+            class_note = _note_on_classes(sets.classes, truth, table.covered, confidence)
+        else:
+            missed_share = float(false_negative_rates(sets, truth).mean())
     return Diagnostics(
-        **vars(_measure(covered, size)),
+        **vars(table.of()),
         confidence=confidence,
-        median_size=float(np.median(size)),
+        median_size=float(np.median(table.size)),
         empty_share=float(sets.empty.mean()),
         interval_score=_interval_score(sets, y, confidence) if isinstance(sets, IntervalSets) else None,
         false_negative_rate=missed_share,
-        by_size=_by_size(covered, size),
-        by_group=None if by is None else _by_group(sets, y, truth, by, covered),
-        worst_slab=None if X is None else _slab(X, covered, size, seed),
+        by_size=table.by(table.size_bins().items()),
+        by_group=by_group,
+        worst_slab=None if X is None else _worst_slab(X, table, seed),
         _class_note=class_note,
     )
 
 
-def note_on_classes(
+def _note_on_classes(
     classes: np.ndarray, columns: np.ndarray, covered: np.ndarray, confidence: float
 ) -> str | None:
     """A sentence on the classes that are covered far less often than asked, and not by chance; or None.
@@ -284,43 +265,6 @@ def coverage_interval(hits: float, rows: float, tail: float = 0.025) -> tuple[fl
     return float(low), float(high)
 
 
-def _measure(covered: np.ndarray, size: np.ndarray) -> Coverage:
-    n, hits = len(covered), int(covered.sum())
-    if not n:
-        return Coverage(0, np.nan, (0.0, 1.0), np.nan)
-    return Coverage(n, hits / n, coverage_interval(hits, n), float(size.mean()))
-
-
-def _by_group(sets: Sets, y: ArrayLike, truth: np.ndarray | None, by: ArrayLike, covered: np.ndarray) -> dict:
-    if isinstance(by, str):
-        if by != "class" or not isinstance(sets, LabelSets):
-            raise ValueError(f"by must hold one group a row, or be 'class' for sets of labels; got {by!r}")
-        if truth is not None:
-            columns = zip(sets.classes, sets.mask.T, truth.T, strict=True)
-            return {plain(label): _measure(held[true], sets.size[true]) for label, held, true in columns}
-        by = y
-    codes, labels = factorize("by", by, len(sets))
-    check_limit("groups", len(labels))
-    members = zip(labels, rows_by_code(codes, len(labels)), strict=True)
-    return {label: _measure(covered[rows], sets.size[rows]) for label, rows in members}
-
-
-def _by_size(covered: np.ndarray, size: np.ndarray) -> dict[str, Coverage]:
-    """A bin for each size if there are few, and otherwise bins of about equal counts."""
-    # Equal widths differ in their last bits, in a way that says nothing about the set.
-    mantissa, exponent = np.frexp(size)
-    rounded = np.ldexp(np.round(mantissa, 5), exponent)
-    tops = np.unique(rounded)
-    if len(tops) > _SIZE_BINS + 1:
-        tops = np.unique(np.quantile(rounded, np.linspace(0, 1, _SIZE_BINS + 1)[1:], method="lower"))
-        tops = np.union1d(tops, rounded[rounded == 0][:1])
-    bins: dict[str, np.ndarray] = {}
-    for rows in rows_by_code(np.digitize(rounded, tops, right=True), len(tops)):
-        name = " to ".join(dict.fromkeys(f"{end:.4g}" for end in (size[rows].min(), size[rows].max())))
-        bins[name] = np.append(bins[name], rows) if name in bins else rows
-    return {name: _measure(covered[rows], size[rows]) for name, rows in bins.items()}
-
-
 def _interval_score(sets: IntervalSets, y: ArrayLike, confidence: float) -> float:
     """Winkler's score, with the distance to the nearest interval. Empty sets have none and are left out."""
     held = ~sets.empty
@@ -330,10 +274,80 @@ def _interval_score(sets: IntervalSets, y: ArrayLike, confidence: float) -> floa
     return float((sets.size[held] + 2 / (1 - confidence) * distance).mean())
 
 
-def _slab(X: TableLike, covered: np.ndarray, size: np.ndarray, seed: int) -> Slab:
+def read_features(X: TableLike, rows: int) -> tuple[np.ndarray, list[str]]:
+    """(n, d) floats, NaN where missing, and their names. Categories become 0/1; free text is left out."""
+    if sparse.issparse(X):
+        raise TypeError("X must be dense to search for a slab; pass a few of its columns, or an embedding")
+    frame = as_frame(X).infer_objects()
+    if len(frame) != rows:
+        raise ValueError(f"there are {rows:,} sets but X has {len(frame):,} rows")
+    check_limit("columns", frame.shape[1])
+    columns = []
+    for name, column in frame.items():
+        if column.dtype.kind in "mM":
+            days = (column - column.min()) / pd.Timedelta(days=1)
+            columns.append((str(name), days.to_numpy(float, na_value=np.nan)))
+        elif pd.api.types.is_numeric_dtype(column):
+            columns.append((str(name), column.to_numpy(float, na_value=np.nan)))
+        elif column.nunique() <= _MOST_CATEGORIES:
+            codes, labels = factorize("X", column)
+            columns += [(f"{name}={label}", codes == code) for code, label in enumerate(labels)]
+    if not columns:
+        raise ValueError("X has no column of numbers, dates or categories to search for a slab")
+    features = np.column_stack([values for _, values in columns]).astype(np.float64, copy=False)
+    features[np.isinf(features)] = np.nan
+    return features, [name for name, _ in columns]
+
+
+def _worst_slab(X: TableLike, table: CoverageTable, seed: int) -> Slab:
+    """The slab, low <= direction . x <= high, that is most surely covered badly.
+
+    The search sees at most half the rows, and the others measure the slab. Coverage on the searched rows
+    would be low by selection alone.
+    """
+    covered = table.covered
     if len(covered) < _SLAB_ROWS:
         raise ValueError(f"the search for a slab needs at least {_SLAB_ROWS} rows, got {len(covered)}")
     features, names = read_features(X, len(covered))
-    direction, bounds, rows = worst_slab(features, covered, seed)
-    weights = {name: weight for name, weight in zip(names, direction.tolist(), strict=True) if weight}
-    return Slab(**vars(_measure(covered[rows], size[rows])), direction=weights, bounds=bounds)
+    rng = np.random.default_rng(seed)
+    search, held_out = np.split(rng.permutation(len(covered)), [min(len(covered) // 2, _SEARCH_ROWS)])
+    seen = np.ma.masked_invalid(features[search])
+    centre, spread = seen.mean(axis=0).filled(0), seen.std(axis=0).filled(0)
+    spread[spread <= 1e-12 * np.abs(centre)] = np.inf
+    standard = ((seen - centre) / spread).filled(0)
+
+    misses = 1.0 - covered[search]
+    trend = standard.T @ (misses - misses.mean())
+    strongest = np.argsort(-np.abs(trend))[:_DIRECTIONS]
+    axes = (strongest[:, None] == np.arange(len(trend))).astype(float)
+    random = rng.standard_normal((_DIRECTIONS if len(trend) > 1 else 0, len(trend)))
+    directions = np.vstack([axes, trend, random])
+    found = [_worst_range(standard @ direction, misses) for direction in directions]
+    best = min(range(len(found)), key=lambda index: found[index][0])
+
+    direction = directions[best] / spread
+    length = np.linalg.norm(direction) or 1.0
+    low, high = ((bound + direction @ centre) / length for bound in found[best][1:])
+    position = np.where(np.isnan(features[held_out]), centre, features[held_out]) @ (direction / length)
+    weights = {
+        name: weight for name, weight in zip(names, (direction / length).tolist(), strict=True) if weight
+    }
+    inside = table.of(held_out[(low <= position) & (position <= high)])
+    return Slab(**vars(inside), direction=weights, bounds=(float(low), float(high)))
+
+
+def _worst_range(position: np.ndarray, misses: np.ndarray) -> tuple[float, float, float]:
+    """The range whose coverage is most surely low: that upper bound on its coverage, and its two ends."""
+    order = np.argsort(position)
+    ordered, n = position[order], len(position)
+    cuts = np.unique(
+        np.searchsorted(ordered, ordered[np.linspace(0, n - 1, _CUTS).astype(int)], side="right")
+    )
+    cuts = np.union1d(cuts, [0, n])
+    ends = np.concatenate([[-np.inf], (ordered[:-1] + ordered[1:]) / 2, [np.inf]])[cuts]
+    missed = np.concatenate([[0], np.cumsum(misses[order])])[cuts]
+    start, stop = np.nonzero(cuts - cuts[:, None] >= _SMALLEST_SHARE * n)
+    counts = cuts[stop] - cuts[start]
+    bound = 1 - (missed[stop] - missed[start]) / counts + 2 * misses.std() / np.sqrt(counts)
+    worst = bound.argmin()
+    return bound[worst], ends[start[worst]], ends[stop[worst]]

@@ -194,17 +194,11 @@ class Calibration:
             raise ValueError("the stored thresholds are damaged")
         ranked = state["weighted"] and RankedScores(**state["weighted"])
         if state["scores"] is not None:
-            absent = {
-                "codes": None,
-                "offsets": np.zeros(len(labels)),
-                "floors": np.full(len(labels), -np.inf),
-            }
-            stored = {name: state[name] for name in _UNWEIGHTED_KEYS if state[name] is not None}
-            ranked = RankedScores(weights=None, confidences=[], **(absent | stored))
+            offsets = np.zeros(len(labels)) if state["offsets"] is None else state["offsets"]
+            ranked = RankedScores(state["scores"], None, [], state["floors"], state["codes"], offsets)
         venn_abers = state["venn_abers"] and VennAbers(**state["venn_abers"])
-        return cls(
-            state["by"], labels, table, np.asarray(state["rows"]), ranked, state["residuals"], venn_abers
-        )
+        rows = np.asarray(state["rows"])
+        return cls(state["by"], labels, table, rows, ranked, state["residuals"], venn_abers)
 
     def _check_options(self, groups: ArrayLike | None, weights: ArrayLike | None) -> None:
         check_groups_given(self.by, groups)

@@ -1,18 +1,20 @@
-"""Full conformal Bayes (Fong and Holmes 2021): full conformal prediction with no refit.
+"""Sets from a posterior and no held-out rows: full conformal Bayes, and credible sets.
 
-Weighting each posterior draw by a candidate's likelihood gives the posterior with that candidate added.
-The candidate stays if, under it, fewer than `rank` fitted rows have a higher predictive density.
+Full conformal Bayes (Fong and Holmes 2021) needs no refit. Weighting each posterior draw by a candidate's
+likelihood gives the posterior with that candidate added. The candidate stays if, under it, fewer than `rank`
+fitted rows have a higher predictive density. A credible set has no guarantee: only the model believes in it.
 """
 
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol, Self
 
 import numpy as np
+from scipy.optimize.elementwise import find_root
 from scipy.special import erfc
 
 from bqcp.checks import name_rows
-from bqcp.conformal.density_score import Profile, profiles
+from bqcp.conformal.density_score import Curves, Profile, profiles
 from bqcp.conformal.label_scores import APS
 from bqcp.conformal.outputs import Density, Outputs, row_blocks
 from bqcp.conformal.sets import IntervalSets, Sets, join_intervals
@@ -20,6 +22,8 @@ from bqcp.limits import check_limit
 
 _CELLS = 1 << 20  # draws by candidates, at one time
 _TIE = 1e-6  # a candidate that repeats a fitted row ties with it, also in a float32 model
+_PIECES = 4  # of each gap between knots, since mass needs a finer view than modes do
+_DEEPEST = 16.0  # the root of the largest drop in log density that is searched: 22 standard deviations
 
 
 class LikelihoodTable(Protocol):
@@ -133,7 +137,11 @@ def full_intervals(
     sizes = np.full(count, float(fitted.relative.shape[1]))
     if fitted.rank > len(fitted.peaks):
         return IntervalSets(np.tile([-np.inf, np.inf], (count, 1))), sizes
-    margin, parts = _Margin(fitted, likelihoods, density), []
+
+    def margins(rows: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return fitted.margins(likelihoods[rows], y)[0]
+
+    margin, parts = Curves(margins, lambda rows: density[rows].knots(), np.arange(count)), []
     for rows, profile in profiles(margin):
         parts.append(profile.intervals(margin[rows], np.zeros(len(profile.mode))))
         ends = parts[-1].hull()
@@ -153,43 +161,21 @@ def warn_if_degenerate(sizes: np.ndarray, draws: int) -> None:
         )
 
 
-@dataclass(frozen=True, eq=False)
-class _Margin:
-    """A candidate's margin in the place of a log density, so that the set is its level set at 0."""
-
-    fitted: FittedRows
-    likelihoods: LikelihoodTable
-    density: Density
-
-    def __len__(self) -> int:
-        return len(self.likelihoods)
-
-    def __getitem__(self, rows: np.ndarray | slice) -> Self:
-        return replace(self, likelihoods=self.likelihoods[rows], density=self.density[rows])
-
-    def log_prob(self, y: np.ndarray) -> np.ndarray:
-        return self.fitted.margins(self.likelihoods, y)[0]
-
-    def knots(self) -> np.ndarray:
-        return self.density.knots()
-
-
-# Bayes credible sets: the smallest sets that the model itself believes in. They carry no guarantee.
-
-_PIECES = 4  # of each gap between knots
-_DEEPEST = 16.0  # the root of the largest drop in log density that is searched: 22 standard deviations
-_BISECTIONS = 36  # leave an error of 2e-10 in that root
-
-
 def credible_sets(outputs: Outputs, confidence: float) -> Sets:
     """For each row, the likeliest classes or the densest region that hold `confidence` of its mass."""
     if outputs.probabilities is not None:
         return APS().sets(outputs, confidence - 1e-12)
-    if outputs.density is None:
+    if (density := outputs.density) is None:
         raise ValueError("method='credible' needs a model that gives a predictive density or a scale")
-    density = _Refined(outputs.density)
+
+    def finer_knots(rows: np.ndarray) -> np.ndarray:
+        knots = density[rows].knots()
+        between = knots[:, :-1, None] + np.diff(knots)[:, :, None] * (np.arange(_PIECES) / _PIECES)
+        return np.column_stack([between.reshape(len(knots), -1), knots[:, -1]])
+
+    finer = Curves(lambda rows, y: density[rows].log_prob(y), finer_knots, np.arange(len(density)))
     return join_intervals(
-        [part.intervals(density[rows], _levels(part, confidence)) for rows, part in profiles(density)]
+        [part.intervals(density[rows], _levels(part, confidence)) for rows, part in profiles(finer)]
     )
 
 
@@ -203,32 +189,12 @@ def _levels(profile: Profile, mass: float) -> np.ndarray:
     rows, near = profile.rows[left], np.minimum(depth[left], depth[left + 1])
     rise = np.maximum(np.abs(np.diff(depth))[left], 1e-8)
     factor = np.diff(profile.y)[left] * np.exp(profile.peak[rows]) * np.sqrt(np.pi) / (2 * rise)
-    whole = erfc(near)
-    low, high = np.zeros(len(profile.peak)), np.full(len(profile.peak), _DEEPEST)
-    for _ in range(_BISECTIONS):
-        middle = (low + high) / 2
-        pieces = factor * (whole - erfc(np.clip(middle[rows], near, near + rise)))
-        enough = np.bincount(rows, pieces, len(middle)) >= mass
-        low, high = np.where(enough, low, middle), np.where(enough, middle, high)
-    return profile.peak - high**2
+    whole, count = erfc(near), len(profile.peak)
 
+    def surplus(reach: np.ndarray, which: np.ndarray) -> np.ndarray:
+        reaches = np.bincount(which, reach, count)
+        pieces = factor * (whole - erfc(np.clip(reaches[rows], near, near + rise)))
+        return np.bincount(rows, pieces, count)[which] - mass
 
-@dataclass(frozen=True, eq=False)
-class _Refined:
-    """The same density with more knots, since mass needs a finer view than modes do."""
-
-    density: Density
-
-    def __len__(self) -> int:
-        return len(self.density)
-
-    def __getitem__(self, rows: np.ndarray | slice) -> Self:
-        return type(self)(self.density[rows])
-
-    def log_prob(self, y: np.ndarray) -> np.ndarray:
-        return self.density.log_prob(y)
-
-    def knots(self) -> np.ndarray:
-        knots = self.density.knots()
-        between = knots[:, :-1, None] + np.diff(knots)[:, :, None] * (np.arange(_PIECES) / _PIECES)
-        return np.column_stack([between.reshape(len(knots), -1), knots[:, -1]])
+    found = find_root(surplus, (0.0, _DEEPEST), args=(np.arange(count),), tolerances={"xatol": 1e-10})
+    return profile.peak - np.where(found.success, found.x, _DEEPEST) ** 2

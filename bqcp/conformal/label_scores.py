@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,39 +14,11 @@ from bqcp.conformal.outputs import Outputs, row_blocks
 from bqcp.conformal.sets import LabelSets
 from bqcp.conformal.support import REALS, Support
 
-# 1 - p for probabilities so small that the subtraction would round them all to a tie at 1.
-#
-# A model such as naive Bayes gives true classes probabilities like 1e-40. With a plain 1 - p the threshold
-# becomes 1, and every set holds every class. So the million floats between 1 - TAIL and 1 are shared out
-# evenly over the logarithms of all p below TAIL. The result still falls as p rises, and differs from 1 - p by
-# less than TAIL.
-
 TAIL = 2.0**-33  # about 1e-10
 
 # Read as integers, the bits of floats that are not negative rise as their logarithms do, on any machine.
 _TAIL_BITS = float(np.float64(TAIL).view(np.int64))
 _INFINITY_BITS = int(np.float64(np.inf).view(np.int64))
-
-
-def complement(p: np.ndarray) -> np.ndarray:
-    """1 - p of float64 probabilities, with those below TAIL kept apart. It is 1 at p = 0."""
-    scores, in_tail = 1 - p, p < TAIL
-    scores[in_tail] = 1 - TAIL * (np.abs(p[in_tail]).view(np.int64) / _TAIL_BITS)
-    return scores
-
-
-def plain_threshold(threshold: float) -> float:
-    """The threshold on a plain 1 - p that lets in every p that this one on `complement` does."""
-    if not 1 - TAIL < threshold < 1:
-        return threshold
-    return float(1 - least_float(lambda p: complement(p) <= threshold))
-
-
-def least_float(holds: Callable[[np.ndarray], np.ndarray]) -> np.float64:
-    """The least float from 0 up that passes a test, which takes a (1,) array and stays true from there on."""
-    bits = bisect_left(range(_INFINITY_BITS), True, key=lambda bits: holds(np.array([bits]).view(float))[0])
-    return np.int64(bits).view(np.float64)
-
 
 # With many classes, `RankScore` first looks for a row's set among this many of the likeliest.
 _HEAD = 64
@@ -83,9 +55,8 @@ class LabelScore(Score):
         masks = [np.empty(shape, dtype=bool) for _ in levels]
         limits = [_as_limits(thresholds, shape[0]) for thresholds in levels]
         for score, rows, p in self._blocks(outputs):
-            for mask, block in zip(
-                masks, score._masks(p, [each[rows] for each in limits], seed), strict=True
-            ):
+            blocks = score._masks(p, [each[rows] for each in limits], seed)
+            for mask, block in zip(masks, blocks, strict=True):
                 mask[rows] = block
         return [LabelSets(mask, outputs.labels, outputs.multilabel) for mask in masks]
 
@@ -103,7 +74,9 @@ class LabelScore(Score):
         return sizes
 
     def shown(self, threshold: float) -> float:
-        return plain_threshold(threshold) if self._resolves_tail and self.name != "custom" else threshold
+        if not (self._resolves_tail and self.name != "custom" and 1 - TAIL < threshold < 1):
+            return threshold
+        return float(1 - self._least_within(threshold))
 
     def to_state(self) -> dict[str, Any]:
         return super().to_state() | {"resolves_tail": self._resolves_tail}
@@ -114,6 +87,14 @@ class LabelScore(Score):
 
     def _complement(self, p: np.ndarray) -> np.ndarray:
         return complement(p) if self._resolves_tail else 1 - p
+
+    def _least_within(self, threshold: Thresholds) -> np.float64:
+        """The least probability whose complement is within a threshold, to the last bit."""
+
+        def is_within(bits: int) -> bool:
+            return self._complement(np.array([bits]).view(float))[0] <= threshold
+
+        return np.int64(bisect_left(range(_INFINITY_BITS), True, key=is_within)).view(np.float64)
 
     def _blocks(self, outputs: Outputs) -> Iterator[tuple[Self, slice, np.ndarray]]:
         probabilities, score = self._output(outputs, "probabilities"), self._for_classes_of(outputs)
@@ -160,9 +141,6 @@ class LAC(LabelScore):
         # The scores need not be formed: one pass compares the probabilities with the least that is let in.
         p = self._output(outputs, "probabilities")
         return [LabelSets(p >= self._least_within(threshold), outputs.labels) for threshold in levels]
-
-    def _least_within(self, threshold: Thresholds) -> np.float64:
-        return least_float(lambda p: self._complement(p) <= threshold)
 
     def _table(self, p: np.ndarray, seed: int) -> np.ndarray:
         return self._complement(_temper(p, self.temperature))
@@ -314,6 +292,18 @@ class TopK(RankScore):
 
     def _by_rank(self, ordered: np.ndarray, u: np.ndarray | None) -> np.ndarray:
         return np.arange(1, ordered.shape[1] + 1) + (np.zeros((len(ordered), 1)) if u is None else u)
+
+
+def complement(p: np.ndarray) -> np.ndarray:
+    """1 - p of float64 probabilities, with those below TAIL kept apart. It is 1 at p = 0.
+
+    A model such as naive Bayes gives true classes probabilities like 1e-40. With a plain 1 - p the threshold
+    becomes 1, and every set holds every class. So the million floats between 1 - TAIL and 1 are shared out
+    evenly over the logarithms of all p below TAIL, which moves no score by as much as TAIL.
+    """
+    scores, in_tail = 1 - p, p < TAIL
+    scores[in_tail] = 1 - TAIL * (np.abs(p[in_tail]).view(np.int64) / _TAIL_BITS)
+    return scores
 
 
 def worst_true(table: np.ndarray, y: np.ndarray) -> np.ndarray:

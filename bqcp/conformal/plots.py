@@ -1,4 +1,4 @@
-"""Pictures of sets, diagnostics and the posterior of a loss.
+"""Pictures of sets, diagnostics and the posterior of a loss, and the style that all plots share.
 
 The classes that are drawn import this module for their `plot` methods, so it cannot name their types.
 """
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_BLUE, _RED, _GREY = "#2b6cb0", "#c53030", "#718096"
+BLUE, RED, GREY = "#2b6cb0", "#c53030", "#718096"
 _MOST_INTERVAL_ROWS, _MOST_LABEL_ROWS, _MOST_NAMES, _MOST_PANELS = 500, 80, 40, 8
 
 
@@ -31,7 +31,7 @@ def interval_sets(sets: Any, ax: "Axes | None", x: ArrayLike | None, y: ArrayLik
         place = np.argsort(np.argsort(middles, kind="stable"))
     else:
         place = to_numpy(x).reshape(-1)[rows]
-        place = np.array([_text(value) for value in place]) if place.dtype.kind in "OU" else place
+        place = np.array([plain_text(value) for value in place]) if place.dtype.kind in "OU" else place
     targets = np.empty(0) if y is None else check_targets(y, "regression")[rows]
     owners = np.array([row for row, intervals in enumerate(shown) for _ in intervals], dtype=np.intp)
     bounds = np.reshape([interval for intervals in shown for interval in intervals], (-1, 2))
@@ -40,29 +40,31 @@ def interval_sets(sets: Any, ax: "Axes | None", x: ArrayLike | None, y: ArrayLik
     margin = 0.05 * (high - low) or 1.0
     bounds = np.clip(bounds, low - margin, high + margin)
 
-    ax = _axes(ax, (8, 4.5))
+    ax = new_axes(ax, (8, 4.5))
     width = float(np.clip(300 / max(len(rows), 1), 1.2, 6))
-    ax.vlines(place[owners], *bounds.T, color=_BLUE, alpha=0.45, lw=width, label="set")
+    ax.vlines(place[owners], *bounds.T, color=BLUE, alpha=0.45, lw=width, label="set")
     if (points := bounds[:, 0] == bounds[:, 1]).any():
-        ax.plot(place[owners[points]], bounds[points, 0], "_", color=_BLUE)
+        ax.plot(place[owners[points]], bounds[points, 0], "_", color=BLUE)
     if shown.empty.any():
         ax.plot(
-            place[shown.empty], np.full(shown.empty.sum(), low), "o", color=_GREY, mfc="none", label="empty"
+            place[shown.empty], np.full(shown.empty.sum(), low), "o", color=GREY, mfc="none", label="empty"
         )
     if covered is not None:
         _mark_targets(ax, place, targets, covered[rows])
-    name = "rows, in order of their sets" if x is None else _text(getattr(x, "name", None) or "x")
-    ax.set(xlabel=name, ylabel=_text(getattr(y, "name", None) or "y"), ylim=(low - margin, high + margin))
-    return _finish(ax, _sets_title(sets, len(rows), covered))
+    name = "rows, in order of their sets" if x is None else plain_text(getattr(x, "name", None) or "x")
+    ax.set(
+        xlabel=name, ylabel=plain_text(getattr(y, "name", None) or "y"), ylim=(low - margin, high + margin)
+    )
+    return finish(ax, _sets_title(sets, len(rows), covered))
 
 
 def box_sets(sets: Any, x: ArrayLike | None, y: np.ndarray | None) -> "Figure":
     """Of very many targets, the first few."""
     count = min(len(sets.sides), _MOST_PANELS)
-    axes = _axes(None, (8, 2.6 * count), nrows=count)
+    axes = new_axes(None, (8, 2.6 * count), nrows=count)
     for column, ax in enumerate(axes):
         interval_sets(sets.sides[column], ax, x, None if y is None else y[:, column])
-        ax.set_ylabel(_text(sets.targets[column]))
+        ax.set_ylabel(plain_text(sets.targets[column]))
     return axes[0].figure
 
 
@@ -75,7 +77,7 @@ def label_sets(
     rows = _spread_rows(len(sets), _MOST_LABEL_ROWS)
     rows = rows[np.lexsort((sets.size[rows], sets.mask[rows].argmax(axis=1)))]
     mask, count = sets.mask[rows], len(sets.classes)
-    ax = _axes(ax, (8, float(np.clip(1.8 + 0.22 * count, 3, 8))))
+    ax = new_axes(ax, (8, float(np.clip(1.8 + 0.22 * count, 3, 8))))
     colours = ListedColormap(["white", "#9fc0e4"])
     if len(rows):
         ax.imshow(mask.T, cmap=colours, vmin=0, vmax=1, aspect="auto", interpolation="nearest")
@@ -84,9 +86,9 @@ def label_sets(
         places, columns = np.nonzero(truth)
         _mark_targets(ax, places, columns, mask[truth])
     ticks = _spread_rows(count, _MOST_NAMES)
-    ax.set_yticks(ticks, [_text(label) for label in sets.classes[ticks]])
+    ax.set_yticks(ticks, [plain_text(label) for label in sets.classes[ticks]])
     ax.set(xlabel="rows, in order of their sets (shaded)", xticks=[])
-    return _finish(ax, _sets_title(sets, len(rows), covered))
+    return finish(ax, _sets_title(sets, len(rows), covered))
 
 
 def diagnostics(result: Any, named_parts: list[tuple], ax: "Axes | None") -> "Figure":
@@ -94,44 +96,45 @@ def diagnostics(result: Any, named_parts: list[tuple], ax: "Axes | None") -> "Fi
     names, parts = zip(*named_parts, strict=True)
     beside = None
     if ax is None:
-        ax, beside = _axes(None, (9, 1.6 + 0.3 * len(parts)), ncols=2, sharey=True, width_ratios=(2, 1))
+        ax, beside = new_axes(None, (9, 1.6 + 0.3 * len(parts)), ncols=2, sharey=True, width_ratios=(2, 1))
     for place, part in enumerate(parts):
-        colour = _RED if part.interval[1] < result.confidence else _BLUE
+        colour = RED if part.interval[1] < result.confidence else BLUE
         ax.plot(part.interval, (place, place), color=colour)
         ax.plot(part.coverage, place, "o", color=colour, ms=5)
-    ax.axvline(result.confidence, color=_GREY, ls="--", lw=1)
-    ticks = [f"{_text(name)} (n={part.rows:,})" for name, part in zip(names, parts, strict=True)]
+    ax.axvline(result.confidence, color=GREY, ls="--", lw=1)
+    ticks = [f"{plain_text(name)} (n={part.rows:,})" for name, part in zip(names, parts, strict=True)]
     ax.set_yticks(range(len(parts)), ticks)
     ax.set(xlabel="coverage, with its 95% interval", ylim=(len(parts) - 0.5, -0.5))
     if beside is not None:
         sizes = np.array([part.mean_size for part in parts])
-        bars = beside.barh(range(len(parts)), np.where(np.isfinite(sizes), sizes, 0), color=_BLUE, alpha=0.45)
+        bars = beside.barh(range(len(parts)), np.where(np.isfinite(sizes), sizes, 0), color=BLUE, alpha=0.45)
         beside.bar_label(bars, [f"{size:.3g}" for size in sizes], padding=2, fontsize=8)
         beside.set(xlabel="mean size", xmargin=0.2)
         beside.tick_params(left=False)
         score = result.interval_score
-        _finish(beside, "" if score is None else f"interval score {score:.4g}")
-    return _finish(ax, f"asked for {result.confidence:g}; {result.empty_share:.1%} of sets are empty")
+        finish(beside, "" if score is None else f"interval score {score:.4g}")
+    return finish(ax, f"asked for {result.confidence:g}; {result.empty_share:.1%} of sets are empty")
 
 
 def loss_posterior(posterior: Any, ax: "Axes | None", max_risk: float | None, assurance: float) -> "Figure":
     bound = posterior.quantile(assurance)
     edges = np.linspace(posterior.quantile(1e-4), posterior.quantile(1 - 1e-4), 101)
-    ax = _axes(ax, (7, 3.8))
+    ax = new_axes(ax, (7, 3.8))
     if edges[-1] > edges[0]:
         middles, density = (edges[1:] + edges[:-1]) / 2, np.diff(posterior.cdf(edges)) / np.diff(edges)
-        ax.plot(middles, density, color=_BLUE)
-        ax.fill_between(middles, density, where=middles <= bound, color=_BLUE, alpha=0.2, lw=0)
-    ax.axvline(posterior.mean, color=_GREY, ls=":", label=f"mean, {posterior.mean:.3g}")
-    ax.axvline(bound, color=_BLUE, ls="--", label=f"{assurance:g} quantile, {bound:.3g}")
+        ax.plot(middles, density, color=BLUE)
+        ax.fill_between(middles, density, where=middles <= bound, color=BLUE, alpha=0.2, lw=0)
+    ax.axvline(posterior.mean, color=GREY, ls=":", label=f"mean, {posterior.mean:.3g}")
+    ax.axvline(bound, color=BLUE, ls="--", label=f"{assurance:g} quantile, {bound:.3g}")
     if max_risk is not None:
         chance = posterior.cdf(max_risk)
-        ax.axvline(max_risk, color=_RED, label=f"limit {max_risk:g}, met with probability {chance:.3f}")
+        ax.axvline(max_risk, color=RED, label=f"limit {max_risk:g}, met with probability {chance:.3f}")
     ax.set(xlabel="bound on the expected loss", ylabel="posterior density", ylim=(0, None))
-    return _finish(ax, "")
+    return finish(ax)
 
 
-def _axes(ax: "Axes | None", size: tuple[float, float], **layout: Any) -> Any:
+def new_axes(ax: "Axes | None", size: tuple[float, float], **layout: Any) -> Any:
+    """The given axes, or those of a new figure."""
     if ax is not None:
         return ax
     import matplotlib.pyplot as plt
@@ -139,7 +142,8 @@ def _axes(ax: "Axes | None", size: tuple[float, float], **layout: Any) -> Any:
     return plt.subplots(figsize=size, layout="constrained", **layout)[1]
 
 
-def _finish(ax: "Axes", title: str) -> "Figure":
+def finish(ax: "Axes", title: str = "") -> "Figure":
+    """Give the axes a title, a light frame and, if anything has a label, a legend."""
     ax.set_title(title, loc="left", fontsize=10)
     ax.spines[["top", "right"]].set_visible(False)
     if ax.get_legend_handles_labels()[0]:
@@ -149,7 +153,7 @@ def _finish(ax: "Axes", title: str) -> "Figure":
 
 def _mark_targets(ax: "Axes", x: np.ndarray, y: np.ndarray, covered: np.ndarray) -> None:
     ax.plot(x[covered], y[covered], ".", color="black", ms=3, label="covered")
-    ax.plot(x[~covered], y[~covered], "x", color=_RED, ms=5, label="missed")
+    ax.plot(x[~covered], y[~covered], "x", color=RED, ms=5, label="missed")
 
 
 def _sets_title(sets: Any, shown: int, covered: np.ndarray | None) -> str:
@@ -164,7 +168,7 @@ def _spread_rows(count: int, most: int) -> np.ndarray:
     return np.linspace(0, count - 1, min(count, most)).astype(np.intp)
 
 
-def _text(label: Any) -> str:
+def plain_text(label: Any) -> str:
     """A user's label, short enough to show and never read as mathematics."""
     text = " ".join(str(label).split())
     return (text if len(text) <= 40 else text[:39] + "…").replace("$", r"\$")

@@ -8,24 +8,116 @@ import numpy as np
 
 from bqcp.checks import check_option, name_rows, to_numpy
 from bqcp.conformal.box_score import BoxScore, check_box_score, of_target
-from bqcp.conformal.density_score import NegativeLogDensity, profiles
+from bqcp.conformal.density_score import Curves, LevelSetScore, NegativeLogDensity
 from bqcp.conformal.interval_scores import Absolute, IntervalScore, Normalized, Quantile, Relative, TwoTailed
 from bqcp.conformal.label_scores import APS, LAC, RAPS, SAPS, LabelScore, Multilabel, TopK
-from bqcp.conformal.nested import Knobs, Score, Thresholds
+from bqcp.conformal.nested import Knobs, Score
 from bqcp.conformal.outputs import Outputs
-from bqcp.conformal.sets import IntervalSets, join_intervals
-from bqcp.conformal.support import REALS, Support
 from bqcp.conformal.targets import has_several_targets
-
-# A user's own score: any callable `score(outputs, y)` from (n, m) candidate targets to (n, m) scores.
 
 # With no density to give knots, look either side of the prediction at distances from 1e-12 to 1e12.
 _DISTANCES = np.exp2(np.arange(-40, 40.5, 0.5))
 _OFFSETS = np.concatenate([-_DISTANCES[::-1], [0], _DISTANCES])
 
+# A new score is a subclass of `Score` with a `name`, and an entry here under its task.
+_BY_TASK: dict[str, tuple[type[Score], ...]] = {
+    "regression": (Absolute, Normalized, Relative, Quantile, TwoTailed, NegativeLogDensity),
+    "classification": (LAC, APS, RAPS, SAPS, TopK),
+    "multilabel": (Multilabel,),
+}
+SCORES = {kind.name: kind for kinds in _BY_TASK.values() for kind in kinds}
+REGRESSION_SCORES = tuple(kind.name for kind in _BY_TASK["regression"])
+CLASS_SCORES = tuple(kind.name for kind in _BY_TASK["classification"])
+
+
+def make_score(name: str, **knobs: float | bool) -> Score:
+    """A built-in score with its parameters set, to pass as `conformity_score`.
+
+    Args:
+        name: the score's name, such as "normalized" or "raps".
+        knobs: its parameters, by name.
+
+    Returns:
+        A `Score`.
+
+    Example:
+        >>> make_score("raps", penalty=0.05, randomized=True)
+        RAPS(randomized=True, temperature=1.0, penalty=0.05, free_ranks=1.0)
+    """
+    return SCORES[check_option("conformity_score", name, SCORES)]().set_params(**knobs)
+
+
+def resolve_score(score: str | Score | Callable, outputs: Outputs) -> Score:
+    """The score that a name, a built-in score or a user's callable stands for, given a model's outputs."""
+    if has_several_targets(outputs):
+        return _box_score(score, outputs)
+    if isinstance(score, BoxScore):
+        raise ValueError(f"this score is for {score.target_count} targets, but there is one")
+    if isinstance(score, str):
+        check_option("conformity_score", score, ("auto", *SCORES))
+        score = make_score(_automatic(outputs) if score == "auto" else score)
+    elif not isinstance(score, Score):
+        if not callable(score) or isinstance(score, type):
+            raise TypeError(
+                "conformity_score must be a name, a result of make_score, or a callable "
+                f"score(outputs, y), got {score!r}"
+            )
+        return CustomRegressionScore(score) if outputs.probabilities is None else CustomLabelScore(score)
+    if outputs.multilabel and isinstance(score, LAC):
+        return Multilabel(temperature=score.temperature)
+
+    task = "multilabel" if outputs.multilabel else "classification"
+    task = "regression" if outputs.probabilities is None else task
+    fitting = [kind.name for kind in _BY_TASK[task]]
+    custom_fits = score.name == "custom" and isinstance(score, LabelScore) == (task != "regression")
+    if score.name not in fitting and not custom_fits:
+        raise ValueError(f"the score {score.name!r} is not for {task}; use {', '.join(map(repr, fitting))}")
+    return score
+
+
+def _box_score(score: str | Score | Callable, outputs: Outputs) -> BoxScore:
+    """The box in which each target has this score."""
+    count = len(outputs.labels)
+    if isinstance(score, BoxScore):
+        if score.target_count != count:
+            raise ValueError(f"this score is for {score.target_count} targets, but there are {count}")
+        return score
+    side = resolve_score(score, of_target(outputs, 0))
+    check_box_score(side.name)
+    return BoxScore([cast(IntervalScore, side)] * count)
+
+
+def score_from_state(state: dict[str, Any]) -> Score:
+    if "sides" in state:
+        sides: list = list(map(score_from_state, state["sides"]))
+        return BoxScore(sides).set_params(**state["params"]).restore(state)
+    return make_score(state["name"], **state["params"]).restore(state)
+
+
+def shown_thresholds(score: Score, thresholds: float | dict) -> float | dict:
+    """One threshold, or one for each label, as users see them."""
+    if isinstance(thresholds, dict):
+        return {label: score.shown(threshold) for label, threshold in thresholds.items()}
+    return score.shown(thresholds)
+
+
+def score_identity(score: Score) -> list:
+    """What to fingerprint in order to recognise a score: its parameters, and what they are relative to."""
+    return [score, {} if score.name == "custom" else score.to_state()["anchor"]]
+
+
+def _automatic(outputs: Outputs) -> str:
+    if outputs.probabilities is not None:
+        return "lac"
+    if outputs.density is not None:
+        return "density"
+    if outputs.lower is not None:
+        return "quantile"
+    return "absolute" if outputs.scale is None else "normalized"
+
 
 class CustomScore(Score):
-    """Passes knobs and parameters through to the user's object, if it has them."""
+    """A user's `score(outputs, y)`, from (n, m) candidates to (n, m) scores, with its knobs if it has any."""
 
     name = "custom"
 
@@ -88,58 +180,30 @@ class CustomLabelScore(CustomScore, LabelScore):
         return self._table(p, seed).argmin(axis=1)
 
 
-class CustomRegressionScore(CustomScore):
+class CustomRegressionScore(CustomScore, LevelSetScore):
     """Sets are found as a density's are, by root finding on the negated score."""
 
     def scores(self, outputs: Outputs, y: np.ndarray, seed: int = 0) -> np.ndarray:
         return _call(self.function, outputs, y[:, None])[:, 0]
 
-    def sets(self, outputs: Outputs, thresholds: Thresholds, seed: int = 0) -> IntervalSets:
-        surface = _Negated(self.function, outputs)
-        levels = -np.broadcast_to(np.asarray(thresholds, dtype=np.float64), len(outputs))
-        parts = []
-        for rows, profile in profiles(surface):
-            parts.append(profile.intervals(surface[rows], levels[rows]))
-        return join_intervals(parts)
+    def _surface(self, outputs: Outputs) -> Curves:
+        @np.errstate(all="ignore")
+        def heights(rows: np.ndarray, y: np.ndarray) -> np.ndarray:
+            return -_call(self.function, outputs[rows], y, off_domain=True)
 
-    def best(self, outputs: Outputs, seed: int = 0) -> np.ndarray:
-        return np.concatenate([profile.mode for _, profile in profiles(_Negated(self.function, outputs))])
+        return Curves(heights, lambda rows: _knots(outputs[rows]), np.arange(len(outputs)))
 
-    def sizes(
-        self, outputs: Outputs, thresholds: np.ndarray, seed: int = 0, support: Support = REALS
-    ) -> np.ndarray:
-        surface, sizes = _Negated(self.function, outputs), np.empty((len(outputs), len(thresholds)))
-        for rows, profile in profiles(surface):
-            for column, threshold in enumerate(thresholds):
-                sets = profile.intervals(surface[rows], np.full(len(profile.peak), -threshold))
-                sizes[rows, column] = support.cut(sets).size
-        return sizes
+    def _level(self, peak: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+        return -thresholds
 
 
-class _Negated:
-    """A negated score in the place of a log density."""
-
-    def __init__(self, function: Callable, outputs: Outputs) -> None:
-        self.function, self.outputs = function, outputs
-
-    def __len__(self) -> int:
-        return len(self.outputs)
-
-    def __getitem__(self, rows: np.ndarray | slice) -> Self:
-        return type(self)(self.function, self.outputs[rows])
-
-    def log_prob(self, y: np.ndarray) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            return -_call(self.function, self.outputs, y, off_domain=True)
-
-    def knots(self) -> np.ndarray:
-        outputs = self.outputs
-        if outputs.density is not None:
-            return outputs.density.knots()
-        centre = outputs.prediction
-        if centre is None:
-            centre = np.mean([outputs.lower, outputs.upper], axis=0)  # type: ignore[arg-type]
-        return np.asarray(centre, dtype=np.float64)[:, None] + _OFFSETS
+def _knots(outputs: Outputs) -> np.ndarray:
+    if outputs.density is not None:
+        return outputs.density.knots()
+    centre = outputs.prediction
+    if centre is None:
+        centre = np.mean([outputs.lower, outputs.upper], axis=0)  # type: ignore[arg-type]
+    return np.asarray(centre, dtype=np.float64)[:, None] + _OFFSETS
 
 
 def _call(function: Callable, outputs: Outputs, y: np.ndarray, off_domain: bool = False) -> np.ndarray:
@@ -154,107 +218,3 @@ def _call(function: Callable, outputs: Outputs, y: np.ndarray, off_domain: bool 
     if missing.any() and not off_domain:
         raise ValueError(f"the score is NaN in {name_rows(missing.max(axis=1))}")
     return np.where(missing, np.inf, scores)
-
-
-# A new score is a subclass of `Score` with a `name`, and an entry here under its task.
-_BY_TASK: dict[str, tuple[type[Score], ...]] = {
-    "regression": (Absolute, Normalized, Relative, Quantile, TwoTailed, NegativeLogDensity),
-    "classification": (LAC, APS, RAPS, SAPS, TopK),
-    "multilabel": (Multilabel,),
-}
-SCORES = {kind.name: kind for kinds in _BY_TASK.values() for kind in kinds}
-REGRESSION_SCORES = tuple(kind.name for kind in _BY_TASK["regression"])
-CLASS_SCORES = tuple(kind.name for kind in _BY_TASK["classification"])
-
-
-def make_score(name: str, **knobs: float | bool) -> Score:
-    """A built-in score with its parameters set, to pass as `conformity_score`.
-
-    Args:
-        name: the score's name, such as "normalized" or "raps".
-        knobs: its parameters, by name.
-
-    Returns:
-        A `Score`.
-
-    Example:
-        >>> make_score("raps", penalty=0.05, randomized=True)
-        RAPS(randomized=True, temperature=1.0, penalty=0.05, free_ranks=1.0)
-    """
-    return SCORES[check_option("conformity_score", name, SCORES)]().set_params(**knobs)
-
-
-def resolve_score(score: str | Score | Callable, outputs: Outputs) -> Score:
-    """The score that a name, a built-in score or a user's callable stands for, given a model's outputs."""
-    if has_several_targets(outputs):
-        return _box_score(score, outputs)
-    if isinstance(score, BoxScore):
-        raise ValueError(f"this score is for {score.target_count} targets, but there is one")
-    if isinstance(score, str):
-        check_option("conformity_score", score, ("auto", *SCORES))
-        score = make_score(_automatic(outputs) if score == "auto" else score)
-    elif not isinstance(score, Score):
-        if not callable(score) or isinstance(score, type):
-            raise TypeError(
-                "conformity_score must be a name, a result of make_score, or a callable "
-                f"score(outputs, y), got {score!r}"
-            )
-        if outputs.probabilities is None:
-            return CustomRegressionScore(score)
-        return CustomLabelScore(score)
-    if outputs.multilabel and isinstance(score, LAC):
-        return Multilabel(temperature=score.temperature)
-
-    task = (
-        "regression"
-        if outputs.probabilities is None
-        else "multilabel"
-        if outputs.multilabel
-        else "classification"
-    )
-    fitting = [kind.name for kind in _BY_TASK[task]]
-    custom_fits = score.name == "custom" and isinstance(score, LabelScore) == (task != "regression")
-    if score.name not in fitting and not custom_fits:
-        raise ValueError(f"the score {score.name!r} is not for {task}; use {', '.join(map(repr, fitting))}")
-    return score
-
-
-def _box_score(score: str | Score | Callable, outputs: Outputs) -> BoxScore:
-    """The box in which each target has this score."""
-    count = len(outputs.labels)
-    if isinstance(score, BoxScore):
-        if score.target_count != count:
-            raise ValueError(f"this score is for {score.target_count} targets, but there are {count}")
-        return score
-    side = resolve_score(score, of_target(outputs, 0))
-    check_box_score(side.name)
-    return BoxScore([cast(IntervalScore, side)] * count)
-
-
-def score_from_state(state: dict[str, Any]) -> Score:
-    if "sides" in state:
-        sides: list = list(map(score_from_state, state["sides"]))
-        return BoxScore(sides).set_params(**state["params"]).restore(state)
-    return make_score(state["name"], **state["params"]).restore(state)
-
-
-def shown_thresholds(score: Score, thresholds: float | dict) -> float | dict:
-    """One threshold, or one for each label, as users see them."""
-    if isinstance(thresholds, dict):
-        return {label: score.shown(threshold) for label, threshold in thresholds.items()}
-    return score.shown(thresholds)
-
-
-def score_identity(score: Score) -> list:
-    """What to fingerprint in order to recognise a score: its parameters, and what they are relative to."""
-    return [score, {} if score.name == "custom" else score.to_state()["anchor"]]
-
-
-def _automatic(outputs: Outputs) -> str:
-    if outputs.probabilities is not None:
-        return "lac"
-    if outputs.density is not None:
-        return "density"
-    if outputs.lower is not None:
-        return "quantile"
-    return "absolute" if outputs.scale is None else "normalized"

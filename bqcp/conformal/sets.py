@@ -1,23 +1,53 @@
 """Prediction sets for many rows: unions of intervals, subsets of the classes, or boxes."""
 
 import operator
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from bqcp.conformal import plots
-from bqcp.conformal.targets import check_targets, label_table, target_table
-from bqcp.tables.labels import factorize, matching_positions
+from bqcp.conformal.targets import check_targets, label_columns, label_table, target_table
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 
-class IntervalSets:
+class _SetsByRow(ABC):
+    """Sets that are indexed as an array is: by a position for one set, and otherwise for several."""
+
+    rows: np.ndarray | None = None  # (n,) the rows' numbers, if a stream issued these sets
+    _count: int
+
+    @abstractmethod
+    def _one(self, row: int) -> list: ...
+
+    @abstractmethod
+    def _several(self, rows: Any) -> Self: ...
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[list]:
+        return map(self._one, range(len(self)))
+
+    def __getitem__(self, rows: Any) -> Any:
+        if not isinstance(rows, slice) and np.ndim(rows) == 0:
+            return self._one(range(len(self))[operator.index(rows)])
+        part = self._several(rows)
+        part.rows = None if self.rows is None else self.rows[rows]
+        return part
+
+    def __repr__(self: Any) -> str:
+        size = f", mean size {self.size.mean():.4g}" if len(self) else ""
+        return f"<{type(self).__name__}: {len(self):,} rows{size}>"
+
+
+class IntervalSets(_SetsByRow):
     """A union of closed intervals for each row. `sets[i]` is a list of (low, high) pairs, in order.
 
     Built from (m, 2) bounds, ordered by row and then by position, and the (m,) row that each belongs to
@@ -28,8 +58,6 @@ class IntervalSets:
         >>> list(sets), sets.size.tolist()
         ([[(0.0, 2.0), (5.0, 6.0)], []], [3.0, 0.0])
     """
-
-    rows: np.ndarray | None = None  # (n,) the rows' numbers, if a stream issued these sets
 
     def __init__(self, bounds: np.ndarray, rows: np.ndarray | None = None, count: int = 0) -> None:
         self._count = len(bounds) if rows is None else count
@@ -113,26 +141,15 @@ class IntervalSets:
         """
         return plots.interval_sets(self, ax, x, y)
 
-    def __len__(self) -> int:
-        return self._count
+    def _one(self, row: int) -> list:
+        return [tuple(pair) for pair in self._bounds[self._starts[row] : self._starts[row + 1]].tolist()]
 
-    def __iter__(self) -> Iterator[list[tuple[float, float]]]:
-        return (self[row] for row in range(len(self)))
-
-    def __getitem__(self, rows: Any) -> Any:
-        """One row's intervals, or the sets of several rows."""
-        if _is_one(rows):
-            row = range(len(self))[operator.index(rows)]
-            return [tuple(pair) for pair in self._bounds[self._starts[row] : self._starts[row + 1]].tolist()]
+    def _several(self, rows: Any) -> Self:
         chosen = np.arange(len(self))[rows]
         counts = np.diff(self._starts)[chosen]
         owners = np.repeat(np.arange(len(chosen)), counts)
         shifts = self._starts[chosen] - (np.cumsum(counts) - counts)
-        part = type(self)(self._bounds[np.arange(len(owners)) + shifts[owners]], owners, len(chosen))
-        return _numbered(part, self, rows)
-
-    def __repr__(self) -> str:
-        return _describe(self)
+        return type(self)(self._bounds[np.arange(len(owners)) + shifts[owners]], owners, len(chosen))
 
 
 class CountSets(IntervalSets):
@@ -153,7 +170,7 @@ class CountSets(IntervalSets):
         return super().contains(y) & (check_targets(y, "regression") % 1 == 0)
 
 
-class LabelSets:
+class LabelSets(_SetsByRow):
     """A subset of the classes for each row. `sets[i]` is a list of labels, in the order of `classes`.
 
     Attributes:
@@ -165,10 +182,9 @@ class LabelSets:
         [['cat', 'dog'], ['dog']]
     """
 
-    rows: np.ndarray | None = None  # (n,) the rows' numbers, if a stream issued these sets
-
     def __init__(self, mask: np.ndarray, classes: ArrayLike, multilabel: bool = False) -> None:
         self.mask, self.classes, self._multilabel = mask, np.asarray(classes), multilabel
+        self._count = len(mask)
 
     @cached_property
     def size(self) -> np.ndarray:
@@ -193,10 +209,10 @@ class LabelSets:
             >>> LabelSets(np.eye(2, dtype=bool), ["cat", "dog"]).contains(["cat", "cat"]).tolist()
             [True, False]
         """
-        if (truth := multilabel_truth(self, y)) is not None:
+        truth = true_labels(self, y)
+        if self._multilabel:
             return false_negative_rates(self, truth) == 0
-        columns = true_columns(self, y)
-        return self.mask[np.arange(len(self)), columns] & (columns >= 0)
+        return self.mask[np.arange(len(self)), truth] & (truth >= 0)
 
     def plot(self, ax: "Axes | None" = None, *, y: ArrayLike | None = None) -> "Figure":
         """Draw which classes are in which sets.
@@ -213,30 +229,16 @@ class LabelSets:
         """
         if y is None:
             return plots.label_sets(self, ax, None, None)
-        return plots.label_sets(
-            self,
-            ax,
-            label_table(y, self.classes) if self._multilabel else true_columns(self, y),
-            self.contains(y),
-        )
+        return plots.label_sets(self, ax, true_labels(self, y), self.contains(y))
 
-    def __len__(self) -> int:
-        return len(self.mask)
+    def _one(self, row: int) -> list:
+        return self.classes[self.mask[row]].tolist()
 
-    def __iter__(self) -> Iterator[list]:
-        return (self[row] for row in range(len(self)))
-
-    def __getitem__(self, rows: Any) -> Any:
-        """One row's labels, or the sets of several rows."""
-        if _is_one(rows):
-            return self.classes[self.mask[operator.index(rows)]].tolist()
-        return _numbered(LabelSets(self.mask[rows], self.classes, self._multilabel), self, rows)
-
-    def __repr__(self) -> str:
-        return _describe(self)
+    def _several(self, rows: Any) -> Self:
+        return type(self)(self.mask[rows], self.classes, self._multilabel)
 
 
-class BoxSets:
+class BoxSets(_SetsByRow):
     """A box for each row: one interval for each of k real targets. `sets[i]` lists their (low, high) pairs.
 
     Attributes:
@@ -250,10 +252,8 @@ class BoxSets:
         ([(0.0, 2.0), (5.0, 8.0)], [6.0])
     """
 
-    rows: np.ndarray | None = None  # (n,) the rows' numbers, if a stream issued these sets
-
     def __init__(self, sides: Sequence[IntervalSets], targets: ArrayLike) -> None:
-        self.sides, self.targets = list(sides), np.asarray(targets)
+        self.sides, self.targets, self._count = list(sides), np.asarray(targets), len(sides[0])
 
     @cached_property
     def size(self) -> np.ndarray:
@@ -313,20 +313,11 @@ class BoxSets:
         """
         return plots.box_sets(self, x, None if y is None else target_table(y, self.targets))
 
-    def __len__(self) -> int:
-        return len(self.sides[0])
+    def _one(self, row: int) -> list:
+        return [] if self.empty[row] else [side[row][0] for side in self.sides]
 
-    def __iter__(self) -> Iterator[list[tuple[float, float]]]:
-        return (self[row] for row in range(len(self)))
-
-    def __getitem__(self, rows: Any) -> Any:
-        """One row's intervals, of which an empty box has none, or the boxes of several rows."""
-        if _is_one(rows):
-            return [] if self.empty[rows] else [side[rows][0] for side in self.sides]
-        return _numbered(BoxSets([side[rows] for side in self.sides], self.targets), self, rows)
-
-    def __repr__(self) -> str:
-        return _describe(self)
+    def _several(self, rows: Any) -> Self:
+        return type(self)([side[rows] for side in self.sides], self.targets)
 
 
 Sets = IntervalSets | LabelSets | BoxSets
@@ -377,17 +368,10 @@ def fill_empty(sets: Sets, rows: np.ndarray, targets: np.ndarray) -> Sets:
     return type(sets)(bounds, np.insert(sets._rows, places, rows), len(sets))
 
 
-def true_columns(sets: LabelSets, y: ArrayLike) -> np.ndarray:
-    """(n,) the column of each row's label, or -1 for an unknown one."""
-    codes, labels = factorize("y", _one_a_row(check_targets(y, "classification"), len(sets)))
-    return matching_positions(labels, sets.classes)[codes]
-
-
-def multilabel_truth(sets: Sets, y: ArrayLike) -> np.ndarray | None:
-    """(n, K) whether each label is true, if these are the sets of a multilabel task."""
-    if isinstance(sets, LabelSets) and sets._multilabel:
-        return _one_a_row(label_table(y, sets.classes), len(sets))
-    return None
+def true_labels(sets: LabelSets, y: ArrayLike) -> np.ndarray:
+    """(n,) the column of each row's label, or -1 for an unknown one; if multilabel, (n, K) booleans."""
+    truth = label_table(y, sets.classes) if sets._multilabel else label_columns(y, sets.classes)
+    return _one_a_row(truth, len(sets))
 
 
 def false_negative_rates(sets: LabelSets, truth: np.ndarray) -> np.ndarray:
@@ -402,21 +386,7 @@ def distances(sets: IntervalSets, y: np.ndarray) -> np.ndarray:
     return np.minimum.reduceat(outside, sets._starts[:-1][~sets.empty])
 
 
-def _numbered(part: Sets, whole: Sets, chosen: Any) -> Sets:
-    part.rows = None if whole.rows is None else whole.rows[chosen]
-    return part
-
-
-def _is_one(rows: Any) -> bool:
-    return not isinstance(rows, slice) and np.ndim(rows) == 0
-
-
 def _one_a_row(y: np.ndarray, rows: int) -> np.ndarray:
     if len(y) != rows:
         raise ValueError(f"there are {rows:,} sets but y has {len(y):,} rows")
     return y
-
-
-def _describe(sets: Sets) -> str:
-    size = f", mean size {sets.size.mean():.4g}" if len(sets) else ""
-    return f"<{type(sets).__name__}: {len(sets):,} rows{size}>"

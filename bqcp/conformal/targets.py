@@ -89,21 +89,29 @@ def encode_targets(y: ArrayLike, outputs: Outputs) -> np.ndarray:
         encoded = target_table(y, outputs.labels)
     elif outputs.probabilities is None:
         encoded = check_targets(y, "regression")
-    elif outputs.multilabel:
-        encoded = label_table(y, outputs.labels)
     else:
-        codes, labels = factorize("y", check_targets(y, "classification"))
-        columns = matching_positions(labels, outputs.labels)
-        if (columns < 0).any():
-            unknown = [label for label, column in zip(labels, columns, strict=True) if column < 0]
-            raise ValueError(
-                f"y holds {name_labels(unknown)} in {name_rows(columns[codes] < 0)}, which the model does "
-                f"not know; its classes are {name_labels(list(outputs.labels))}"
-            )
-        encoded = columns[codes]
+        encoded = label_table(y, outputs.labels) if outputs.multilabel else known_columns(y, outputs.labels)
     if len(encoded) != len(outputs):
         raise ValueError(f"X has {len(outputs):,} rows but y has {len(encoded):,}")
     return encoded
+
+
+def label_columns(y: ArrayLike, classes: np.ndarray) -> np.ndarray:
+    """(n,) the column of each row's label, or -1 for an unknown one."""
+    codes, labels = factorize("y", check_targets(y, "classification"))
+    return matching_positions(labels, classes)[codes]
+
+
+def known_columns(y: ArrayLike, classes: np.ndarray) -> np.ndarray:
+    """As `label_columns`, but an unknown label is refused."""
+    columns = label_columns(y, classes)
+    if (columns < 0).any():
+        unknown = factorize("y", as_labels("y", y)[columns < 0])[1]
+        raise ValueError(
+            f"y holds {name_labels(unknown)} in {name_rows(columns < 0)}, which the model does not know; its "
+            f"classes are {name_labels(list(classes))}"
+        )
+    return columns
 
 
 def label_table(y: ArrayLike, classes: np.ndarray) -> np.ndarray:
