@@ -1,8 +1,13 @@
-"""Sets from thresholds, and the numbers kept of each row, by which its label is judged without the model."""
+"""Between a score and the tracks: what they start from, and how their thresholds become sets and verdicts.
 
-from dataclasses import asdict, dataclass, field
+Enough numbers are kept of each row to judge its label without the model. `replay` runs the same tracks on
+rows whose labels are known, for tuning.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,25 +20,22 @@ from bqcp.conformal.nested import BandResiduals, MixtureResiduals, ResidualMap, 
 from bqcp.conformal.outputs import NormalMixture, Outputs
 from bqcp.conformal.sets import BoxSets, CountSets, IntervalSets, LabelSets, Sets
 from bqcp.conformal.support import Support
-from bqcp.conformal.targets import check_targets, encode_targets, target_table
+from bqcp.conformal.targets import check_targets, known_columns, label_table, target_table
 from bqcp.storage.fingerprint import fingerprint
-from bqcp.streaming.alarm import DriftAlarm
-from bqcp.streaming.track import AdaptiveThresholds, StreamKnobs, Ticket, Track, fewest_scores
+from bqcp.streaming.status import DriftAlarm
+from bqcp.streaming.track import AdaptiveThresholds, StreamKnobs, Ticket, Track
 from bqcp.tables.labels import plain_list
 
-# What a stream starts from, and the tracks that it makes of that.
+_LARGEST_RESIDUAL = 1e100  # so that sums of them stay finite
+_SCALED, _BAND, _MIXTURE = range(3)
 
 
-@dataclass(frozen=True, eq=False)
-class EarlierScores:
+class EarlierScores(NamedTuple):
     """The calibration rows' scores, or for a real target their signed residuals, oldest first."""
 
-    values: np.ndarray = field(default_factory=lambda: np.empty(0))
+    values: np.ndarray = np.empty(0)
     places: np.ndarray | None = None  # (n,) each one's track; None if that is not known
     is_held_out: bool = True  # whether they come from the very model that new rows get
-
-    def of(self, place: int) -> np.ndarray:
-        return self.values[:0] if self.places is None else self.values[self.places == place]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -53,28 +55,20 @@ class StreamSetup:
         return self.guarantee.target
 
     @property
-    def two_tailed(self) -> bool:
-        return self.task == "regression"
-
-    @property
-    def fewest_scores(self) -> int:
-        return fewest_scores(self.alpha, self.two_tailed)
-
-    @property
     def knobs(self) -> StreamKnobs:
         return self.chosen_knobs or StreamKnobs.default(self.alpha, self.standardised)
 
     def blank_track(self, place: int) -> Track:
-        thresholds = AdaptiveThresholds(self.knobs, self.alpha, self.two_tailed, self.standardised)
+        thresholds = AdaptiveThresholds(self.knobs, self.alpha, self.task == "regression", self.standardised)
         alarm = DriftAlarm(place, self.guarantee.seed)
         return Track(place, self.alpha, self.guarantee.allow_empty, thresholds, alarm)
 
     def start_track(self, place: int) -> Track:
         """A track before its first row. With too few scores of its own, it starts from everyone's."""
-        track, own = self.blank_track(place), self.earlier.of(place)
-        scores = own if len(own) >= self.fewest_scores else self.earlier.values
-        track.thresholds.warm_up(scores)
-        if self.earlier.is_held_out:
+        track, (values, places, is_held_out) = self.blank_track(place), self.earlier
+        own = values[:0] if places is None else values[places == place]
+        track.thresholds.warm_up(own if len(own) >= track.thresholds.fewest else values)
+        if is_held_out:
             track.alarm.warm_up(own)
         return track
 
@@ -108,10 +102,6 @@ def is_standardised(task: str, score: Score, has_quantiles: bool) -> bool:
     return task == "regression" and not has_band
 
 
-_LARGEST_RESIDUAL = 1e100  # so that sums of them stay finite
-_SCALED, _BAND, _MIXTURE = range(3)
-
-
 class Verdicts(NamedTuple):
     """What n labels showed."""
 
@@ -121,35 +111,49 @@ class Verdicts(NamedTuple):
     missed: np.ndarray  # whether it was outside the set, which may have been given a best target
 
 
-class Scoring(Protocol):
+class Scoring(ABC):
+    """How one kind of set is made, and a label is judged against it."""
+
+    def __init__(self, setup: StreamSetup) -> None:
+        self._task, self._score, self._guarantee = setup.task, setup.score, setup.guarantee
+        self._classes = np.asarray(setup.classes)
+
+    @abstractmethod
     def issue(self, outputs: Outputs, low: np.ndarray, high: np.ndarray) -> tuple[Sets, np.ndarray]:
         """The sets at (n, 1) thresholds, or at (n, K) for K classes, and an (n, width) record of the rows."""
 
-    def no_sets(self) -> Sets:
-        """The sets of no rows."""
-
-    def encode(self, y: ArrayLike) -> np.ndarray:
-        """Checked targets, as `targets.py` encodes them."""
-
+    @abstractmethod
     def judge(self, records: np.ndarray, y: np.ndarray, high: np.ndarray) -> Verdicts:
         """Compare encoded targets with the sets of these records, whose upper thresholds were (n,) `high`."""
 
+    def no_sets(self) -> Sets:
+        """The sets of no rows."""
+        side = IntervalSets(np.empty((0, 2)))
+        if self._task in ("regression", "boxes"):
+            return side if self._task == "regression" else BoxSets([side] * len(self._classes), self._classes)
+        return LabelSets(np.empty((0, len(self._classes)), bool), self._classes, self._task == "multilabel")
+
+    def encode(self, y: ArrayLike) -> np.ndarray:
+        """Checked targets, as `encode_targets` gives them for a model's outputs."""
+        if self._task == "classification":
+            return known_columns(y, self._classes).astype(np.int64)
+        if self._task == "multilabel":
+            return label_table(y, self._classes)
+        targets = target_table(y, self._classes) if self._task == "boxes" else check_targets(y, "regression")
+        self._guarantee.support_of().check(targets)
+        return targets + 0.0  # which turns -0 into 0
+
 
 def scoring_for(setup: StreamSetup) -> Scoring:
-    if setup.task == "boxes":
-        return BoxScoring(setup)
-    return IntervalScoring(setup) if setup.task == "regression" else LabelScoring(setup)
+    return {"regression": IntervalScoring, "boxes": BoxScoring}.get(setup.task, LabelScoring)(setup)
 
 
-class IntervalScoring:
+class IntervalScoring(Scoring):
     """One interval a row, between two thresholds on the signed residual.
 
     A record is the ends at those thresholds, the ends of the set, whether it holds only whole numbers, and
     the map from a target to its residual.
     """
-
-    def __init__(self, setup: StreamSetup) -> None:
-        self._score, self._guarantee = setup.score, setup.guarantee
 
     def issue(self, outputs: Outputs, low: np.ndarray, high: np.ndarray) -> tuple[Sets, np.ndarray]:
         residuals = self._score.residual_map(outputs)
@@ -164,48 +168,26 @@ class IntervalScoring:
         records[:, 2:4], records[:, 4], records[:, 5:] = sets.hull(), isinstance(sets, CountSets), parameters
         return sets, records
 
-    def no_sets(self) -> Sets:
-        return IntervalSets(np.empty((0, 2)))
-
-    def encode(self, y: ArrayLike) -> np.ndarray:
-        targets = check_targets(y, "regression")
-        if targets.ndim != 1:
-            raise ValueError(f"y must have shape (rows,), got {targets.shape}")
-        self._guarantee.support_of().check(targets)
-        return targets + 0.0  # which turns -0 into 0
-
     def judge(self, records: np.ndarray, y: np.ndarray, high: np.ndarray) -> Verdicts:
         if records[:, 4].any():
             Support.of(self._guarantee.support, whole=True).check(y)
-        scores = signed_scores(_unflatten(records[:, 5:]), y)
+        scores = _signed_scores(_unflatten(records[:, 5:]), y)
         covered = (records[:, 2] <= y) & (y <= records[:, 3])
         return Verdicts(scores, y < records[:, 0], y > records[:, 1], ~covered)
 
 
-class BoxScoring:
+class BoxScoring(Scoring):
     """A box for several real targets, at one threshold on its score.
 
     A record has a line for each target: the ends of its side, and the model's outputs, NaN where it has none.
     """
 
-    def __init__(self, setup: StreamSetup) -> None:
-        assert setup.classes is not None
-        self._score, self._guarantee, self._names = setup.score, setup.guarantee, setup.classes
-
     def issue(self, outputs: Outputs, low: np.ndarray, high: np.ndarray) -> tuple[Sets, np.ndarray]:
         sets = cast(BoxSets, self._guarantee.sets(self._score, outputs, high[:, 0]))
-        absent = np.full((len(outputs), len(self._names)), np.nan)
+        absent = np.full((len(outputs), len(self._classes)), np.nan)
         fields = [absent if (table := getattr(outputs, name)) is None else table for name in BOX_FIELDS]
         records = np.dstack([sets.hull(), *fields])
-        return sets, records.reshape(len(outputs), len(self._names) * records.shape[2])
-
-    def no_sets(self) -> Sets:
-        return BoxSets([IntervalSets(np.empty((0, 2))) for _ in self._names], self._names)
-
-    def encode(self, y: ArrayLike) -> np.ndarray:
-        targets = target_table(y, self._names)
-        self._guarantee.support_of().check(targets)
-        return targets + 0.0
+        return sets, records.reshape(len(outputs), len(self._classes) * records.shape[2])
 
     def judge(self, records: np.ndarray, y: np.ndarray, high: np.ndarray) -> Verdicts:
         lows, highs, *fields = np.moveaxis(records.reshape(*y.shape, -1), 2, 0)
@@ -217,43 +199,26 @@ class BoxScoring:
         return Verdicts(scores, np.zeros(len(y), dtype=bool), scores > high, ~covered)
 
 
-class LabelScoring:
+class LabelScoring(Scoring):
     """The labels whose scores are within a threshold. A record is each label's score, and then the set."""
-
-    def __init__(self, setup: StreamSetup) -> None:
-        assert setup.classes is not None
-        self._score, self._guarantee = cast(LabelScore, setup.score), setup.guarantee
-        self._classes, self._is_multilabel = setup.classes, setup.task == "multilabel"
 
     def issue(self, outputs: Outputs, low: np.ndarray, high: np.ndarray) -> tuple[Sets, np.ndarray]:
         seed = self._guarantee.seed
-        table = self._score.label_scores(outputs, seed)
+        table = cast(LabelScore, self._score).label_scores(outputs, seed)
         plain = LabelSets(table <= high, outputs.labels, outputs.multilabel)
         sets = self._guarantee.finish(plain, outputs, lambda rows: self._score.best(outputs[rows], seed))
         return sets, np.hstack([table, cast(LabelSets, sets).mask])
 
-    def no_sets(self) -> Sets:
-        return LabelSets(np.empty((0, len(self._classes)), dtype=bool), self._classes, self._is_multilabel)
-
-    def encode(self, y: ArrayLike) -> np.ndarray:
-        table = np.broadcast_to(0.0, (len(check_targets(y, self._task)), len(self._classes)))
-        outputs = Outputs(probabilities=table, classes=self._classes, multilabel=self._is_multilabel)
-        return encode_targets(y, outputs).astype(bool if self._is_multilabel else np.int64)
-
     def judge(self, records: np.ndarray, y: np.ndarray, high: np.ndarray) -> Verdicts:
         table, mask = np.hsplit(records, 2)
-        if self._is_multilabel:
+        if y.ndim == 2:
             scores, missed = worst_true(table, y), (y & (mask == 0)).any(axis=1)
         else:
             scores, missed = table[np.arange(len(y)), y], mask[np.arange(len(y)), y] == 0
         return Verdicts(scores, np.zeros(len(y), dtype=bool), scores > high, missed)
 
-    @property
-    def _task(self) -> str:
-        return "multilabel" if self._is_multilabel else "classification"
 
-
-def signed_scores(residuals: ResidualMap, y: np.ndarray) -> np.ndarray:
+def _signed_scores(residuals: ResidualMap, y: np.ndarray) -> np.ndarray:
     return np.minimum(np.maximum(residuals.residuals(y), -_LARGEST_RESIDUAL), _LARGEST_RESIDUAL)
 
 
@@ -279,9 +244,6 @@ def _unflatten(table: np.ndarray) -> ResidualMap:
     return (BandResiduals if table[0, 0] == _BAND else ScaledResiduals)(table[:, 1], table[:, 2])
 
 
-# What a stream would have issued for rows whose labels are known, without its store and its alarm.
-
-
 @dataclass(frozen=True)
 class Schedule:
     """When n rows are predicted and when their labels come, in steps of time."""
@@ -293,8 +255,8 @@ class Schedule:
 def stream_scores(score: Score, outputs: Outputs, y: np.ndarray, seed: int) -> np.ndarray:
     """(n,) what a stream ranks: the signed residuals of a real target, or else the scores."""
     if outputs.probabilities is None:
-        return signed_scores(score.residual_map(outputs), y)
-    return cast(LabelScore, score).scores(outputs, y, seed)
+        return _signed_scores(score.residual_map(outputs), y)
+    return score.scores(outputs, y, seed)
 
 
 def replay(
@@ -318,9 +280,9 @@ def replay(
         tickets.append(tracks[place].ticket())
         if by_class:
             highs.append([track.ticket().high for track in tracks.values()])
-        for track in tracks.values() if by_class else [tracks[place]]:
-            if by_class:
-                track.waiting = len(tickets) - 1 - arrived
-            track.issue(1)
+            for track in tracks.values():
+                track.issue(1, waiting=len(tickets) - 1 - arrived)
+        else:
+            tracks[place].issue(1)
     low, high = (np.array([getattr(ticket, end) for ticket in tickets])[:, None] for end in ("low", "high"))
     return scoring_for(setup).issue(outputs, low, np.array(highs) if by_class else high)[0]

@@ -11,22 +11,32 @@ from typing import Self
 
 import numpy as np
 
-# Running means over several windows, of which the one that lately predicted best is used.
-#
-# No one window suits errors that come in runs at one time and are independent at another. A run within a
-# batch is of no use to its sets. So if labels come in order, each mean is judged as it stood when the label's
-# row was issued, or earlier.
-
 WINDOWS = (2, 6, 18, 50)  # A longer one gains under 1% on calm rows, and loses more under drift.
 _MEMORY, _MEMORY_IN_BATCHES = 100, 10  # of the errors by which the means are compared
 _POWER = 4  # of the errors. It is high because the largest errors decide the width of a set.
 _MARGIN = 0.88  # Another window must have at most this share of the error of the stream's own.
 _FIRST_ERROR = 0.5  # about that of 40 normal residuals, so that the first few labels cannot decide
 
+_SHORTEST_SPREAD_WINDOW = 40  # a spread from fewer rows is too noisy to gain from
+_LARGEST_DEVIATION = 5.0  # in spreads. One wild label moves the centre and the spread by no more than this.
+_SMALLEST_SPREAD = 1e-3  # as a share of the first. After a constant stretch, it can soon grow back from this.
+
+# The CUSUM, in spreads. A label adds at most 3 to a sum, so it takes three labels or more to show a jump.
+# The centre lags about one spread behind a steady trend, which the allowance must not take for jumps.
+_ALLOWANCE, _LABELS_AT_A_JUMP = 2.0, 3
+# No set is issued within a batch, so in a large one the CUSUM can wait for more evidence.
+_THRESHOLD, _THRESHOLD_PER_ROOT_BATCH = 6.0, 2.0
+# Residuals that come in runs look like jumps that are soon undone. Each of those raises the threshold.
+_CAUTION_GROWTH, _CAUTION_DECAY = 3.0, 0.5 ** (1 / 2000)
+
 
 @dataclass
 class RunningMeans:
-    """Each list has an entry for the stream's own window, and then one for each of `WINDOWS`."""
+    """Means over the stream's own window and each of `WINDOWS`; the one that lately predicted best is used.
+
+    No one window suits errors that come in runs at one time and are independent at another. A run within a
+    batch is of no use to its sets, so each mean is judged as it stood when the label's row was issued.
+    """
 
     values: list[float]
     errors: list[float]  # discounted sums
@@ -65,24 +75,6 @@ class RunningMeans:
             length = own if own > batch else batch
             values.append(value + clip(residual - value, largest) / (length if length < rows else rows))
         self.values = values
-
-
-def clip(value: float, limit: float) -> float:
-    """The nearest number within ±limit. This runs for every label, and `min` and `max` take far longer."""
-    return limit if value > limit else -limit if value < -limit else value
-
-
-_SHORTEST_SPREAD_WINDOW = 40  # a spread from fewer rows is too noisy to gain from
-_LARGEST_DEVIATION = 5.0  # in spreads. One wild label moves the centre and the spread by no more than this.
-_SMALLEST_SPREAD = 1e-3  # as a share of the first. After a constant stretch, it can soon grow back from this.
-
-# The CUSUM, in spreads. A label adds at most 3 to a sum, so it takes three labels or more to show a jump.
-# The centre lags about one spread behind a steady trend, which the allowance must not take for jumps.
-_ALLOWANCE, _LABELS_AT_A_JUMP = 2.0, 3
-# No set is issued within a batch, so in a large one the CUSUM can wait for more evidence.
-_THRESHOLD, _THRESHOLD_PER_ROOT_BATCH = 6.0, 2.0
-# Residuals that come in runs look like jumps that are soon undone. Each of those raises the threshold.
-_CAUTION_GROWTH, _CAUTION_DECAY = 3.0, 0.5 ** (1 / 2000)
 
 
 @dataclass
@@ -168,3 +160,8 @@ class Standardiser:
 
     def _is_old_level(self, centre: float) -> bool:
         return bool(self.jump) and abs(centre - self.jump[0]) < abs(centre - self.jump[1])
+
+
+def clip(value: float, limit: float) -> float:
+    """The nearest number within ±limit. This runs for every label, and `min` and `max` take far longer."""
+    return limit if value > limit else -limit if value < -limit else value

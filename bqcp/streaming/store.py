@@ -2,21 +2,20 @@
 
 import json
 import os
-import sqlite3
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any
 
 from bqcp.storage.journal import Format, Journal
 from bqcp.storage.state import pack, unpack
 from bqcp.streaming.scoring import StreamSetup
 from bqcp.streaming.status import History
 from bqcp.streaming.track import Track
-from bqcp.tables.labels import plain
+from bqcp.tables.labels import plain_list
 
 VERSION = 1
 _SCHEMA = """
@@ -38,35 +37,9 @@ class Head:
     history: History = field(default_factory=History)
 
 
-class StreamStore(Protocol):
-    """Everything else here may be used only inside a `transaction`, which keeps other threads out."""
-
-    head: Head
-
-    def transaction(self, write: bool = True) -> AbstractContextManager: ...
-
-    def track(self, place: int) -> Track:
-        """The track at a place, which is started if need be. Changes to it are kept."""
-
-    def tracks(self) -> list[Track]:
-        """Those that have been started."""
-
-    def add(self, rows: range, records: list[bytes]) -> None: ...
-
-    def oldest(self, count: int) -> list[int]:
-        """Up to so many of the rows that are waiting."""
-
-    def records(self, rows: list[int]) -> list[bytes | None]:
-        """None for a row that is not waiting."""
-
-    def labels(self, rows: list[int]) -> list[bytes | None]:
-        """None for a row whose label is not known, or no longer."""
-
-    def close(self, rows: list[int], labels: list[bytes]) -> None:
-        """Replace the records of waiting rows with their labels."""
-
-
 class MemoryStore:
+    """Use it only inside a `transaction`, which keeps other threads out."""
+
     def __init__(self, setup: StreamSetup) -> None:
         self.head, self._setup, self._lock = Head(), setup, threading.RLock()
         self._tracks: dict[int, Track] = {}
@@ -84,26 +57,32 @@ class MemoryStore:
         return self._lock
 
     def track(self, place: int) -> Track:
+        """The track at a place, which is started if need be. Changes to it are kept."""
         if place not in self._tracks:
             self._tracks[place] = self._setup.start_track(place)
         return self._tracks[place]
 
-    def tracks(self) -> list[Track]:
-        return [self._tracks[place] for place in sorted(self._tracks)]
+    def places(self) -> list[int]:
+        """Those of the tracks that have been started."""
+        return sorted(self._tracks)
 
     def add(self, rows: range, records: list[bytes]) -> None:
         self._waiting.update(zip(rows, records, strict=True))
 
     def oldest(self, count: int) -> list[int]:
+        """Up to so many of the rows that are waiting."""
         return list(islice(self._waiting, count))
 
     def records(self, rows: list[int]) -> list[bytes | None]:
+        """None for a row that is not waiting."""
         return list(map(self._waiting.get, rows))
 
     def labels(self, rows: list[int]) -> list[bytes | None]:
+        """None for a row whose label is not known, or no longer."""
         return list(map(self._labels.get, rows))
 
     def close(self, rows: list[int], labels: list[bytes]) -> None:
+        """Replace the records of waiting rows with their labels."""
         for row, label in zip(rows, labels, strict=True):
             del self._waiting[row]
             self._labels[row] = label
@@ -112,50 +91,46 @@ class MemoryStore:
 
 
 class FileStore:
-    """Each transaction reads what it needs from the file, so that processes can share a stream."""
+    """As `MemoryStore`. Each transaction reads what it needs, so that processes can share a stream."""
 
     def __init__(self, setup: StreamSetup, path: str | os.PathLike) -> None:
         self.database = Journal(path, Format("stream", VERSION, _SCHEMA), setup.identity())
-        self.head, self._setup = Head(), setup
+        self.head, self._setup, self._is_open = Head(), setup, False
         self._tracks: dict[int, Track] = {}
-        self._connection: sqlite3.Connection | None = None
 
     @contextmanager
     def transaction(self, write: bool = True) -> Iterator[None]:
         """All of the block's changes are stored, or none. Inner blocks join the outer."""
-        with self.database.transaction() as connection:
-            if self._connection is not None:
+        with self.database.transaction():
+            if self._is_open:
                 yield
                 return
-            self._connection = connection
             try:
-                self._read_head()
+                self._is_open = True
+                [self.head] = self.database.read("SELECT state FROM stream_head", (), _unpack_head) or [
+                    Head()
+                ]
                 yield
                 if write:
                     self._write()
             finally:
-                self._connection, self._tracks = None, {}
+                self._is_open, self._tracks = False, {}
 
     def track(self, place: int) -> Track:
         if place not in self._tracks:
-            stored = self._sql.execute("SELECT state FROM stream_tracks WHERE place = ?", [place]).fetchone()
-            track = self._setup.start_track(place) if stored is None else self._setup.blank_track(place)
-            if stored is not None:
-                with self._reading():
-                    track.restore(unpack(stored[0]))
-            self._tracks[place] = track
+            query = "SELECT place, state FROM stream_tracks WHERE place = ?"
+            stored = self.database.read(query, [place], self._unpack_track)
+            self._tracks[place] = stored[0] if stored else self._setup.start_track(place)
         return self._tracks[place]
 
-    def tracks(self) -> list[Track]:
-        stored = {place for (place,) in self._sql.execute("SELECT place FROM stream_tracks")}
-        return [self.track(place) for place in sorted(stored | set(self._tracks))]
+    def places(self) -> list[int]:
+        return sorted({*self._tracks, *self.database.read("SELECT place FROM stream_tracks", (), int)})
 
     def add(self, rows: range, records: list[bytes]) -> None:
-        self._sql.executemany("INSERT INTO stream_waiting VALUES (?, ?)", zip(rows, records, strict=True))
+        self.database.write("INSERT INTO stream_waiting VALUES (?, ?)", zip(rows, records, strict=True))
 
     def oldest(self, count: int) -> list[int]:
-        query = 'SELECT "row" FROM stream_waiting ORDER BY "row" LIMIT ?'
-        return [row for (row,) in self._sql.execute(query, [count])]
+        return self.database.read('SELECT "row" FROM stream_waiting ORDER BY "row" LIMIT ?', [count], int)
 
     def records(self, rows: list[int]) -> list[bytes | None]:
         return self._look_up("stream_waiting", rows)
@@ -164,35 +139,26 @@ class FileStore:
         return self._look_up("stream_labels", rows)
 
     def close(self, rows: list[int], labels: list[bytes]) -> None:
-        self._sql.executemany('DELETE FROM stream_waiting WHERE "row" = ?', zip(rows))
-        self._sql.executemany("INSERT INTO stream_labels VALUES (?, ?)", zip(rows, labels, strict=True))
-
-    @property
-    def _sql(self) -> sqlite3.Connection:
-        assert self._connection is not None, "the store is used only in a transaction"
-        return self._connection
+        self.database.write('DELETE FROM stream_waiting WHERE "row" = ?', zip(rows))
+        self.database.write("INSERT INTO stream_labels VALUES (?, ?)", zip(rows, labels, strict=True))
 
     def _look_up(self, table: str, rows: list[int]) -> list[bytes | None]:
         query = f'SELECT * FROM {table} WHERE "row" IN (SELECT value FROM json_each(?))'
-        return list(map(dict(self._sql.execute(query, [json.dumps(rows)])).get, rows))
+        return list(map(dict(self.database.read(query, [json.dumps(rows)])).get, rows))
 
-    def _read_head(self) -> None:
-        self.head = Head()
-        if stored := self._sql.execute("SELECT state FROM stream_head").fetchone():
-            with self._reading():
-                state = unpack(stored[0])
-                self.head = Head(state["issued"], list(map(plain, state["new_groups"])), state["last_update"])
-                self.head.history.restore(state["history"])
+    def _unpack_track(self, place: int, state: bytes) -> Track:
+        track = self._setup.blank_track(place)
+        track.restore(unpack(state))
+        return track
 
     def _write(self) -> None:
         head = pack(vars(self.head) | {"history": self.head.history.to_state()})
-        self._sql.execute("INSERT OR REPLACE INTO stream_head VALUES (0, ?)", [head])
+        self.database.write("REPLACE INTO stream_head VALUES (0, ?)", [[head]])
         tracks = ((place, pack(track.to_state())) for place, track in self._tracks.items())
-        self._sql.executemany("INSERT OR REPLACE INTO stream_tracks VALUES (?, ?)", tracks)
+        self.database.write("REPLACE INTO stream_tracks VALUES (?, ?)", tracks)
 
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
-            raise ValueError(f"{self.database.path} is damaged ({error})") from error
+
+def _unpack_head(stored: bytes) -> Head:
+    state = unpack(stored)
+    history = History.from_state(state["history"])
+    return Head(state["issued"], plain_list(state["new_groups"]), state["last_update"], history)

@@ -13,14 +13,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from bqcp.streaming.alarm import DriftAlarm
 from bqcp.streaming.standardiser import WINDOWS, RunningMeans, Standardiser, clip
+from bqcp.streaming.status import DriftAlarm
 
-# Thresholds that follow recent scores: adaptive conformal inference (Gibbs and Candès, 2021) on each tail.
-#
-# Each tail takes a quantile of the recent scores, at a level that falls after a miss and rises otherwise.
-# Signed residuals are first standardised by their running centre and spread. Those follow a change within
-# tens of rows, which is far too few to estimate a tail quantile from.
+# The limit leaves the thresholds room to recover from a sudden change by themselves: the misses that take a
+# quantile far into its tail, this many more, and two batches in which every row is missed.
+_SPARE_MISSES, _SPARE_BATCHES = 50, 2
+_COUNTS = ("answered", "misses", "waiting", "most_waiting", "longest_lag", "total_lag")
 
 _FEWEST_KEPT, _MISSES_KEPT = 1000, 20  # standardised residuals: this many, or enough to hold so many misses
 _LARGEST_GAIN = 0.5  # of the step times the rows in a batch. Feedback with a larger one overshoots.
@@ -39,8 +38,110 @@ class StreamKnobs:
         return cls(WINDOWS[-1], alpha / 50) if standardised else cls(round(50 / alpha), alpha / 10)
 
 
+class Ticket(NamedTuple):
+    """What a track was when it gave a row its thresholds."""
+
+    place: float  # of the track among all tracks
+    answered: float
+    centre: float
+    low: float
+    high: float
+
+
+class Track:
+    """The thresholds, the counts and the alarm of one group, one class, or all rows.
+
+    A label's lag is the number of labels that the track took in since its row was issued, itself included.
+    """
+
+    def __init__(
+        self, place: int, alpha: float, allow_empty: bool, thresholds: "AdaptiveThresholds", alarm: DriftAlarm
+    ) -> None:
+        self.place, self.alpha, self.allow_empty = place, alpha, allow_empty
+        self.thresholds, self.alarm = thresholds, alarm
+        self.answered = self.misses = self.waiting = self.most_waiting = self.longest_lag = self.total_lag = 0
+
+    @property
+    def excess(self) -> float:
+        return self.misses - self.alpha * self.answered
+
+    @property
+    def overlap(self) -> int:
+        """No more of the rows that now have labels than this were ever waiting at one time."""
+        return min(self.most_waiting, self.longest_lag)
+
+    @property
+    def limit(self) -> float:
+        """The excess from which sets are full. It never falls."""
+        return self.alpha / self.thresholds.knobs.step + _SPARE_MISSES + _SPARE_BATCHES * self.overlap
+
+    @property
+    def excess_bound(self) -> float:
+        """What the absolute excess cannot pass. At the limit, only rows that are waiting can add to it."""
+        return min(self.limit + self.overlap, self.answered * max(self.alpha, 1 - self.alpha))
+
+    @property
+    def batch(self) -> float:
+        """The size of the batches whose labels would have the mean lag seen so far."""
+        return 2 * self.total_lag / self.answered - 1 if self.answered else 1.0
+
+    def ticket(self) -> Ticket:
+        """The thresholds for rows that are issued now."""
+        excess, limit = self.excess, self.limit
+        if excess >= limit:
+            low, high = -math.inf, math.inf
+        elif excess <= -limit and self.allow_empty:
+            low, high = math.inf if self.thresholds.two_tailed else -math.inf, -math.inf
+        else:
+            low, high = self.thresholds.current(self.batch)
+        return Ticket(self.place, self.answered, self.thresholds.centre, low, high)
+
+    def issue(self, rows: int, waiting: int | None = None) -> None:
+        """A row waits in every class's track and its label reaches one, so those are told how many wait."""
+        self.waiting = rows + (self.waiting if waiting is None else waiting)
+        self.most_waiting = max(self.most_waiting, self.waiting)
+
+    def judge(self, ticket: Ticket, score: float, below: bool, above: bool, missed: bool) -> None:
+        """Take in a label. `below` and `above` are by the ticket's thresholds, `missed` by the final set."""
+        self.answered += 1
+        self.waiting -= 1
+        self.misses += missed
+        lag = self.answered - int(ticket.answered)
+        self.total_lag += lag
+        self.longest_lag = max(self.longest_lag, lag)
+        self.thresholds.add_outcome(below, above, self.limit)
+        self.thresholds.add_score(score, ticket.centre, self.batch, lag)
+
+    def to_state(self) -> dict[str, Any]:
+        counts = {name: getattr(self, name) for name in _COUNTS}
+        return counts | {"thresholds": self.thresholds.to_state(), "alarm": self.alarm.to_state()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        vars(self).update({name: int(state[name]) for name in _COUNTS})
+        self.thresholds.restore(state["thresholds"])
+        self.alarm.restore(state["alarm"])
+
+
+def figures_of(tracks: list[Track]) -> dict[str, Any]:
+    """The figures of the rows of these tracks together."""
+    answered = sum(track.answered for track in tracks)
+    alarms = [track.alarm.row for track in tracks if track.alarm.row is not None]
+    return {
+        "answered": answered,
+        "coverage": 1 - sum(track.misses for track in tracks) / answered if answered else math.nan,
+        "bound": sum(track.excess_bound for track in tracks) / answered if answered else 1.0,
+        "alarm": bool(alarms),
+        "alarm_row": min(alarms, default=None),
+    }
+
+
 class AdaptiveThresholds:
-    """A lower and an upper threshold on a signed residual, or only an upper one on a score."""
+    """A lower and an upper threshold on a signed residual, or only an upper one on a score.
+
+    Each is a quantile of the recent scores, at a level that widens after a miss and narrows otherwise:
+    adaptive conformal inference (Gibbs and Candès, 2021). Residuals are first standardised, as their centre
+    and spread follow a change within tens of rows, which is far too few to estimate a tail quantile from.
+    """
 
     def __init__(self, knobs: StreamKnobs, alpha: float, two_tailed: bool, standardised: bool) -> None:
         self.knobs, self.two_tailed, self.standardised = knobs, two_tailed, standardised
@@ -107,10 +208,10 @@ class AdaptiveThresholds:
 
     def restore(self, state: dict[str, Any]) -> None:
         rest = dict(state)
-        self._keep(rest.pop("recent"))
+        self._keep(np.asarray(rest.pop("recent"), float))
         self.excess_below, self.excess_above = rest.pop("excess_below"), rest.pop("excess_above")
-        means = rest.pop("means", None)
-        self.standardiser = Standardiser(**rest, means=means and RunningMeans(**means))
+        rest["means"] = rest["means"] and RunningMeans(**rest["means"])
+        self.standardiser = Standardiser(**rest)
 
     def _rank(self, excess: float, batch: float) -> int:
         """The conformal rank, among the scores that there are, for a tail with this excess of misses."""
@@ -135,92 +236,3 @@ class AdaptiveThresholds:
 def fewest_scores(alpha: float, two_tailed: bool) -> int:
     """How many scores finite thresholds need."""
     return max(1, math.ceil((1 + two_tailed) / alpha - 1e-9) - 1)
-
-
-# The limit leaves the thresholds room to recover from a sudden change by themselves: the misses that take a
-# quantile far into its tail, this many more, and two batches in which every row is missed.
-_SPARE_MISSES, _SPARE_BATCHES = 50, 2
-_COUNTS = ("answered", "misses", "waiting", "most_waiting", "longest_lag", "total_lag")
-
-
-class Ticket(NamedTuple):
-    """What a track was when it gave a row its thresholds."""
-
-    place: float  # of the track among all tracks
-    answered: float
-    centre: float
-    low: float
-    high: float
-
-
-class Track:
-    """The thresholds, the counts and the alarm of one group, one class, or all rows.
-
-    A label's lag is the number of labels that the track took in since its row was issued, itself included.
-    """
-
-    def __init__(
-        self, place: int, alpha: float, allow_empty: bool, thresholds: AdaptiveThresholds, alarm: DriftAlarm
-    ) -> None:
-        self.place, self.alpha, self.allow_empty = place, alpha, allow_empty
-        self.thresholds, self.alarm = thresholds, alarm
-        self.answered = self.misses = self.waiting = self.most_waiting = self.longest_lag = self.total_lag = 0
-
-    @property
-    def excess(self) -> float:
-        return self.misses - self.alpha * self.answered
-
-    @property
-    def overlap(self) -> int:
-        """No more of the rows that now have labels than this were ever waiting at one time."""
-        return min(self.most_waiting, self.longest_lag)
-
-    @property
-    def limit(self) -> float:
-        """The excess from which sets are full. It never falls."""
-        return self.alpha / self.thresholds.knobs.step + _SPARE_MISSES + _SPARE_BATCHES * self.overlap
-
-    @property
-    def excess_bound(self) -> float:
-        """What the absolute excess cannot pass. At the limit, only rows that are waiting can add to it."""
-        return min(self.limit + self.overlap, self.answered * max(self.alpha, 1 - self.alpha))
-
-    @property
-    def batch(self) -> float:
-        """The size of the batches whose labels would have the mean lag seen so far."""
-        return 2 * self.total_lag / self.answered - 1 if self.answered else 1.0
-
-    def ticket(self) -> Ticket:
-        """The thresholds for rows that are issued now."""
-        excess, limit = self.excess, self.limit
-        if excess >= limit:
-            low, high = -math.inf, math.inf
-        elif excess <= -limit and self.allow_empty:
-            low, high = math.inf if self.thresholds.two_tailed else -math.inf, -math.inf
-        else:
-            low, high = self.thresholds.current(self.batch)
-        return Ticket(self.place, self.answered, self.thresholds.centre, low, high)
-
-    def issue(self, rows: int) -> None:
-        self.waiting += rows
-        self.most_waiting = max(self.most_waiting, self.waiting)
-
-    def judge(self, ticket: Ticket, score: float, below: bool, above: bool, missed: bool) -> None:
-        """Take in a label. `below` and `above` are by the ticket's thresholds, `missed` by the final set."""
-        self.answered += 1
-        self.waiting -= 1
-        self.misses += missed
-        lag = self.answered - int(ticket.answered)
-        self.total_lag += lag
-        self.longest_lag = max(self.longest_lag, lag)
-        self.thresholds.add_outcome(below, above, self.limit)
-        self.thresholds.add_score(score, ticket.centre, self.batch, lag)
-
-    def to_state(self) -> dict[str, Any]:
-        counts = {name: getattr(self, name) for name in _COUNTS}
-        return counts | {"thresholds": self.thresholds.to_state(), "alarm": self.alarm.to_state()}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        vars(self).update({name: int(state[name]) for name in _COUNTS})
-        self.thresholds.restore(state["thresholds"])
-        self.alarm.restore(state["alarm"])

@@ -3,8 +3,8 @@ import pytest
 from scipy import stats
 
 from bqcp import ConformalRegressor
-from bqcp.streaming import alarm
-from bqcp.streaming.alarm import PAYOFFS, DriftAlarm
+from bqcp.streaming import status
+from bqcp.streaming.status import PAYOFFS, DriftAlarm
 
 
 def test_every_bet_is_fair():
@@ -14,7 +14,7 @@ def test_every_bet_is_fair():
 @pytest.mark.parametrize("levels", [2, 10**9])
 def test_p_values_are_uniform_and_independent_though_the_sample_is_bounded(levels, monkeypatch):
     """With the oldest score dropped in place of a random one, neighbours would correlate at about -0.3."""
-    monkeypatch.setattr(alarm, "_KEPT", 2)
+    monkeypatch.setattr(status, "_KEPT", 2)
     drift, count = DriftAlarm(0, seed=0), 20_000
     p = np.array([drift.p_value(score) for score in np.random.default_rng(5).integers(levels, size=count)])
     assert stats.kstest(p, "uniform").pvalue > 0.001
@@ -23,7 +23,7 @@ def test_p_values_are_uniform_and_independent_though_the_sample_is_bounded(level
 
 
 def test_the_wealth_of_exchangeable_streams_obeys_villes_inequality(monkeypatch):
-    monkeypatch.setattr(alarm, "_HALF_STAKED_AFTER", 10)  # so that short streams put it all at stake
+    monkeypatch.setattr(status, "_HALF_STAKED_AFTER", 10)  # so that short streams put it all at stake
     peaks = []
     for seed in range(400):
         drift, scores = DriftAlarm(0, seed), np.random.default_rng(1000 + seed).normal(size=150)

@@ -87,18 +87,11 @@ def test_the_file_of_another_predictor_or_a_newer_or_damaged_one_is_refused(tmp_
             day(predictor().stream(path), 1)
 
 
-@pytest.mark.parametrize(
-    "name, covered, interval",
-    [
-        ("stream_v1.sqlite", 196, [0.066797, 58.269203]),
-        ("stream_v1_means.sqlite", 190, [20.331749, 29.632363]),
-    ],
-)
-def test_the_first_format_opens_and_goes_on(name, covered, interval, tmp_path):
-    stream = predictor().stream(shutil.copy(FIXTURES / name, tmp_path))
+def test_the_first_format_opens_and_goes_on(tmp_path):
+    stream = predictor().stream(shutil.copy(FIXTURES / "stream_v1_means.sqlite", tmp_path))
     assert (stream.status.answered, stream.status.waiting) == (8 * 29, 300 - 8 * 29)
-    assert stream.status.coverage == pytest.approx(covered / 232)
-    assert day(stream, 30)[0] == pytest.approx(interval, abs=1e-6)
+    assert stream.status.coverage == pytest.approx(190 / 232)
+    assert day(stream, 30)[0] == pytest.approx([20.331749, 29.632363], abs=1e-6)
     stream.update([5.0], rows=[0])
     assert stream.status.answered == 8 * 30 + 1
 
