@@ -6,9 +6,9 @@ import re
 import sys
 import warnings
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from statistics import median_high
@@ -22,18 +22,36 @@ import pyarrow.compute as pc
 from bqcp.limits import LIMITS, check_limit
 from bqcp.tables.reading import Reading
 from bqcp.tables.spelling import fold, quote, quote_all
-from bqcp.tables.text import NUMBER
+from bqcp.tables.text import MISSING, NUMBER, TextColumn, matches
 
 if TYPE_CHECKING:
     from openpyxl.cell.read_only import ReadOnlyCell
     from openpyxl.worksheet.worksheet import Worksheet
 
-# From a stream of rows to named columns of text: the header, ragged rows and the limits.
-
 Row = tuple[int, list[str]]  # the line on which it starts, and its cells
 
-HEADER_ROWS = 50  # rows among which the header is looked for
+_HEADER_ROWS = 50  # rows among which the header is looked for
 _BLOCK_CELLS = 200_000  # held as Python strings at one time
+_SAMPLE_ROWS = 2000  # that the header is compared with
+_RARELY_NEW = 0.05  # if fewer of a column's cells are one of a kind, a text that is not among them is a name
+_BLOCK = 1 << 20  # characters read at a time
+_SAMPLE_CHARACTERS, _SAMPLE_LINES = 1 << 15, 100  # the most that the separator is judged on
+_QUOTED = r'"[^"]*"'
+_NUMBER = re.compile(NUMBER)
+_TWO_NUMBERS = re.compile(rf"(?<!\S){NUMBER} +{NUMBER}(?!\S)")
+_TICKS_A_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+
+# Formats that are not read are named in the error. They are known by their suffix or by how they start.
+_OTHER_SUFFIXES = re.compile(
+    r"\.(xls|xlsb|ods|numbers|jsonl?|ndjson|feather|arrow|orc|avro|np[yz]|h5|hdf5|pkl|pickle|sav|dta|sas7bdat"
+    r"|xpt|rds|rdata|sqlite|libsvm|gz|zip|bz2|xz|zst|7z)"
+)
+_OTHER_STARTS = {
+    "ARFF": rb"(?i)(?:[ \t]*(?:%[^\n]*)?\r?\n)*\s*@relation\s",
+    "JSON": rb'\s*(?:\[\s*)?\{\s*"[^"\n]*"\s*:',
+    "XML or HTML": rb"(?i)\s*<(?:\?xml|!doctype|html|table)\b",
+    "LIBSVM": rb"[-+\d.]+(?: \d+:[-+\d.eE]+){2}",
+}
 
 
 @dataclass(frozen=True)
@@ -51,7 +69,62 @@ def unnamed_columns(count: int) -> list[str]:
     return [f"column{position}" for position in range(1, count + 1)]
 
 
-def gather(
+def read_cells(
+    path: Path, reading: Reading, expect: Collection[str], unnamed: Sequence[list[str]], *, version_1: bool
+) -> Cells:
+    """The cells of a file, as `read_table` describes it. `version_1` leaves times in the file's unit."""
+    suffix = path.suffix.lower()
+    with _open(path) as file:
+        check_limit("bytes", file.seek(0, io.SEEK_END))
+        file.seek(0)
+        if suffix in (".parquet", ".pq"):
+            return _parquet(file, reading.decimal or ".", version_1)
+        if suffix in (".xlsx", ".xlsm"):
+            cells = _gather(_sheet_rows(file, reading, expect), reading, expect)
+        else:
+            _refuse_other_formats(suffix, file.read(1 << 16))
+            file.seek(0)
+            with io.TextIOWrapper(file, reading.encoding or "utf-8-sig") as text:
+                cells = _read_delimited(text, reading, expect)
+    if reading.no_header and unnamed:
+        if fitting := [names for names in unnamed if len(names) == len(cells.columns)]:
+            return replace(cells, names=fitting[0])
+        counts = " or ".join(f"{len(names):,}" for names in unnamed)
+        raise ValueError(f"it has {len(cells.columns):,} columns, but without a header it needs {counts}")
+    if not (reading.no_header or reading.header_line) and _lacks_header(cells, expect):
+        raise ValueError(
+            f"it seems to have no header line, as its first row holds values: {quote_all(cells.names, 5)}. "
+            "Give --no-header, which names the columns column1, column2 and so on; or, if these are the "
+            "names, give their --header-line"
+        )
+    return cells
+
+
+def _refuse_other_formats(suffix: str, start: bytes) -> None:
+    names = [name for name, pattern in _OTHER_STARTS.items() if re.match(pattern, start)]
+    if suffix == ".arff":
+        names.append("ARFF")
+    if _OTHER_SUFFIXES.fullmatch(suffix):
+        names.append(suffix)
+    if names:
+        raise ValueError(f"{names[0]} files are not read; save the table as CSV, Parquet or xlsx")
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[IO[bytes]]:
+    """The file, or a copy of a pipe, since limits are checked in a pass of their own."""
+    with open(sys.stdin.fileno(), "rb", closefd=False) if str(path) == "-" else path.open("rb") as file:
+        if file.seekable():
+            yield file
+            return
+        with TemporaryFile() as copy:
+            while block := file.read(_BLOCK):
+                copy.write(block)
+                check_limit("bytes", copy.tell())
+            yield copy
+
+
+def _gather(
     rows: Iterator[Row],
     reading: Reading,
     expect: Collection[str],
@@ -66,7 +139,7 @@ def gather(
     first_line = reading.header_line or 1
     rows = (row for row in rows if row[0] >= first_line and any(map(str.strip, row[1])))
     head = []
-    for line, cells in islice(rows, HEADER_ROWS):
+    for line, cells in islice(rows, _HEADER_ROWS):
         check_limit("columns", _extent(cells))
         head.append((line, cells[: LIMITS["columns"]]))
     if not head:
@@ -129,16 +202,40 @@ def _find_header(head: list[Row], expect: Collection[str]) -> int:
     return merit.index(max(merit))
 
 
-# Text with a row on each line: which separator it has, and its rows.
+def _lacks_header(cells: Cells, expect: Collection[str]) -> bool:
+    """Whether some of the names look like values of their columns, and none looks like a name."""
+    names = [name.strip() for name in cells.names]
+    if len(set(map(fold, names)) & set(map(fold, expect))) > 1:
+        return False
+    counting = [[str(start + position) for position in range(len(names))] for start in (0, 1)]
+    if names in counting:  # pandas' default names, or classes
+        return False
+    verdicts = set()
+    for name, column in zip(names, cells.columns, strict=True):
+        verdicts.add(_is_a_value(name, pc.utf8_trim_whitespace(column[:_SAMPLE_ROWS])))
+        if False in verdicts:
+            return False
+    return True in verdicts
 
-_BLOCK = 1 << 20  # characters read at a time
-_SAMPLE_CHARACTERS, _SAMPLE_LINES = 1 << 15, 100  # the most that the separator is judged on
-_QUOTED = r'"[^"]*"'
-_NUMBER = re.compile(NUMBER)
-_TWO_NUMBERS = re.compile(rf"(?<!\S){NUMBER} +{NUMBER}(?!\S)")
+
+def _is_a_value(name: str, column: pa.Array) -> bool | None:
+    """Whether a name is like the cells below it; None where that cannot be told."""
+    if not len(column) or re.fullmatch(MISSING, name):
+        return None
+    if TextColumn(column).are_numbers():
+        if not re.fullmatch(NUMBER, name):
+            return False
+        # Whole numbers above fractions may well be names, such as the classes above their probabilities.
+        is_whole = name.lstrip("-").isdecimal()
+        return None if is_whole and not matches(column, rf"-?\d+|{MISSING}").all() else True
+    counts = column.value_counts()
+    if name in counts.field("values").to_pylist():
+        return True
+    one_of_a_kind = (counts.field("counts").to_numpy() == 1).sum()
+    return False if one_of_a_kind < _RARELY_NEW * len(column) else None
 
 
-def read_delimited(text: IO[str], reading: Reading, expect: Collection[str]) -> Cells:
+def _read_delimited(text: IO[str], reading: Reading, expect: Collection[str]) -> Cells:
     """The cells of a text that can be read more than once. Its lines are counted before any is kept."""
     try:
         line_count = _count_lines(text)
@@ -151,7 +248,7 @@ def read_delimited(text: IO[str], reading: Reading, expect: Collection[str]) -> 
     text.seek(0)
     separator = reading.separator or _find_separator(text.read(_SAMPLE_CHARACTERS), reading.header_line or 1)
     text.seek(0)
-    return gather(_rows(text, separator), reading, expect, separator, line_count)
+    return _gather(_rows(text, separator), reading, expect, separator, line_count)
 
 
 def _count_lines(text: IO[str]) -> int:
@@ -223,61 +320,6 @@ def _tabs_to_spaces(line: str) -> str:
     return re.sub(rf"({_QUOTED})|\t", lambda found: found[1] or " ", line) if "\t" in line else line
 
 
-_TICKS_A_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
-
-# Formats that are not read are named in the error. They are known by their suffix or by how they start.
-_OTHER_SUFFIXES = re.compile(
-    r"\.(xls|xlsb|ods|numbers|jsonl?|ndjson|feather|arrow|orc|avro|np[yz]|h5|hdf5|pkl|pickle|sav|dta|sas7bdat"
-    r"|xpt|rds|rdata|sqlite|libsvm|gz|zip|bz2|xz|zst|7z)"
-)
-_OTHER_STARTS = {
-    "ARFF": rb"(?i)(?:[ \t]*(?:%[^\n]*)?\r?\n)*\s*@relation\s",
-    "JSON": rb'\s*(?:\[\s*)?\{\s*"[^"\n]*"\s*:',
-    "XML or HTML": rb"(?i)\s*<(?:\?xml|!doctype|html|table)\b",
-    "LIBSVM": rb"[-+\d.]+(?: \d+:[-+\d.eE]+){2}",
-}
-
-
-def read_cells(path: Path, reading: Reading, expect: Collection[str], *, version_1: bool = False) -> Cells:
-    """The cells of a file, or of standard input for "-". `version_1` leaves times in the file's unit."""
-    suffix = path.suffix.lower()
-    with _open(path) as file:
-        check_limit("bytes", file.seek(0, io.SEEK_END))
-        file.seek(0)
-        if suffix in (".parquet", ".pq"):
-            return _parquet(file, reading.decimal or ".", version_1)
-        if suffix in (".xlsx", ".xlsm"):
-            return gather(_sheet_rows(file, reading, expect), reading, expect)
-        _refuse_other_formats(suffix, file.read(1 << 16))
-        file.seek(0)
-        with io.TextIOWrapper(file, reading.encoding or "utf-8-sig") as text:
-            return read_delimited(text, reading, expect)
-
-
-def _refuse_other_formats(suffix: str, start: bytes) -> None:
-    names = [name for name, pattern in _OTHER_STARTS.items() if re.match(pattern, start)]
-    if suffix == ".arff":
-        names.append("ARFF")
-    if _OTHER_SUFFIXES.fullmatch(suffix):
-        names.append(suffix)
-    if names:
-        raise ValueError(f"{names[0]} files are not read; save the table as CSV, Parquet or xlsx")
-
-
-@contextmanager
-def _open(path: Path) -> Iterator[IO[bytes]]:
-    """The file, or a copy of a pipe, since limits are checked in a pass of their own."""
-    with open(sys.stdin.fileno(), "rb", closefd=False) if str(path) == "-" else path.open("rb") as file:
-        if file.seekable():
-            yield file
-            return
-        with TemporaryFile() as copy:
-            while block := file.read(_BLOCK):
-                copy.write(block)
-                check_limit("bytes", copy.tell())
-            yield copy
-
-
 @contextmanager
 def _damage(kind: str) -> Iterator[None]:
     """Zip, XML and Parquet libraries have no common error for a damaged file."""
@@ -312,7 +354,7 @@ def _sheet_rows(file: IO[bytes], reading: Reading, expect: Collection[str]) -> I
 def _sheet_merit(sheet: "Worksheet", expect: Collection[str]) -> tuple[bool, bool]:
     """Whether a sheet shows anything, and whether its first rows name a column that is wanted."""
     sheet.reset_dimensions()  # the stated extent is often wrong
-    rows = islice(sheet.values, HEADER_ROWS)
+    rows = islice(sheet.values, _HEADER_ROWS)
     top = {fold(str(value)) for row in rows for value in row if value is not None}
     return bool(top) and sheet.sheet_state == "visible", not top.isdisjoint(map(fold, expect))
 

@@ -1,4 +1,4 @@
-"""A table in memory, read as numbers, dates and categories by the same rules as a file."""
+"""A table in memory, read as numbers and dates by the same rules as a file, and its categories' levels."""
 
 import warnings
 from collections.abc import Iterable, Sequence
@@ -12,17 +12,25 @@ from pandas.api import types
 from scipy import special
 
 from bqcp.checks import name_rows
-from bqcp.tables.columns import ColumnReader
 from bqcp.tables.reading import Habits, Reading
 from bqcp.tables.spelling import fold, match_labels, quote, quote_all
-from bqcp.tables.text import FEW_VALUES, TextColumn, matches, need_order, parse_dates, possible_orders, to_utc
+from bqcp.tables.text import (
+    AS_NUMBERS,
+    EITHER_MARK,
+    FEW_VALUES,
+    ColumnReader,
+    TextColumn,
+    matches,
+    parse_dates,
+    possible_orders,
+    to_utc,
+)
 
 _NUMBER_OBJECTS = ("floating", "integer", "mixed-integer-float", "decimal", "boolean")
 _MOST_TYPOS = 0.1  # the largest share of a column's cells that are taken for mistakes, not for categories
 _AS_CATEGORIES = "give the column pandas' category type if it holds categories"
-_EITHER_MARK = "could hold a decimal mark or a thousands mark"
-_AS_NUMBERS = "convert the column to numbers"
-_ORDER_NAMES = {"dmy": "day", "mdy": "month", "ymd": "year"}
+_MOST_LEVELS = 2_000  # remembered for each column
+_FALSE_ALARMS = 0.05  # a bound on the chance of a warning about rows that are like the fitted ones
 
 
 class FrameReader(ColumnReader):
@@ -51,12 +59,12 @@ class FrameReader(ColumnReader):
             return "date"
         if isinstance(column.dtype, pd.CategoricalDtype):  # all its levels count, so that parts of it agree
             column = column.cat.categories.to_series(name=name)
-        distinct = TextColumn(pa.array(read_labels(column)[1], pa.large_string()))
+        distinct = TextColumn(pa.array(_read_labels(column)[1], pa.large_string()))
         if distinct.truth_values() is not None:
             return "number"
         if _is_categorical(self.frame[name].dtype) or not matches(distinct.text, r"(?s).*\d.*").any():
             return "category"
-        return self._kind_of_text(name)
+        return self.kind_of_text(name)
 
     def matrix(self, names: Sequence[str]) -> np.ndarray:
         """(n, d) float64 from columns of numbers, with NaN for missing values."""
@@ -66,12 +74,8 @@ class FrameReader(ColumnReader):
         else:
             stored = {name: _stored_numbers(part[name]) for name in names}
             advice = _AS_CATEGORIES if self._fitting else ""
-            values = np.column_stack(
-                [
-                    self.numbers(name, advice=advice) if found is None else found
-                    for name, found in stored.items()
-                ]
-            )
+            read = [self.numbers(name, advice=advice) if own is None else own for name, own in stored.items()]
+            values = np.column_stack(read)
         for position in np.flatnonzero(np.isinf(values).any(axis=0)).tolist():
             self.refuse(names[position], np.isinf(values[:, position]), "is not a finite number")
         return values
@@ -94,43 +98,33 @@ class FrameReader(ColumnReader):
             return mark
         mark = super().decimal_mark(name)
         if not self._fitting and (overruled := self.column(name).overruled_by(mark)).any():
-            self.refuse(name, overruled, _EITHER_MARK, _AS_NUMBERS)
+            self.refuse(name, overruled, EITHER_MARK, AS_NUMBERS)
         return mark
 
     def column(self, name: str) -> TextColumn:
         if name not in self._columns:
-            codes, labels = read_labels(self.frame[name])
+            codes, labels = _read_labels(self.frame[name])
             self._columns[name] = TextColumn(pa.array(labels, pa.large_string()).take(codes))
         return self._columns[name]
 
     def text_columns(self) -> Iterable[TextColumn]:
-        return (
-            self.column(str(name))
-            for name, cells in self.frame.items()
-            if types.infer_dtype(cells) == "string"
-        )
+        names = (name for name, cells in self.frame.items() if types.infer_dtype(cells) == "string")
+        return (self.column(str(name)) for name in names)
 
     def refuse(self, name: str, bad: np.ndarray, problem: str, advice: str = "") -> NoReturn:
         raise ValueError(f"{self._point_at(name, bad)}, which {problem}{advice and '; ' + advice}")
 
-    def choose_decimal_mark(self, name: str) -> str:
-        self._doubt(name, self.column(name).marked(), _EITHER_MARK, "with a decimal point", _AS_NUMBERS)
-        return "."
+    def doubt(self, name: str, cells: np.ndarray, problem: str, choice: str, advice: str, flag: str) -> None:
+        if not self._fitting:
+            self.refuse(name, cells, problem, advice)
+        pointer = self._point_at(name, cells)
+        warnings.warn(
+            f"{pointer}, which {problem}; the column is read {choice}. To settle it, {advice}", stacklevel=1
+        )
 
-    def choose_date_order(self, name: str, possible: list[str]) -> str:
-        text = self.column(name).text
-        dotted = matches(text, r"\d+\.\d+\..*").any()  # nobody writes the month first with dots
-        order = "mdy" if "mdy" in possible and not dotted else possible[0]
-        problem, choice = "could have the day or the month first", f"with the {_ORDER_NAMES[order]} first"
-        self._doubt(name, need_order(text), problem, choice, "convert the column with pandas.to_datetime")
-        return order
-
-    def _kind_of_text(self, name: str) -> str:
-        column = self.column(name)
-        kind = column.kind()
-        if kind == "amount":
-            problem = "is a number with a unit or symbol"
-            self._doubt(name, column.with_units(), problem, "as categories", "remove the units")
+    def kind_of_text(self, name: str, advice: str = "") -> str:
+        """As for a file, but many stray cells make a column one of categories."""
+        column, kind = self.column(name), super().kind_of_text(name)
         if kind not in ("number", "date"):
             return "category"
         if kind == "date":
@@ -143,24 +137,84 @@ class FrameReader(ColumnReader):
         if is_varied and strays.sum() <= _MOST_TYPOS * np.count_nonzero(~column.missing):
             return kind  # reading the column will name any stray cell
         advice = f"correct such cells, or {_AS_CATEGORIES}"
-        self._doubt(name, strays, f"is not a {kind}, as most cells are", "as categories", advice)
+        self.doubt(name, strays, f"is not a {kind}, as most cells are", "as categories", advice, "")
         return "category"
-
-    def _doubt(self, name: str, cells: np.ndarray, problem: str, choice: str, advice: str) -> None:
-        if not self._fitting:
-            self.refuse(name, cells, problem, advice)
-        warnings.warn(
-            f"{self._point_at(name, cells)}, which {problem}; the column is read {choice}. "
-            f"To settle it, {advice}",
-            stacklevel=1,
-        )
 
     def _point_at(self, name: str, cells: np.ndarray) -> str:
         first = quote(str(self.frame[name].iloc[int(cells.argmax())]))
         return f"column {name!r} has {first} in {name_rows(cells)} (counting from 0)"
 
 
-def read_labels(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
+@dataclass(frozen=True)
+class Categories:
+    """One column's commonest levels. The fields are part of a saved model."""
+
+    name: str
+    levels: list[str]  # commonest first
+    width: int  # how many of the levels have a one-hot column
+    shares: np.ndarray  # of the rows in each of those levels, and then in all others if there were any
+    unseen_share: float  # of new rows that are expected in none of the levels
+    match_spellings: bool = True
+
+    @classmethod
+    def fit(cls, column: pd.Series, width: int) -> Self:
+        """Learn the levels, for at most `width` one-hot columns. If there are more, lone ones are dropped."""
+        codes, labels = _read_labels(column)
+        counts = np.bincount(codes)
+        order, lowest_count = np.lexsort((labels, -counts)), 1
+        if len(order) > width:
+            order, lowest_count = order[counts[order] > 1][:_MOST_LEVELS], 2
+            width = min(width - 1, len(order))
+        shown = counts[order[:width]]
+        rest = len(codes) - shown.sum()
+        shares = np.append(shown, [rest] if rest else []) / len(codes)
+        # Good-Turing: the rows whose level would be unknown, had they been left out of the fit.
+        unseen = len(codes) - counts[order][counts[order] > lowest_count].sum()
+        unseen_share = float((unseen + 1) / (len(codes) + 1))
+        return cls(str(column.name), labels[order].tolist(), len(shown), shares, unseen_share)
+
+    def codes(self, column: pd.Series, *, warn: bool = False) -> np.ndarray:
+        """(n,) positions in `levels`, or -1. With `warn`, unusually many unseen values get a warning."""
+        codes, labels = _read_labels(column)
+        spelt = match_labels(labels, self.levels) if self.match_spellings else list(labels)
+        positions = pd.Index(self.levels, dtype=object).get_indexer(pd.Index(spelt, dtype=object))
+        if warn:
+            self._warn_of_unseen(labels, spelt, positions, np.bincount(codes, minlength=len(labels)))
+        return positions[codes]
+
+    def one_hot(self, codes: np.ndarray) -> np.ndarray:
+        """(n, k) centred indicators. A level without a column joins the rest, or else is the average row."""
+        count = len(self.shares)
+        slots = np.where((codes < 0) | (codes >= self.width), self.width, codes)
+        table = np.vstack([np.eye(count) - self.shares, np.zeros(count)])
+        return table[slots, : count if count > 2 else count - 1]  # two levels need one column
+
+    def _warn_of_unseen(
+        self, labels: np.ndarray, spelt: list, positions: np.ndarray, counts: np.ndarray
+    ) -> None:
+        # Another letter case is surely the same level. That 501 means 00501 is a guess, so it is reported.
+        guessed = [
+            label != level and fold(label) != fold(level) for label, level in zip(labels, spelt, strict=True)
+        ]
+        unseen = np.flatnonzero((positions < 0) | np.array(guessed, bool))
+        found, rows = counts[unseen].sum(), counts.sum()
+        tolerated = min(2 * self.unseen_share, (1 + self.unseen_share) / 2)  # the share is an estimate
+        if not found or special.bdtrc(found - 1, rows, tolerated) > _FALSE_ALARMS:
+            return
+        effect = "The model knows nothing of them, so the sets of these rows may cover less than they should"
+        if matched := [label for label in unseen if positions[label] >= 0]:
+            effect = (
+                f"Those that look like a known value are read as it: {quote(labels[matched[0]])} as "
+                f"{quote(spelt[matched[0]])}"
+            )
+        warnings.warn(
+            f"in {found / rows:.0%} of the rows, column {quote(self.name)} has values that were unseen in "
+            f"fitting: {quote_all(labels[unseen].tolist(), 3)}. {effect}",
+            stacklevel=1,
+        )
+
+
+def _read_labels(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     """(n,) codes, and the text of each code. Missing is "", and 1, 1.0 and " 1" are all "1"."""
     try:
         codes, values = pd.factorize(column, use_na_sentinel=False)
@@ -200,78 +254,3 @@ def _stored_numbers(column: pd.Series) -> np.ndarray | None:
     if _is_number_type(column.dtype) or objects in _NUMBER_OBJECTS:
         return column.to_numpy(float, na_value=np.nan)
     return None
-
-
-# The levels of a column of categories as they were seen in fitting, and their one-hot encoding.
-
-MAX_LEVELS = 2_000  # remembered for each column
-_FALSE_ALARMS = 0.05  # a bound on the chance of a warning about rows that are like the fitted ones
-
-
-@dataclass(frozen=True)
-class Categories:
-    """One column's commonest levels. The fields are part of a saved model."""
-
-    name: str
-    levels: list[str]  # commonest first
-    width: int  # how many of the levels have a one-hot column
-    shares: np.ndarray  # of the rows in each of those levels, and then in all others if there were any
-    unseen_share: float  # of new rows that are expected in none of the levels
-    match_spellings: bool = True
-
-    @classmethod
-    def fit(cls, column: pd.Series, width: int) -> Self:
-        """Learn the levels, for at most `width` one-hot columns. If there are more, lone ones are dropped."""
-        codes, labels = read_labels(column)
-        counts = np.bincount(codes)
-        order, lowest_count = np.lexsort((labels, -counts)), 1
-        if len(order) > width:
-            order, lowest_count = order[counts[order] > 1][:MAX_LEVELS], 2
-            width = min(width - 1, len(order))
-        shown = counts[order[:width]]
-        rest = len(codes) - shown.sum()
-        shares = np.append(shown, [rest] if rest else []) / len(codes)
-        # Good-Turing: the rows whose level would be unknown, had they been left out of the fit.
-        unseen = len(codes) - counts[order][counts[order] > lowest_count].sum()
-        unseen_share = float((unseen + 1) / (len(codes) + 1))
-        return cls(str(column.name), labels[order].tolist(), len(shown), shares, unseen_share)
-
-    def codes(self, column: pd.Series, *, warn: bool = False) -> np.ndarray:
-        """(n,) positions in `levels`, or -1. With `warn`, unusually many unseen values get a warning."""
-        codes, labels = read_labels(column)
-        spelt = match_labels(labels, self.levels) if self.match_spellings else list(labels)
-        positions = pd.Index(self.levels, dtype=object).get_indexer(pd.Index(spelt, dtype=object))
-        if warn:
-            self._warn_of_unseen(labels, spelt, positions, np.bincount(codes, minlength=len(labels)))
-        return positions[codes]
-
-    def one_hot(self, codes: np.ndarray) -> np.ndarray:
-        """(n, k) centred indicators. A level without a column joins the rest, or else is the average row."""
-        count = len(self.shares)
-        slots = np.where((codes < 0) | (codes >= self.width), self.width, codes)
-        table = np.vstack([np.eye(count) - self.shares, np.zeros(count)])
-        return table[slots, : count if count > 2 else count - 1]  # two levels need one column
-
-    def _warn_of_unseen(
-        self, labels: np.ndarray, spelt: list, positions: np.ndarray, counts: np.ndarray
-    ) -> None:
-        # Another letter case is surely the same level. That 501 means 00501 is a guess, so it is reported.
-        guessed = [
-            label != level and fold(label) != fold(level) for label, level in zip(labels, spelt, strict=True)
-        ]
-        unseen = np.flatnonzero((positions < 0) | np.array(guessed, bool))
-        found, rows = counts[unseen].sum(), counts.sum()
-        tolerated = min(2 * self.unseen_share, (1 + self.unseen_share) / 2)  # the share is an estimate
-        if not found or special.bdtrc(found - 1, rows, tolerated) > _FALSE_ALARMS:
-            return
-        effect = "The model knows nothing of them, so the sets of these rows may cover less than they should"
-        if matched := [label for label in unseen if positions[label] >= 0]:
-            effect = (
-                f"Those that look like a known value are read as it: {quote(labels[matched[0]])} as "
-                f"{quote(spelt[matched[0]])}"
-            )
-        warnings.warn(
-            f"in {found / rows:.0%} of the rows, column {quote(self.name)} has values that were unseen in "
-            f"fitting: {quote_all(labels[unseen].tolist(), 3)}. {effect}",
-            stacklevel=1,
-        )

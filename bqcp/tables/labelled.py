@@ -101,9 +101,7 @@ def with_outputs(table: Table, roles: Roles, task: str | None, logits: bool) -> 
     """Rows that hold another model's predictions, or its probabilities or logits in a column a class."""
     if len(roles.targets) > 1:
         y = _several_targets(table, roles, "classification" if logits else task)
-        columns = target_outputs(table, roles.targets)
-        X = pd.DataFrame({name: table.numbers(name, required=True) for name in columns})
-        return _with_groups(table, roles, X, y, "regression", Layout(columns, ["number"] * len(columns)))
+        return _with_numbers(table, roles, y, "regression", target_outputs(table, roles.targets))
     rest = [name for name in roles.rest if name != roles.by]
     typed, named = table.text(roles.target, required=True), regression_outputs(table, rest)
     if task is None:
@@ -121,11 +119,7 @@ def with_outputs(table: Table, roles: Roles, task: str | None, logits: bool) -> 
         check_limit("classes", len(set(typed)))
         columns, names = class_columns(table, roles.target, rest, logits)
         y = respell(typed, names)
-    outputs = {
-        name: table.numbers(column, required=True) for name, column in zip(names, columns, strict=True)
-    }
-    layout = Layout(columns, ["number"] * len(columns), names)
-    return _with_groups(table, roles, pd.DataFrame(outputs), y, task, layout)
+    return _with_numbers(table, roles, y, task, columns, names)
 
 
 def with_draws(table: Table, roles: Roles) -> LabelledTable:
@@ -133,9 +127,16 @@ def with_draws(table: Table, roles: Roles) -> LabelledTable:
     if len(roles.targets) > 1:
         raise ValueError("--model draws takes one target")
     columns = draw_columns(table, [name for name in roles.rest if name != roles.by])
-    X = pd.DataFrame({name: table.numbers(name, required=True) for name in columns})
-    y, layout = _target(table, roles.target, "regression"), Layout(columns, ["number"] * len(columns))
-    return _with_groups(table, roles, X, y, "regression", layout)
+    return _with_numbers(table, roles, _target(table, roles.target, "regression"), "regression", columns)
+
+
+def _with_numbers(
+    table: Table, roles: Roles, y: np.ndarray, task: str, columns: list[str], names: list | None = None
+) -> LabelledTable:
+    """X is these columns of numbers, none missing, under other `names` if the model needs those."""
+    pairs = zip(names or columns, columns, strict=True)
+    X = pd.DataFrame({name: table.numbers(column, required=True) for name, column in pairs})
+    return _with_groups(table, roles, X, y, task, Layout(columns, ["number"] * len(columns), names))
 
 
 def _with_groups(

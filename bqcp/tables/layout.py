@@ -1,4 +1,7 @@
-"""Which columns of a file a saved predictor reads, and as what, so that one row is read as a table is."""
+"""Which columns of a file a predictor reads, and as what: its features, or another model's outputs.
+
+The `Layout` is saved with the predictor, so that one new row is read as the whole table was.
+"""
 
 import re
 import warnings
@@ -18,6 +21,7 @@ from bqcp.tables.table import Table, read_table
 from bqcp.tables.text import INTEGER
 
 REGRESSION_OUTPUTS = ("prediction", "scale", "lower", "upper")
+_DROP = "give it to --drop"
 
 
 @dataclass(frozen=True)
@@ -97,11 +101,6 @@ def _known_levels(name: str, column: pd.Series, levels: list[str]) -> dict[str, 
             stacklevel=1,
         )
     return dict(zip(found, spelt, strict=True))
-
-
-# Finding a model's outputs among a file's columns: predictions, or a column for each class.
-
-_DROP = "give it to --drop"
 
 
 def regression_outputs(table: Table, among: Collection[str]) -> list[str]:

@@ -12,52 +12,13 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bqcp.tables.columns import ColumnReader, either
 from bqcp.tables.files import Cells, read_cells
 from bqcp.tables.reading import Habits, Reading, is_version_1
 from bqcp.tables.spelling import closest_label, fold, quote, quote_all
-from bqcp.tables.text import INTEGER, MISSING, NUMBER, TextColumn, matches, need_order
-
-# Noticing that the row which was taken for a file's header is a row of values.
-
-_SAMPLE = 2000  # rows that the names are compared with
-_RARELY_NEW = 0.05  # if fewer of a column's cells are one of a kind, a text that is not among them is a name
-
-
-def lacks_header(cells: Cells, expect: Collection[str]) -> bool:
-    """Whether some of the names look like values of their columns, and none looks like a name."""
-    names = [name.strip() for name in cells.names]
-    if len(set(map(fold, names)) & set(map(fold, expect))) > 1:
-        return False
-    counting = [[str(start + position) for position in range(len(names))] for start in (0, 1)]
-    if names in counting:  # pandas' default names, or classes
-        return False
-    verdicts = set()
-    for name, column in zip(names, cells.columns, strict=True):
-        verdicts.add(_is_a_value(name, pc.utf8_trim_whitespace(column[:_SAMPLE])))
-        if False in verdicts:
-            return False
-    return True in verdicts
-
-
-def _is_a_value(name: str, column: pa.Array) -> bool | None:
-    """Whether a name is like the cells below it; None where that cannot be told."""
-    if not len(column) or re.fullmatch(MISSING, name):
-        return None
-    if TextColumn(column).are_numbers():
-        if not re.fullmatch(NUMBER, name):
-            return False
-        # Whole numbers above fractions may well be names, such as the classes above their probabilities.
-        is_whole = name.lstrip("-").isdecimal()
-        return None if is_whole and not matches(column, rf"-?\d+|{MISSING}").all() else True
-    counts = column.value_counts()
-    if name in counts.field("values").to_pylist():
-        return True
-    one_of_a_kind = (counts.field("counts").to_numpy() == 1).sum()
-    return False if one_of_a_kind < _RARELY_NEW * len(column) else None
-
+from bqcp.tables.text import INTEGER, ColumnReader, TextColumn, matches
 
 _SEVERAL_NUMBERS = r"[-+\d.eE]*\d\.\d[-+\d.eE]*(?:\s+[-+\d.eE?]+)+|[-+\d.eE]+\s{2,}[-+\d.eE?\s]+"
+_TIME_ADVICE = "give --time a column of dates or numbers, by which the rows can be put in order"
 
 
 def read_table(
@@ -78,31 +39,10 @@ def read_table(
     """
     source, habits = "standard input" if str(path) == "-" else str(path), habits or {}
     try:
-        cells = read_cells(path, reading, expect, version_1=is_version_1(habits))
-        if cells.lines is not None and reading.no_header and unnamed:
-            cells = _named_by_count(cells, unnamed)
-        elif cells.lines is not None and not (reading.no_header or reading.header_line):
-            _refuse_values_as_names(cells, expect)
+        cells = read_cells(path, reading, expect, unnamed, version_1=is_version_1(habits))
     except ValueError as error:
         raise ValueError(f"{source}: {error}") from error
     return Table(source, cells, reading, habits)
-
-
-def _named_by_count(cells: Cells, choices: Sequence[list[str]]) -> Cells:
-    for names in choices:
-        if len(names) == len(cells.columns):
-            return Cells(names, cells.columns, cells.lines, cells.separator)
-    counts = " or ".join(f"{len(names):,}" for names in choices)
-    raise ValueError(f"it has {len(cells.columns):,} columns, but without a header it needs {counts}")
-
-
-def _refuse_values_as_names(cells: Cells, expect: Collection[str]) -> None:
-    if lacks_header(cells, expect):
-        raise ValueError(
-            f"it seems to have no header line, as its first row holds values: {quote_all(cells.names, 5)}. "
-            "Give --no-header, which names the columns column1, column2 and so on; or, if these are the "
-            "names, give their --header-line"
-        )
 
 
 class Table(ColumnReader):
@@ -158,13 +98,9 @@ class Table(ColumnReader):
         )
 
     def kind(self, name: str, advice: str = "") -> str:
-        """What most cells are: "number", "date", "category" or "empty". A stray cell changes nothing."""
-        column = self.column(name)
-        kind = column.kind()
-        if kind == "amount":
-            problem = "is a number with a unit or symbol"
-            self.refuse(name, column.with_units(), problem, either("remove those", advice))
-        if kind == "category" and 2 * matches(column.text, _SEVERAL_NUMBERS).sum() > len(self):
+        """As `kind_of_text`, with a warning if the column may be several that were not separated."""
+        kind = self.kind_of_text(name, advice)
+        if kind == "category" and 2 * matches(self.column(name).text, _SEVERAL_NUMBERS).sum() > len(self):
             warnings.warn(
                 f"column {quote(name)} holds several numbers in each cell, and is read as categories; "
                 "if spaces separate the columns, give --separator space",
@@ -221,13 +157,22 @@ class Table(ColumnReader):
             f"{cell} {problem}{more}{advice and '; ' + advice}"
         )
 
-    def choose_decimal_mark(self, name: str) -> NoReturn:
-        problem = "could hold a decimal mark or a thousands mark"
-        self.refuse(name, self.column(name).marked(), problem, "give --decimal . or --decimal ,")
+    def doubt(self, name: str, cells: np.ndarray, problem: str, choice: str, advice: str, flag: str) -> None:
+        self.refuse(name, cells, problem, flag)
 
-    def choose_date_order(self, name: str, possible: list[str]) -> NoReturn:
-        advice = "give " + " or ".join(f"--date-order {order}" for order in possible)
-        self.refuse(name, need_order(self.column(name).text), "could have the day or the month first", advice)
+
+def time_kind(table: Table, name: str) -> str:
+    """Either "number" or "date". Months such as 2024-01 are dates here, and elsewhere categories."""
+    return "number" if table.kind(name, _TIME_ADVICE) == "number" else "date"
+
+
+def read_times(table: Table, name: str) -> np.ndarray:
+    """(n,) numbers that rise with time: the column's own, or the seconds from 1970 to its dates."""
+    if (missing := table.column(name).missing).any():
+        table.refuse(name, missing, "needs a time, to put the rows in order", "fill it in or remove the row")
+    if time_kind(table, name) == "number":
+        return table.numbers(name, advice=_TIME_ADVICE)
+    return table.dates(name, advice=_TIME_ADVICE).astype("datetime64[us]").astype(np.int64) / 1e6
 
 
 def _tidy(text: pa.Array) -> pa.Array:
@@ -256,25 +201,3 @@ def _marker_pattern(marker: str) -> str:
         return re.escape(_compose(marker).strip())
     sign, whole, fraction = number.groups()
     return ("[-−]" if sign else "") + whole + (f"[.,]{fraction}0*" if fraction else "(?:[.,]0*)?")
-
-
-# The column of a file that puts its rows in time order.
-
-_ADVICE = "give --time a column of dates or numbers, by which the rows can be put in order"
-
-
-def time_kind(table: Table, name: str) -> str:
-    """Either "number" or "date". Months such as 2024-01 are dates here, and elsewhere categories."""
-    return "number" if table.kind(name, _ADVICE) == "number" else "date"
-
-
-def read_times(table: Table, name: str) -> np.ndarray:
-    """(n,) numbers that rise with time: the column's own, or the seconds from 1970 to its dates."""
-    column = table.column(name)
-    if column.missing.any():
-        table.refuse(
-            name, column.missing, "needs a time, to put the rows in order", "fill it in or remove the row"
-        )
-    if time_kind(table, name) == "number":
-        return table.numbers(name, advice=_ADVICE)
-    return table.dates(name, advice=_ADVICE).astype("datetime64[us]").astype(np.int64) / 1e6
