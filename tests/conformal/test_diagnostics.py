@@ -5,6 +5,7 @@ import pytest
 from scipy import stats
 
 from bqcp import diagnose, loss_posterior
+from bqcp.conformal.diagnostics import CoverageTable
 from bqcp.conformal.sets import IntervalSets, LabelSets
 
 
@@ -20,6 +21,23 @@ def test_the_figures_of_a_small_example():
     assert result.interval_score == pytest.approx((2 + 10 * 0.5 + 2 + 3) / 3)
     assert {label: part.coverage for label, part in result.by_group.items()} == {"a": 2 / 3, "b": 0}
     assert {size: part.coverage for size, part in result.by_size.items()} == {"0": 0, "2": 0.5, "3": 1}
+
+
+def test_weighted_parts_may_overlap_and_ignore_rows_of_no_weight():
+    table = CoverageTable(np.array([1, 0, 1, 0]), np.array([2, 5, 3, np.inf]), np.array([2.0, 1, 1, 0]))
+    parts = table.by({"all": np.ones(4, bool), "even": np.array([1, 2]), "none": np.array([3])}.items())
+    assert (parts["all"].rows, parts["all"].coverage, parts["all"].mean_size) == (4, 0.75, 3)
+    assert parts["even"].interval == pytest.approx(stats.binomtest(1, 2).proportion_ci())
+    assert parts["none"].interval == (0, 1) and np.isnan(parts["none"].coverage)
+
+
+def test_the_interval_of_weighted_rows_holds_their_coverage():
+    rng = np.random.default_rng(0)
+    covered, weights = rng.random((400, 300)) < 0.8, rng.exponential(size=(400, 300)) ** 2
+    found = [
+        CoverageTable(row, np.ones(300), w).of().interval for row, w in zip(covered, weights, strict=True)
+    ]
+    assert sum(low <= 0.8 <= high for low, high in found) >= stats.binom.ppf(0.001, 400, 0.95)
 
 
 def test_widths_that_differ_by_rounding_share_a_bin():
