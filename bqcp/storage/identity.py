@@ -6,7 +6,7 @@ differs, or cannot be taken, is the model asked again, and its answers are compa
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from bqcp.storage.snapshot import Snapshot, take_snapshot
 
 FORMAT = Format("identity", 1, "CREATE TABLE identities (name TEXT PRIMARY KEY, state BLOB NOT NULL)")
 
+_FIRST_CALLS = 8  # which are all looked at, since a cache grows only on those with new input
 _TOLERANCE = 1e-4  # of the answers' spread; float32 on another machine stays within it
 _NOISE_FACTOR = 2.5  # of a random model's own noise; unchanged, its answers differ by about 1.1 times that
 # A store is checked on so many calls that a change in this share of them goes unseen with this chance.
@@ -33,6 +34,7 @@ class _Watch:
     latest: Snapshot | None = None
     changed_once: set[str] = field(default_factory=set)  # as a model that loads its weights on first use does
     volatile: set[str] = field(default_factory=set)  # changed more often, as a counter or a cache is
+    misses: int = 0  # A snapshot that fails may be slow to, so it is tried again at checks 2, 4, 8 and so on.
 
     def matches(self, subject: object) -> bool:
         return any(
@@ -40,9 +42,18 @@ class _Watch:
             for known in ([self.latest] if self.first is self.latest else [self.latest, self.first])
         )
 
-    def accept(self, subject: object) -> None:
-        self.latest = take_snapshot(subject, self.lasting, self.volatile, self.latest)
-        self.first = self.latest
+    def renewed(self, subject: object) -> "_Watch":
+        """A watch that knows the subject as it is now. What the user changed was not changed by a call."""
+        misses = self.misses + 1
+        if misses.bit_count() > 1:
+            return replace(self, misses=misses)
+        now = take_snapshot(subject, self.lasting, self.volatile, self.latest)
+        if now is not None and self._changes(subject, now) != set():
+            now = None  # A part that reads differently each time would be taken for a counter, and ignored.
+        by_user = now.changes(self.latest, self.volatile) if now and self.latest else set()
+        return _Watch(
+            self.lasting, now, now, self.changed_once - by_user, set(self.volatile), 0 if now else misses
+        )
 
     def observe(self, subject: object) -> bool:
         """Put what has changed down to the model's own calls. Return whether anything had."""
@@ -55,8 +66,13 @@ class _Watch:
         return bool(changes)
 
     def _changes(self, subject: object, known: Snapshot) -> set[str] | None:
+        if known.tripwire is not None and known.tripwire.is_intact(subject):
+            return set()
         now = take_snapshot(subject, self.lasting, self.volatile, known)
-        return None if now is None else now.changes(known, self.volatile)
+        changes = None if now is None else now.changes(known, self.volatile)
+        if now is not None and not changes:  # Equal objects have taken the place of some that were watched.
+            known.tripwire = now.tripwire
+        return changes
 
 
 class Identity:
@@ -75,6 +91,10 @@ class Identity:
             journal.open(FORMAT, {})
             self._notes = Notes(journal, "identities")
 
+    def __reduce__(self) -> tuple:
+        """A snapshot refers to this process's own objects, so a copy starts without one."""
+        return Identity, ()
+
     def check(self, subject: object, ask_again: Callable[[], str | None]) -> str | None:
         """How the subject differs from the one that is known, or None, after which it is the known one.
 
@@ -86,29 +106,28 @@ class Identity:
         self._is_known = self._quick.matches(subject)
         if self._is_known:
             return None
-        stored = self._read()
+        stored, quick = self._read(), self._quick.renewed(subject)
         if stored is not None and stored.matches(subject):
             self._lasting = stored
             stored.latest = take_snapshot(subject, True, stored.volatile, stored.latest)
         else:
-            self._lasting = _Watch(True)
-            if self._notes is not None:
-                self._lasting.accept(subject)
+            self._lasting = _Watch(True) if self._notes is None else _Watch(True).renewed(subject)
             if (difference := ask_again()) is not None:
                 return difference
             self._lasting.observe(subject)
-        self._quick.accept(subject)
-        self._is_known, self._calls = True, 0
+        quick.observe(subject)
+        self._quick, self._is_known, self._calls = quick, True, 0
         self._write()
         return None
 
     def note_call(self, subject: object, *, is_last: bool = False) -> None:
-        """Learn what the subject's own calls change in it. Only calls 1, 2, 4, 8 and so on cost a look."""
+        """Learn what the subject's own calls change. The first few cost a look, then 16, 32 and so on."""
         self._calls += 1
-        if self._is_known and (is_last or self._calls.bit_count() == 1):
+        is_due = is_last or self._calls.bit_count() == 1
+        if self._is_known and (is_due or self._calls < _FIRST_CALLS):
             self._quick.observe(subject)
-            if self._lasting.observe(subject):
-                self._write()
+        if self._is_known and is_due and self._lasting.observe(subject):
+            self._write()
 
     def _read(self) -> _Watch | None:
         state = self._notes and self._notes.get(self._name)
@@ -120,7 +139,7 @@ class Identity:
     def _write(self) -> None:
         if self._notes is not None:
             watch = self._lasting
-            first, latest = (known and vars(known) for known in (watch.first, watch.latest))
+            first, latest = (known and known.to_state() for known in (watch.first, watch.latest))
             self._notes.put(
                 self._name, {"first": first, "latest": latest, "volatile": sorted(watch.volatile)}
             )

@@ -5,6 +5,7 @@ version of Python. That only costs a few calls of the model, so it errs on the s
 """
 
 import dis
+import gc
 import hashlib
 import io
 import logging
@@ -14,14 +15,16 @@ import threading
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, MappingView, Set
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib.util import find_spec
+from itertools import islice
+from operator import is_
 from pathlib import PurePath
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,21 +48,50 @@ _RESOURCES = (
 # Code that uses these may be answered by another machine, of which no snapshot can be taken.
 _REMOTE = {"aiohttp", "boto3", "grpc", "http", "httpx", "openai", "requests", "socket", "sqlite3", "urllib"}
 _MOST_PARTS = 500_000  # past which asking the model is the cheaper check
-_LONG = 64  # A longer container gets one hash in all, so that a snapshot stays small.
-# Before each request, a larger array is known by a sample, and a tensor also by torch's count of its writes.
-_WHOLE_BYTES, _SAMPLE = 1 << 20, 4_096
+# A longer container gets one hash in all, so that a snapshot stays small. One of objects may be longer, since
+# a counter in any of them would hide a change in all the others.
+_MANY_SCALARS, _MANY_OBJECTS = 64, 2_048
+# A quick snapshot must cost less than a prediction. So it knows a larger array or table by where it is and by
+# a sample, and a tensor also by torch's count of its writes.
+_WHOLE_BYTES, _WHOLE_CELLS, _SAMPLE = 1 << 17, 16_384, 256
 _WHOLE_FILE_BYTES = 1 << 26  # A larger file is known by its size and its time.
-_HEAP_TYPE = 1 << 9  # the flag of a class that was defined in Python
+_HEAP_TYPE = 1 << 9  # the flag of a class that was made at run time
+
+_cached: Any = lru_cache(maxsize=4_096)
+_is_users_file = _cached(is_users_file)
 
 Children = Iterable[tuple[Any, Any]]
 
 
-@dataclass(frozen=True)
+@dataclass
+class Tripwire:
+    """Shows in microseconds that no part of a subject has been touched, which saves taking a snapshot."""
+
+    subject: object
+    holders: list = field(default_factory=list)  # lists, dicts and plain objects
+    held: list = field(default_factory=list)  # all that they refer to
+    readings: list[tuple[Callable[[], object], object]] = field(default_factory=list)  # of all other parts
+    kept: object = None  # the parts themselves, so that no other object gets the id of one
+
+    def is_intact(self, subject: object) -> bool:
+        found = gc.get_referents(*self.holders)
+        if subject is not self.subject or len(found) != len(self.held) or not all(map(is_, found, self.held)):
+            return False
+        with suppress(Exception):  # as in `take_snapshot`
+            return all(read() == value for read, value in self.readings)
+        return False
+
+
+@dataclass
 class Snapshot:
     """The hash of each part, and the part that holds it, by the path that leads to it."""
 
     hashes: dict[str, Any] = field(default_factory=dict)
     parents: dict[str, str] = field(default_factory=dict)
+    tripwire: Tripwire | None = None  # of a quick snapshot
+
+    def to_state(self) -> dict[str, Any]:
+        return {"hashes": self.hashes, "parents": self.parents}
 
     def changes(self, known: "Snapshot", volatile: Set[str]) -> set[str]:
         """The parts that differ, came or went, apart from volatile ones and what those have lost."""
@@ -84,10 +116,10 @@ def take_snapshot(
     Args:
         subject: a model, a function, or a list of them.
         lasting: whether to hash every byte, alike in every process, and to hide the names on each path.
-            Otherwise the snapshot takes milliseconds, and is for this process only.
+            Otherwise the snapshot is a quick one, which is for this process only.
         volatile: the paths of counters and caches. Only those of their items that are `known` are followed.
     """
-    walk = _Walk(lasting, volatile, known or Snapshot())
+    walk = (_Walk if lasting else _QuickWalk)(subject, volatile, known or Snapshot())
     try:
         walk.visit(subject, "", "")
     except Exception:  # Any object may be met, and may refuse to be read in any way.
@@ -96,8 +128,10 @@ def take_snapshot(
 
 
 class _Walk:
-    def __init__(self, lasting: bool, volatile: Set[str], known: Snapshot) -> None:
-        self.snapshot, self._lasting, self._volatile, self._known = Snapshot(), lasting, volatile, known
+    """Takes a lasting snapshot."""
+
+    def __init__(self, subject: object, volatile: Set[str], known: Snapshot) -> None:
+        self.snapshot, self._volatile, self._known = Snapshot(), volatile, known.hashes
         self._seen: dict[int, tuple[str, object]] = {}  # It holds each object, so that no id is reused.
 
     def visit(self, obj: Any, path: str, parent: str) -> None:
@@ -110,29 +144,27 @@ class _Walk:
             raise OverflowError("too many parts")
         else:
             self._seen[id(obj)] = path, obj
-            summary, children = self._describe(obj, path)
+            summary, children = self._open(obj, path)
         self.snapshot.hashes[path], self.snapshot.parents[path] = self._hash(summary), parent
         for name, child in children:
-            inner = self._hash(f"{path}/{name}") if self._lasting else f"{path}/{name}"
-            if path not in self._volatile or inner in self._known.hashes:
+            inner = self._path(path, name)
+            if path not in self._volatile or inner in self._known:
                 self.visit(child, inner, path)
 
     def _hash(self, summary: object) -> Any:
-        if not self._lasting:
-            return hash(summary)
         return hashlib.blake2b(repr(summary).encode(errors="backslashreplace"), digest_size=8).hexdigest()
 
-    def _describe(self, obj: Any, path: str) -> tuple[object, Children]:
+    def _path(self, parent: str, name: object) -> str:
+        return self._hash(f"{parent}/{name}")
+
+    def _open(self, obj: Any, path: str) -> tuple[object, Children]:
         """What stands for an object itself, and the parts that it holds."""
-        kind = type(obj)
-        if kind.__module__ in ("builtins", "collections") and isinstance(
-            obj, dict | list | tuple | Set | deque
-        ):
+        if _is_container(obj):
             return self._container(obj, path)
-        if isinstance(obj, np.ndarray | np.generic | pd.DataFrame | pd.Series | pd.Index):
-            return self._array(obj), ()
-        if "torch" in sys.modules and isinstance(obj, sys.modules["torch"].Tensor):
-            return self._tensor(obj), ()
+        if isinstance(obj, np.ndarray | np.generic | pd.DataFrame | pd.Series | pd.Index) or _is_tensor(obj):
+            return _digest(obj), ()
+        if _key(type(obj)) == ("polars", "DataFrame"):
+            return fingerprint(obj.to_dict()), ()
         if isinstance(obj, FunctionType):
             return self._function(obj)
         if isinstance(obj, MethodType):
@@ -144,55 +176,24 @@ class _Walk:
         if isinstance(obj, type):
             return self._class(obj)
         if isinstance(obj, PurePath):
-            return self._file(str(obj)), ()
-        if isinstance(obj, _RESOURCES) or obj is os.environ:
-            return kind.__name__, ()
-        return kind.__name__, [("class", kind), *self._with_files(_attributes(obj))]
+            return _file(str(obj), _WHOLE_FILE_BYTES), ()
+        if isinstance(obj, (*_RESOURCES, Snapshot)) or obj is os.environ:
+            return type(obj).__name__, ()
+        return type(obj).__name__, [("class", type(obj)), *_with_files(_attributes(obj))]
 
     def _container(self, obj: Any, path: str) -> tuple[object, Children]:
-        if isinstance(obj, Mapping):
-            items = [
-                (
-                    repr(key) if type(key) in _SCALARS else place,
-                    value if type(key) in _SCALARS else (key, value),
-                )
-                for place, (key, value) in enumerate(list(obj.items()))
-            ]
-        else:
-            items = list(enumerate(sorted(obj, key=repr) if isinstance(obj, Set) else list(obj)))
-        if len(items) <= _LONG or path in self._volatile:
+        items = _items(obj)
+        if len(items) <= _MANY_SCALARS or path in self._volatile:
             return tuple(name for name, _ in items), items
         if {type(value) for _, value in items} <= _SCALARS:
             return repr(items), ()
+        if len(items) <= _MANY_OBJECTS:
+            return tuple(name for name, _ in items), items
         outer, self.snapshot = self.snapshot, Snapshot()
         for name, value in items:
             self.visit(value, f"{path}/{name}", path)
         inner, self.snapshot = self.snapshot, outer
         return tuple(inner.hashes.items()), ()
-
-    def _array(self, data: Any) -> object:
-        shape = data.shape
-        if not isinstance(data, np.ndarray | np.generic):
-            return shape, fingerprint(data if self._lasting else data.take(_sample(len(data))))
-        if not self._lasting and data.nbytes > _WHOLE_BYTES:
-            data = data.flat[_sample(data.size)]
-        if data.dtype.hasobject:
-            hashes = take_snapshot([data.ravel().tolist()], self._lasting)
-            assert hashes is not None, "an item cannot be seen"
-            return shape, tuple(hashes.hashes.values())
-        if data.dtype.names:  # The padding between its fields holds anything.
-            return shape, tuple(self._array(data[name]) for name in data.dtype.names)
-        raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
-        return shape, data.dtype.str, hashlib.sha256(raw).hexdigest() if self._lasting else zlib.crc32(raw)
-
-    def _tensor(self, tensor: Any) -> object:
-        writes = 0 if self._lasting or tensor.is_inference() else tensor._version
-        flat = tensor.detach().reshape(-1)
-        if not self._lasting:
-            flat = flat[:: max(1, len(flat) // _SAMPLE) | 1]
-        torch = sys.modules["torch"]
-        raw = flat.cpu().clone(memory_format=torch.contiguous_format).view(torch.uint8)
-        return tuple(tensor.shape), str(tensor.dtype), writes, self._array(raw.numpy())
 
     def _function(self, function: FunctionType) -> tuple[object, Children]:
         code = _read_code(function.__code__)
@@ -204,21 +205,21 @@ class _Walk:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # The variable has no value yet.
                 values[name] = cell.cell_contents
-        if not is_users_file(function.__code__.co_filename):
+        if not _is_users_file(function.__code__.co_filename):
             return (code.digest, _library(function.__module__ or "")), values.items()
         values |= {name: function.__globals__[name] for name in code.names if name in function.__globals__}
         for name, module in list(values.items()):
-            if isinstance(module, ModuleType) and is_users_file(getattr(module, "__file__", None)):
+            if isinstance(module, ModuleType) and _is_users_file(getattr(module, "__file__", None)):
                 values |= {f"{name}.{key}": vars(module)[key] for key in code.names if key in vars(module)}
         for name in code.imports:  # inside the function, so that the module may not be loaded yet
             origin = getattr(name not in ("", "__main__") and find_spec(name), "origin", None)
             values[f"import {name}"] = (
-                PurePath(origin) if origin and is_users_file(origin) else _library(name)[0]
+                PurePath(origin) if origin and _is_users_file(origin) else _library(name)[0]
             )
         if not {"environ", "getenv"}.isdisjoint(code.names):
             values |= {f"${text}": os.environ.get(text) for text in code.texts if text.isidentifier()}
         texts = [(f"<text {place}>", text) for place, text in enumerate(code.texts) if _may_be_file(text)]
-        return code.digest, self._with_files([*values.items(), *texts])
+        return code.digest, _with_files([*values.items(), *texts])
 
     def _class(self, kind: type) -> tuple[object, Children]:
         members: dict[str, object] = {}
@@ -231,21 +232,238 @@ class _Walk:
                     members[f"{base.__name__}.{name}"] = member
         return (kind.__qualname__, None if members else _library(kind.__module__)), members.items()
 
-    def _with_files(self, parts: Children) -> Children:
-        """The parts, and the file that any of them names, such as a solver or a file of weights."""
-        for name, value in parts:
-            yield name, value
-            if type(value) is str and _may_be_file(value):
-                yield f"{name} as a file", PurePath(value)
 
-    def _file(self, name: str) -> object:
-        if not os.path.isfile(name):
-            return name
-        found = os.stat(name)
-        if not self._lasting or found.st_size > _WHOLE_FILE_BYTES:
-            return name, found.st_size, found.st_mtime_ns
-        with open(name, "rb") as file:
-            return name, hashlib.file_digest(file, "sha256").hexdigest()
+class _QuickWalk(_Walk):
+    """Takes a quick snapshot, and lays its tripwire."""
+
+    def __init__(self, subject: object, volatile: Set[str], known: Snapshot) -> None:
+        super().__init__(subject, volatile, known)
+        self.snapshot.tripwire = self._wire = Tripwire(subject, kept=self._seen)
+
+    def _hash(self, summary: object) -> Any:
+        return hash(summary)
+
+    def _path(self, parent: str, name: object) -> str:
+        return f"{parent}/{name}"
+
+    def _open(self, obj: Any, path: str) -> tuple[object, Children]:
+        if (data := _data_reader(obj)) is not None:
+            read, summary, children = data
+            if path not in self._volatile:
+                self._wire.readings.append((read, read()))
+            return summary, children
+        summary, children = super()._open(obj, path)
+        children = list(children)
+        # A part that its own calls replace is passed over, unless it holds further parts.
+        watched = {
+            name
+            for name, child in children
+            if (path not in self._volatile or self._path(path, name) in self._known)
+            and not (self._path(path, name) in self._volatile and _is_leaf(child))
+        }
+        is_plain = _is_plain(obj)
+        if _is_container(obj):  # A view refers to its dict, and not to the items.
+            is_plain = len(obj) <= _MANY_OBJECTS and not isinstance(obj, MappingView | MappingProxyType)
+        if is_plain and path not in self._volatile and len(watched) == len(children):
+            holders = [obj, vars(obj)] if type(obj).__dictoffset__ else [obj]
+            self._wire.holders += holders
+            self._wire.held += gc.get_referents(*holders)
+        elif children or _is_container(obj):
+            read = partial(self._reopen, obj, path, watched)
+            self._wire.readings.append((read, read()))
+        return summary, children
+
+    def _reopen(self, obj: Any, path: str, watched: set) -> object:
+        summary, children = super()._open(obj, path)
+        mark = (
+            _mark
+            if _is_container(obj) or isinstance(obj, FunctionType | type) or _is_plain(obj)
+            else _deep_mark
+        )
+        return path in self._volatile or summary, [
+            (name, mark(part)) for name, part in children if name in watched
+        ]
+
+    def _container(self, obj: Any, path: str) -> tuple[object, Children]:
+        if len(obj) <= (_MANY_SCALARS if path in self._volatile else _MANY_OBJECTS):
+            return super()._container(obj, path)
+        if isinstance(obj, Mapping):
+            sample: Any = dict(islice(obj.items(), _MANY_SCALARS))
+        else:
+            is_spread = isinstance(obj, list | tuple) and path not in self._volatile
+            sample = obj[:: len(obj) // _MANY_SCALARS] if is_spread else list(islice(obj, _MANY_SCALARS))
+        return (id(obj), len(obj)), _items(sample)
+
+
+def _mark(part: Any) -> object:
+    """What stays the same for as long as this very part is in place."""
+    if type(part) in _SCALARS:
+        return part if isinstance(part, str | bytes) else repr(part)
+    return part if isinstance(part, PurePath) else (id(part), part)  # which keeps its id taken
+
+
+def _deep_mark(part: Any) -> object:
+    """The same for what a compiled object gives of itself, which it may make anew each time."""
+    if type(part) in (list, tuple, dict):
+        return [(name, _deep_mark(item)) for name, item in _items(part)]
+    return _glance(part) if isinstance(part, np.ndarray | np.generic) else _mark(part)
+
+
+def _data_reader(obj: Any) -> tuple[Callable[[], object], object, Children] | None:
+    """For data, how to read a little of it quickly, and what stands for it and is held by it."""
+    kind = type(obj)
+    read: Callable[[], object]
+    if isinstance(obj, np.ndarray) and obj.dtype.hasobject:
+        return partial(_glance, obj), obj.shape, [("items", obj.ravel().tolist())]
+    if isinstance(obj, np.ndarray | np.generic):
+        read = partial(_glance, obj)
+        return read, (read(), obj.dtype.str, obj.nbytes > _WHOLE_BYTES and id(obj)), ()
+    if isinstance(obj, pd.DataFrame | pd.Series):
+        step = obj.size // _WHOLE_CELLS + 1
+        sample = obj.iloc[::step].copy()
+        summary = obj.shape, _digest(sample), step > 1 and id(obj)
+        return lambda: (obj.shape, obj.iloc[::step].equals(sample)), summary, ()
+    if _is_tensor(obj):
+        read = partial(_glance_at_tensor, obj)
+    elif isinstance(obj, PurePath):
+        read = partial(_file, str(obj), -1)
+    elif isinstance(obj, pd.Index) or kind.__module__ == "pyarrow.lib":  # which never change
+        return int, id(obj), ()
+    elif (glance := _glance_of_library(kind)) is not None:
+        read = partial(glance, obj)
+        return read, (id(obj), read()), ()
+    else:
+        return None
+    return read, read(), ()
+
+
+def _glance(array: Any) -> object:
+    """The shape, and a checksum of all of a small array or of a sample of a large one."""
+    array = _raw(array) if array.dtype.names and not array.dtype.hasobject else array
+    sample = array if array.nbytes <= _WHOLE_BYTES else array.flat[:: array.size // _SAMPLE | 1]
+    return array.shape, zlib.crc32(sample.tobytes())
+
+
+def _raw(records: np.ndarray) -> np.ndarray:
+    """Records as bytes. Copied field by field, they would get any bytes at all between their fields."""
+    return records.view(f"V{records.itemsize}")
+
+
+def _glance_at_tensor(tensor: Any) -> object:
+    step = 1 if tensor.numel() <= _WHOLE_CELLS else tensor.numel() // _SAMPLE | 1
+    writes = 0 if tensor.is_inference() else tensor._version
+    return tensor.shape, step > 1 and tensor.data_ptr(), writes, zlib.crc32(_bytes_of(tensor, step))
+
+
+def _glance_at_tree(tree: Any) -> object:
+    state, step = tree.__getstate__(), tree.node_count // 16 + 1
+    return tree.node_count, _raw(state["nodes"])[::step].tobytes(), state["values"][::step].tobytes()
+
+
+def _glance_at_xgboost(booster: Any) -> object:
+    rounds = booster.num_boosted_rounds()
+    return rounds, str(booster.attributes()), bytes(booster[rounds - 1 : rounds].save_raw())
+
+
+# To write out one of these takes longer than many predictions. Each is known instead by what any further
+# training, and any other model that is loaded into it, would change.
+_GLANCES: dict[tuple[str, str], Callable[[Any], object]] = {
+    ("sklearn", "Tree"): _glance_at_tree,
+    ("sklearn", "KDTree"): lambda tree: tuple(map(_glance, tree.get_arrays())),
+    ("sklearn", "BallTree"): lambda tree: tuple(map(_glance, tree.get_arrays())),
+    ("xgboost", "Booster"): _glance_at_xgboost,
+    ("lightgbm", "Booster"): lambda b: (b.num_trees(), b.best_iteration, b.lower_bound(), b.upper_bound()),
+    ("catboost", "CatBoost"): lambda b: (_glance(b.get_leaf_values()), str(b.get_scale_and_bias())),
+    ("polars", "DataFrame"): lambda t: (t.shape, t.gather_every(len(t) // _SAMPLE + 1).hash_rows().sum()),
+}
+
+
+@_cached
+def _glance_of_library(kind: type) -> Callable[[Any], object] | None:
+    """A user's subclass may read more than its base does, so it is read in full."""
+    keys = () if _users_bases(kind) else map(_key, kind.__mro__)
+    return next((_GLANCES[key] for key in keys if key in _GLANCES), None)
+
+
+def _key(kind: type) -> tuple[str, str]:
+    return kind.__module__.partition(".")[0], kind.__name__
+
+
+def _digest(data: Any) -> object:
+    """A hash of every byte of an array, a table or a tensor."""
+    if _is_tensor(data):
+        return tuple(data.shape), str(data.dtype), hashlib.sha256(_bytes_of(data, 1)).hexdigest()
+    if isinstance(data, pd.DataFrame | pd.Series | pd.Index):
+        return fingerprint([data, getattr(data, "index", None)])
+    if data.dtype.hasobject:
+        hashes = take_snapshot([data.ravel().tolist()], lasting=True)
+        assert hashes is not None, "an item cannot be seen"
+        return data.shape, tuple(hashes.hashes.values())
+    if data.dtype.names:  # The padding between its fields holds anything.
+        return data.shape, tuple(_digest(data[name]) for name in data.dtype.names)
+    raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
+    return data.shape, data.dtype.str, hashlib.sha256(raw).hexdigest()
+
+
+def _bytes_of(tensor: Any, step: int) -> Any:
+    torch = sys.modules["torch"]
+    flat = tensor.detach().reshape(-1)[::step].cpu().clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).numpy()
+
+
+def _file(name: str, most_bytes: int) -> object:
+    if not os.path.isfile(name):
+        return name
+    found = os.stat(name)
+    if found.st_size > most_bytes:
+        return name, found.st_size, found.st_mtime_ns
+    with open(name, "rb") as file:
+        return name, hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _with_files(parts: Children) -> Children:
+    """The parts, and the file that any of them names, such as a solver or a file of weights."""
+    for name, value in parts:
+        yield name, value
+        if type(value) is str and _may_be_file(value):
+            yield f"{name} as a file", PurePath(value)
+
+
+def _items(container: Any) -> list[tuple[Any, Any]]:
+    if not isinstance(container, Mapping):
+        return list(enumerate(sorted(container, key=repr) if isinstance(container, Set) else container))
+    return [
+        (repr(key), value) if type(key) in _SCALARS else (place, (key, value))
+        for place, (key, value) in enumerate(list(container.items()))
+    ]
+
+
+def _is_container(obj: object) -> bool:
+    is_standard = type(obj).__module__ in ("builtins", "collections")
+    return is_standard and isinstance(obj, dict | list | tuple | Set | deque | MappingProxyType)
+
+
+def _is_tensor(obj: object) -> bool:
+    return "torch" in sys.modules and isinstance(obj, sys.modules["torch"].Tensor)
+
+
+def _is_leaf(obj: object) -> bool:
+    return type(obj) in _SCALARS or isinstance(obj, np.ndarray | np.generic) or _is_tensor(obj)
+
+
+def _is_plain(obj: object) -> bool:
+    """Whether all that an object holds is in its attributes, and none of it in compiled code."""
+    return _is_python(type(obj)) and not any(
+        type(value).__module__ in ("ctypes", "_catboost") for value in getattr(obj, "__dict__", {}).values()
+    )
+
+
+@_cached
+def _is_python(kind: type) -> bool:
+    return all(
+        base.__flags__ & _HEAP_TYPE and not isinstance(vars(base).get("__new__"), BuiltinFunctionType)
+        for base in kind.__mro__[:-1]
+    )
 
 
 class _Code(NamedTuple):
@@ -255,7 +473,7 @@ class _Code(NamedTuple):
     imports: tuple[str, ...]
 
 
-@lru_cache(maxsize=4_096)
+@_cached
 def _read_code(code: CodeType) -> _Code:
     """The steps that run, and not the source, which may have been edited since it was loaded."""
     steps = [step for step in instructions(code) if not isinstance(step.argval, CodeType)]
@@ -275,26 +493,26 @@ def _read_code(code: CodeType) -> _Code:
 
 def _attributes(obj: Any) -> Children:
     """What an object holds. One with parts in compiled code, such as a booster, gives them as for pickle."""
-    is_python = all(base is object or base.__flags__ & _HEAP_TYPE for base in type(obj).__mro__)
-    if not is_python or type(obj).__new__ is not object.__new__ and not hasattr(obj, "__dict__"):
-        made = obj.__reduce_ex__(2)
-        made = [made] if isinstance(made, str) else made[1:]
-        return enumerate(part if place < 2 or part is None else list(part) for place, part in enumerate(made))
-    state: Any = object.__getstate__(obj) or {}
-    state = {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else dict(state)
-    if any(type(value).__module__ in ("ctypes", "_catboost") for value in state.values()):
+    if _is_plain(obj):
+        state: Any = object.__getstate__(obj) or {}
+        return ({**(state[0] or {}), **state[1]} if isinstance(state, tuple) else dict(state)).items()
+    if _is_python(type(obj)):
         return [("state", obj.__getstate__())]
-    return state.items()
+    made = obj.__reduce_ex__(2)
+    made = [made, getattr(obj, "__dict__", None)] if isinstance(made, str) else made[1:]
+    return enumerate(part if place < 2 or part is None else list(part) for place, part in enumerate(made))
 
 
-@lru_cache(maxsize=4_096)
+@_cached
 def _users_bases(kind: type) -> list[type]:
     """A class that was typed at a prompt has a module without a file."""
     modules = [(base, sys.modules.get(base.__module__)) for base in kind.__mro__]
     return [
         base
         for base, module in modules
-        if module is None or module.__name__ == "__main__" or is_users_file(getattr(module, "__file__", None))
+        if module is None
+        or module.__name__ == "__main__"
+        or _is_users_file(getattr(module, "__file__", None))
     ]
 
 
@@ -308,7 +526,3 @@ def _library(module: str) -> tuple[str, str]:
 
 def _may_be_file(text: str) -> bool:
     return len(text) < 1_000 and ("." in text or os.sep in text) and "\n" not in text
-
-
-def _sample(count: int) -> np.ndarray:
-    return np.linspace(0, count - 1, min(count, _SAMPLE)).astype(np.intp)

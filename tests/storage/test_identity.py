@@ -1,13 +1,17 @@
+import pickle
 import subprocess
 import sys
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 
 from bqcp.storage.identity import Identity, calls_to_check, stored_difference
 from bqcp.storage.journal import Format, Journal
+from bqcp.storage.snapshot import take_snapshot
 
 X = np.random.default_rng(0).normal(size=(80, 3))
 SETTINGS = {"shift": 0.0}
@@ -62,6 +66,102 @@ def test_a_fitted_model_is_asked_only_after_a_refit(name, recognise):
         model.predict(X)
         identity.note_call(model)
     assert asks(recognise(), model.fit(X, X[:, 1]))
+
+
+@pytest.mark.parametrize(
+    "name", ["pipeline", "forest", "boosting", "neighbours", "svm", "gp", "lightgbm", "xgboost", "catboost"]
+)
+def test_a_prediction_leaves_the_tripwire_intact_so_that_no_snapshot_is_needed(name):
+    model = estimator(name).fit(X, X[:, 0])
+    model.predict(X)
+    tripwire = take_snapshot(model, lasting=False).tripwire
+    model.predict(X[:1])
+    assert tripwire.is_intact(model)
+    assert not tripwire.is_intact(model.fit(X, X[:, 1]))
+
+
+@pytest.mark.parametrize("name", ["forest", "lightgbm", "xgboost", "catboost"])
+def test_other_trees_that_are_put_into_the_same_compiled_object_are_seen(name, recognise, tmp_path):
+    model, other = (estimator(name).fit(X, X[:, column]) for column in (0, 1))
+    for _ in range(3):
+        identity = recognise()
+        asks(identity, model)
+        identity.note_call(model)
+    if name == "forest":
+        model.estimators_[33].tree_.value[:] *= 2
+    elif name == "lightgbm":
+        model.booster_.model_from_string(other.booster_.model_to_string())
+    else:
+        other.save_model(path := str(tmp_path / "other.json"))
+        (model.get_booster() if name == "xgboost" else model).load_model(path)
+    assert asks(recognise(), model)
+
+
+@pytest.mark.parametrize(
+    "make, change",
+    [
+        (lambda: np.zeros(10**6), lambda held: held.fill(1)),
+        (lambda: np.zeros(10**4), lambda held: held.put(77, 1)),
+        (lambda: np.array([[0], None], dtype=object), lambda held: held[0].append(1)),
+        (lambda: pd.DataFrame({"a": np.zeros(10**5), "b": "x"}), lambda held: held.__setitem__("a", 1.0)),
+        (lambda: pd.Series([1.0, np.nan]), lambda held: setattr(held, "index", [1, 0])),
+        (lambda: pl.DataFrame({"a": [1, 2]}), lambda held: held.__setitem__((1, "a"), 3)),
+        (lambda: dict.fromkeys(range(1000), 0), lambda held: held.update({500: 1})),
+        (lambda: {(key, 0): 0.5 for key in range(5000)}, lambda held: held.update(dict.fromkeys(held, 1.5))),
+        (lambda: list(range(5000)), list.reverse),
+        (lambda: partial(np.dot, np.ones(3)), lambda held: held.args[0].fill(2)),
+        (lambda: partial(np.round, decimals=1), lambda held: held.keywords.update(decimals=2)),
+        (lambda: np.random.RandomState(0), lambda held: held.seed(1)),
+        (lambda: Counting(), lambda held: setattr(held, "__dict__", vars(held) | {"weights": 1})),
+    ],
+)
+def test_a_change_in_place_is_seen_in_any_kind_of_part(make, change, recognise):
+    subject = [make()]
+    asks(recognise(), subject)
+    assert not asks(recognise(), subject)
+    change(subject[0])
+    assert asks(recognise(), subject)
+
+
+def test_counters_in_many_members_hide_no_change_in_one(recognise):
+    members = [Counting() for _ in range(100)]
+    for x in range(4):
+        asks(identity := recognise(), members)
+        for member in members:
+            member(x)
+        identity.note_call(members, is_last=True)
+    assert not asks(recognise(), members)
+    members[50].state["slope"] = 2.0
+    assert asks(recognise(), members)
+
+
+def test_weights_that_are_loaded_anew_after_each_reset_are_no_cache():
+    model, identity = Counting(), Identity()
+    for _ in range(3):
+        model.weights = None
+        asks(identity, model)
+        model(0)
+        identity.note_call(model)
+    model.weights = np.zeros(2)
+    assert asks(identity, model)
+
+
+def test_a_part_that_reads_differently_each_time_is_never_trusted(recognise):
+    class Restless(int):
+        def __reduce_ex__(self, protocol):
+            return Restless, (np.random.default_rng().random(),)
+
+    subject = [Restless()]
+    for _ in range(5):
+        assert asks(identity := recognise(), subject)
+        identity.note_call(subject, is_last=True)
+
+
+def test_a_copy_asks_once():
+    identity = Identity()
+    asks(identity, X)
+    copied = pickle.loads(pickle.dumps(identity))
+    assert [asks(copied, X), asks(copied, X)] == [True, False]
 
 
 def test_any_write_to_a_networks_weights_is_seen(recognise):
@@ -146,6 +246,8 @@ def test_a_refused_model_does_not_become_the_known_one(recognise):
 def test_another_process_knows_the_same_script_and_asks_an_edited_one(tmp_path):
     script = """
 import numpy as np
+import pandas as pd
+import polars as pl
 from bqcp.storage.identity import Identity
 from bqcp.storage.journal import Format, Journal
 WEIGHTS, CALLS = np.arange({}), []
