@@ -12,7 +12,7 @@ from sklearn.datasets import load_diabetes
 
 import bqcp
 from bqcp.conformal.threshold import conformal_rank
-from bqcp.tuning.rows import LabelledRows
+from bqcp.tables.rows import Rows
 from bqcp.tuning.split import CALIBRATION, assign_folds
 from experiments.common import read_table
 from experiments.tuning_cost_models import Boosting, Network
@@ -46,7 +46,7 @@ class Case:
         labelled, others = np.split(order[:2100], [min(600, 3 * len(y) // 4)])
         self.X, self.y, self.model, self.seed = X[labelled], y[labelled], MODELS[model], seed
         self.calibration_size = math.ceil(len(labelled) / 4)
-        self.folds = assign_folds(LabelledRows(self.X, self.y), self.calibration_size, seed)
+        self.folds = assign_folds(Rows(self.X, self.y), self.calibration_size, seed)
         unseen = np.concatenate([labelled[self.folds == CALIBRATION], others])
         self.X_unseen, self.y_unseen = X[unseen], y[unseen]
         self.fits, self.widths = {}, {}

@@ -19,7 +19,7 @@ from sklearn.preprocessing import StandardScaler
 
 import bqcp
 from bqcp.conformal.calibration import Guarantee
-from bqcp.tuning.rows import LabelledRows
+from bqcp.tables.rows import Rows
 from bqcp.tuning.split import CALIBRATION, assign_folds, least_rounded_count
 from experiments.common import options, publish, read_table
 
@@ -70,7 +70,7 @@ def split(folder, table, seed):
     labelled, test = np.split(order, [min(669, 3 * len(y) // 4)])
     X, test = X.to_numpy(float), test[:1000]
     count = least_rounded_count(math.ceil(len(labelled) / 4), len(labelled), Guarantee())
-    folds = assign_folds(LabelledRows(X[labelled], y[labelled]), count, seed)
+    folds = assign_folds(Rows(X[labelled], y[labelled]), count, seed)
     return X[labelled], y[labelled], X[test], y[test], folds
 
 

@@ -10,8 +10,8 @@ import pandas as pd
 
 from bqcp.cli.output import finite
 from bqcp.conformal.sets import LabelSets, Sets
+from bqcp.conformal.tasks import MULTILABEL
 from bqcp.predictors.assembly import Predictor
-from bqcp.predictors.base import parts_of
 from bqcp.predictors.classifier import ConformalClassifier
 from bqcp.predictors.regressor import ConformalRegressor
 from bqcp.tables.layout import respell
@@ -31,7 +31,7 @@ class NewRows:
 
     @property
     def targets(self) -> list:
-        return parts_of(self.predictor).model.targets
+        return self.predictor.parts.model.targets
 
     @property
     def set_names(self) -> list[str]:
@@ -91,9 +91,9 @@ class NewRows:
 
 def read_targets(table: Table, columns: Sequence[str], predictor: Predictor) -> np.ndarray:
     """The values to test: numbers, classes spelt as the predictor has them, or (n, k) for several targets."""
-    parts = parts_of(predictor)
+    parts = predictor.parts
     wanted = [str(name) for name in parts.model.targets]
-    if parts.task == "multilabel" or len(columns) != max(len(wanted), 1):
+    if parts.task == MULTILABEL or len(columns) != max(len(wanted), 1):
         raise ValueError(
             f"give --p-value once for each target of a row: {', '.join(wanted) or 'one number or class'}"
         )

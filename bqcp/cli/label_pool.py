@@ -11,10 +11,11 @@ import numpy as np
 import pandas as pd
 
 import bqcp
-from bqcp.cli.ledger import without_time
+from bqcp.cli.ledger import forget_time
 from bqcp.cli.saved import read_rows
+from bqcp.conformal.tasks import MULTILABEL
 from bqcp.limits import check_limit
-from bqcp.predictors.base import ConformalPredictor, parts_of
+from bqcp.predictors.base import ConformalPredictor
 from bqcp.tables.layout import (
     REGRESSION_OUTPUTS,
     Layout,
@@ -65,9 +66,10 @@ def read_pool(
     else:
         if fixed := sorted(given.keys() - {"confidence", "assurance"}):
             raise ValueError(f"--{fixed[0].replace('_', '-')} is settled by the --predictor; leave it out")
-        predictor = without_time(bqcp.load(saved))  # a stream would ignore the certified threshold
-        parts = parts_of(predictor)
-        if parts.task == "multilabel":
+        predictor = bqcp.load(saved)
+        forget_time(predictor)  # a stream would ignore the certified threshold
+        parts = predictor.parts
+        if parts.task == MULTILABEL:
             raise ValueError("bqcp label takes one label a row; use ActiveCalibrator for this predictor")
         table, layout = read_rows(predictor, path, reading)
         classes = None if parts.classes is None else parts.classes.tolist()
@@ -80,7 +82,7 @@ def read_pool(
     if not names:
         dropped = set(map(table.find, drop))
         kept = [name for name in table.names if name not in dropped]
-        precomputed = saved is None or parts.is_precomputed
+        precomputed = saved is None or parts.model.is_precomputed
         outputs = {table.find(name) for name in layout.columns or X} if precomputed else set()
         names = [name for name in kept if name not in outputs] or kept
     shown = {name: table.text(name) for name in names}

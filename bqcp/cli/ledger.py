@@ -20,8 +20,7 @@ from bqcp.checks import name_rows
 from bqcp.cli.answers import set_columns
 from bqcp.conformal.outputs import Outputs
 from bqcp.predictors.assembly import Predictor
-from bqcp.predictors.base import parts_of, with_notes
-from bqcp.predictors.streams import KNOBS_NOTE
+from bqcp.predictors.base import KNOBS_NOTE
 from bqcp.storage import STREAM
 from bqcp.storage.journal import Format
 from bqcp.streaming.store import FileStore
@@ -70,23 +69,22 @@ class TimedRows:
 
 def time_column(predictor: Predictor, folder: Path, flag: str | None) -> str | None:
     """The column that orders new rows, or None if this folder's sets do not come from a stream."""
-    notes = parts_of(predictor).notes
+    notes = predictor.notes
     column = flag or notes.get(TIME_NOTE, {}).get("column")
     if column is None and (notes.get(KNOBS_NOTE) or (folder / STREAM).exists()):
         raise ValueError(f"the sets of {folder} follow rows in time; name the column of times with --time")
     return column
 
 
-def without_time(predictor: Predictor) -> Predictor:
-    """A copy whose folder gives its own sets, and not those of a stream."""
-    return with_notes(
-        predictor, **{name: {} for name in (KNOBS_NOTE, TIME_NOTE) if name in parts_of(predictor).notes}
-    )
+def forget_time(predictor: Predictor) -> None:
+    """From now on its folder gives its own sets, and not those of a stream."""
+    notes = predictor.notes.items()
+    predictor.notes = {name: {} if name in (KNOBS_NOTE, TIME_NOTE) else value for name, value in notes}
 
 
 def read_new_times(predictor: Predictor, table: Table, column: str) -> np.ndarray:
     """Dates and numbers have no order between them, so the times must be of the kind that `tune` had."""
-    times, kind = read_times(table, column), parts_of(predictor).notes.get(TIME_NOTE, {}).get("kind")
+    times, kind = read_times(table, column), predictor.notes.get(TIME_NOTE, {}).get("kind")
     if len(times) and kind not in (None, time_kind(table, column)):
         problem = f"is not a {kind}, as the times were that the predictor was made from"
         table.refuse(column, np.ones(len(times), dtype=bool), problem, "write them in the same way")

@@ -71,10 +71,9 @@ def predict(
     from bqcp.cli.answers import NewRows, read_targets
     from bqcp.cli.ledger import TimedRows, open_ledger, read_new_times, time_column
     from bqcp.cli.saved import check_flag, read_group_column, read_rows
-    from bqcp.predictors.base import parts_of
 
     predictor = bqcp.load(folder)
-    parts = parts_of(predictor)
+    parts = predictor.parts
     table, layout = read_rows(predictor, new, reading)
     groups, time = read_group_column(table, by or layout.by, parts), time_column(predictor, folder, time)
     if time is None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bqcp.predictors.base import ConformalPredictor, parts_of, with_notes
+from bqcp.predictors.base import ConformalPredictor
 from bqcp.predictors.parts import Parts
 from bqcp.storage import STREAM
 from bqcp.storage.files import LOCK_FILE, lock_folder
@@ -36,16 +36,17 @@ def output_folder(folder: Path) -> Iterator[None]:
 
 
 def save_with_layout(predictor: ConformalPredictor, layout: Layout, folder: Path) -> None:
-    with_notes(predictor, table=asdict(layout)).save(folder)
+    predictor.notes = {**predictor.notes, "table": asdict(layout)}
+    predictor.save(folder)
 
 
 def read_rows(predictor: ConformalPredictor, path: Path, reading: Reading) -> tuple[Table, Layout]:
     """New rows for a saved predictor, and the layout by which to take its columns from them."""
-    parts = parts_of(predictor)
+    parts = predictor.parts
     if (
-        "table" not in parts.notes
-        and parts.is_precomputed
-        and (parts.model.targets or parts.template == "draws")
+        "table" not in predictor.notes
+        and parts.model.is_precomputed
+        and (parts.model.targets or parts.model.name == "draws")
     ):
         table = Layout([], []).read(path, reading)  # which outputs there are, only the file can say
         targets = parts.model.targets
@@ -72,14 +73,13 @@ def check_flag(flag: str, column: str | None, what: str, *, needed: bool) -> Non
 
 def _layout_of(predictor: ConformalPredictor) -> Layout:
     """The layout that a command stored, or else the one that a predictor saved from Python implies."""
-    parts = parts_of(predictor)
-    if "table" in parts.notes:
-        return Layout(**parts.notes["table"])
-    if parts.is_precomputed:
+    parts = predictor.parts
+    if "table" in predictor.notes:
+        return Layout(**predictor.notes["table"])
+    if parts.model.is_precomputed:
         classes = [] if parts.classes is None else parts.classes.tolist()
         return Layout(list(map(str, classes)), ["number"] * len(classes), classes or None)
-    model = parts.model.members[0].estimator
-    encoder = (model.models[0] if parts.model.targets else model).encoder_
+    encoder = parts.model.innermost.encoder_
     kinds = list(encoder.kinds.values())
     if encoder.columns is not None:
         return Layout(encoder.columns, kinds, habits=encoder.habits)

@@ -147,7 +147,6 @@ def tune_and_save(
     """
     from bqcp.cli.ledger import TIME_NOTE
     from bqcp.cli.saved import output_folder, save_with_layout
-    from bqcp.predictors.base import with_notes
     from bqcp.report.report import add_notes
 
     with output_folder(out):
@@ -155,7 +154,7 @@ def tune_and_save(
             raise ValueError(f"{out} holds a predictor with no study to resume; choose another --out")
         predictor = _tune(rows, storage=out / STUDY, **settings)
         if time_note is not None:
-            predictor = with_notes(predictor, **{TIME_NOTE: time_note})
+            predictor.notes = {**predictor.notes, TIME_NOTE: time_note}
         assert predictor.report is not None
         add_notes(predictor.report, warned)
         save_with_layout(predictor, rows.layout, out)

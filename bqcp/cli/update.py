@@ -48,10 +48,9 @@ def update(
     """
     from bqcp.cli.ledger import TIME_NOTE, TimedRows, open_ledger, read_new_times, time_column
     from bqcp.cli.saved import read_group_column, read_rows
-    from bqcp.predictors.base import parts_of
 
     predictor = bqcp.load(folder)
-    parts = parts_of(predictor)
+    parts = predictor.parts
     table, layout = read_rows(predictor, labelled, reading)
     y, has_label = _read_labels(table, list(target) or layout.targets, parts)
     if rows is not None:
@@ -68,7 +67,7 @@ def update(
         X = layout.features(table) if has_features else None
         times = read_new_times(predictor, table, time)
         timed = TimedRows(times, read_group_column(table, by or layout.by, parts), X)
-        latest = parts.notes.get(TIME_NOTE, {}).get("latest", -math.inf)
+        latest = predictor.notes.get(TIME_NOTE, {}).get("latest", -math.inf)
         with open_ledger(predictor, folder) as ledger:
             counts = ledger.update(timed, y, has_label, latest)
     status = ledger.stream.status
@@ -83,14 +82,15 @@ def _read_labels(table: "Table", names: list[str], parts: "Parts") -> "tuple[np.
     import numpy as np
 
     from bqcp.cli.answers import in_order_of_targets
+    from bqcp.conformal.tasks import MULTILABEL
     from bqcp.tables.labels import name_labels, positions
     from bqcp.tables.layout import respell
 
-    if parts.task == "multilabel":
+    if parts.task == MULTILABEL:
         raise ValueError("a multilabel predictor is updated from Python, by stream.update")
     if len(names) != max(len(parts.model.targets), 1):
         raise ValueError("name the column of true values with --target, and any others with --extra-target")
-    if parts.task != "regression":
+    if not parts.task.is_real:
         assert parts.classes is not None
         cells = table.text(names[0])
         labels = respell(cells, classes := parts.classes.tolist())

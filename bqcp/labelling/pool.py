@@ -12,14 +12,18 @@ from bqcp.conformal.calibration import Calibration
 from bqcp.conformal.outputs import Outputs, concatenate
 from bqcp.conformal.scores import score_identity
 from bqcp.conformal.sets import Sets
+from bqcp.conformal.tasks import MULTILABEL
 from bqcp.labelling.draws import shuffled_order
 from bqcp.labelling.loss_model import miss_probability
-from bqcp.models.adapt import adapt
-from bqcp.predictors.assembly import build_predictor
-from bqcp.predictors.base import ConformalPredictor, parts_of
+from bqcp.models.model import Calls
+from bqcp.predictors.assembly import assemble
+from bqcp.predictors.base import ConformalPredictor
+from bqcp.predictors.correction import Correction
 from bqcp.predictors.parts import Parts
-from bqcp.predictors.probe import PROBE_ROWS, BuiltinFits, Probe, agree, summarise
+from bqcp.predictors.probe import PROBE_ROWS, summarise
+from bqcp.predictors.split import SplitCalibrator, with_thresholds
 from bqcp.storage.fingerprint import fingerprint
+from bqcp.storage.identity import agree
 from bqcp.tables.containers import TableLike, count_rows, take_rows
 from bqcp.tables.labels import plain
 
@@ -36,13 +40,12 @@ class Pool:
 
     Attributes:
         layout: the outputs of a few rows, which show the classes and what the model gives.
-        model_calls: how many rows the model has been given.
     """
 
     def __init__(self, predictor: ConformalPredictor, rows: TableLike, seed: int, has_target: bool) -> None:
-        self._parts = _usable_parts(predictor)
+        self._parts, self._notes = _usable_parts(predictor), predictor.notes
         self._rows = pd.DataFrame(rows) if _is_flat_table(rows, self._parts) else rows
-        self.guarantee, self.count, self.model_calls = self._parts.guarantee, count_rows(self._rows), 0
+        self.guarantee, self.count = self._parts.guarantee, count_rows(self._rows)
         if self.count == 0:
             raise ValueError("the pool has no rows")
         self._seed, self._size_rows = seed, shuffled_order(self.count, seed)[:_SIZE_ROWS_PRECOMPUTED].copy()
@@ -51,17 +54,20 @@ class Pool:
         # The outputs of each call of the model, and for each row its call and its place there, or -1.
         self._batches: list[Outputs] = []
         self._batch_of, self._place_of = np.full((2, self.count), -1)
-        self._probe: Probe | None = None
-        self._builtin_fits = None if self._parts.model.is_users else BuiltinFits.of(self._parts.model)
         self._unchecked_rows = 0
 
-        if self._parts.is_precomputed:  # this finds a bad row now, before any label is paid for
+        if self._parts.model.is_precomputed:  # this finds a bad row now, before any label is paid for
             self._keep(np.arange(self.count), self._parts.outputs(self._rows))
         self.layout = self.outputs(self._size_rows[:PROBE_ROWS])
-        if self._parts.model.is_users:
-            self._probe = self._parts.take_probe(self._probe_rows(), self.layout, None, self._probe_model)
         self.score = self._parts.resolve_score(self.layout)
         self.sets(self.layout, np.inf)  # fails now if the score needs an output that the model does not give
+        nothing, probe_rows = Calibration.fixed(np.inf, 0), self.rows(self._size_rows[:PROBE_ROWS])
+        self._parts = with_thresholds(self._parts, self.score, nothing, probe_rows, self.layout)
+
+    @property
+    def model_calls(self) -> int:
+        """How many rows the model has been given."""
+        return self._parts.model.calls.rows
 
     def identity(self) -> dict[str, object]:
         """What must stay the same for stored labels to be used, apart from the model."""
@@ -82,7 +88,8 @@ class Pool:
 
     def has_model_of(self, stored: np.ndarray) -> bool:
         """Whether the model predicts as the one did whose summary was stored."""
-        return agree(stored, self.model_summary(len(stored)), self._probe.noise if self._probe else 0.0)
+        assert self._parts.recogniser is not None
+        return agree(stored, self.model_summary(len(stored)), self._parts.recogniser.noise)
 
     def rows(self, positions: np.ndarray) -> TableLike:
         return take_rows(self._rows, positions)
@@ -105,7 +112,7 @@ class Pool:
         else:
             self._unchecked_rows += len(new)
         try:
-            self._keep(new, self._call_model(self.rows(new)))
+            self._keep(new, self._parts.outputs(self.rows(new)))
         except ValueError as error:
             if isinstance(named := getattr(error, "rows", None), np.ndarray):  # those of a failed solve
                 vars(error)["rows"] = new[named]
@@ -132,7 +139,7 @@ class Pool:
     def mean_size(self, threshold: float, rows_drawn: int) -> float:
         """The mean set size over a random sample of the pool, which grows with the rows drawn."""
         count = min(max(rows_drawn, self._fewest_size_rows), _MOST_SIZE_ROWS)
-        count = _SIZE_ROWS_PRECOMPUTED if self._parts.is_precomputed else count
+        count = _SIZE_ROWS_PRECOMPUTED if self._parts.model.is_precomputed else count
         if (threshold, count) not in self._sizes:
             outputs = self.outputs(np.sort(self._size_rows[:count]))
             self._sizes[threshold, count] = float(self.sets(outputs, threshold).size.mean())
@@ -141,38 +148,24 @@ class Pool:
     def predictor(self, threshold: float, labels: int, assurance: float) -> ConformalPredictor:
         """A new predictor with this threshold."""
         self._check_model()
-        parts = self._parts
-        self.model_calls += len(self.layout) * parts.model.is_users  # the new predictor probes the model too
-        return build_predictor(
-            parts.model.estimator,
-            copy.deepcopy(self.score),
-            Calibration.fixed(threshold, labels),
-            replace(self.guarantee, assurance=assurance),
-            task=parts.task,
-            X=self._probe_rows(),
-            outputs=self.layout,
-            template=parts.template,
-            notes=copy.deepcopy(parts.notes),
+        parts, score = self._parts, copy.deepcopy(self.score)
+        assert isinstance(parts.calibrator, SplitCalibrator)
+        certified = replace(
+            parts,
+            model=replace(parts.model, calls=Calls()),
+            guarantee=replace(self.guarantee, assurance=assurance),
+            conformity_score=score if parts.conformity_score is self.score else parts.conformity_score,
+            resolved_score=score,
+            calibrator=replace(parts.calibrator, calibration=Calibration.fixed(threshold, labels)),
         )
-
-    def _probe_rows(self) -> TableLike:
-        return self.rows(self._size_rows[:PROBE_ROWS])
-
-    def _call_model(self, X: TableLike) -> Outputs:
-        self.model_calls += count_rows(X)
-        return self._parts.outputs(X)
-
-    def _probe_model(self, X: TableLike) -> Outputs:
-        self.model_calls += count_rows(X)
-        return self._parts.probe_outputs(X)
+        return assemble(certified, self._notes)
 
     def _keep(self, rows: np.ndarray, outputs: Outputs) -> None:
         self._batch_of[rows], self._place_of[rows] = len(self._batches), np.arange(len(rows))
         self._batches.append(outputs)
 
     def _check_model(self) -> None:
-        is_refitted = self._builtin_fits is not None and self._builtin_fits.difference(self._parts.model)
-        if is_refitted or (self._probe is not None and self._probe.difference(self._probe_model)):
+        if self._parts.model_change():
             raise ValueError(
                 "the model has changed since the loop began, and the labels certify only the outputs that it "
                 "had then; go back to that model"
@@ -182,7 +175,7 @@ class Pool:
 
 def _is_flat_table(rows: TableLike, parts: Parts) -> bool:
     """Whether this dict of columns goes to the model as a frame. A simulator gets the user's own arrays."""
-    if not isinstance(rows, dict) or adapt(parts.model.estimator).solver is not None:
+    if not isinstance(rows, dict) or parts.model.solver is not None:
         return False
     return all(getattr(column, "ndim", 1) <= 1 for column in rows.values())
 
@@ -193,19 +186,16 @@ def _usable_parts(predictor: ConformalPredictor) -> Parts:
             "predictor must be a ConformalClassifier or a ConformalRegressor, "
             f"got {type(predictor).__name__}; wrap the model in one"
         )
+    parts = predictor.parts
     is_new_multilabel = predictor.loss == "false_negative_rate" and not hasattr(predictor, "model_")
-    parts = parts_of(predictor, "multilabel" if is_new_multilabel else None)
-    if parts.model.targets:
-        raise ValueError("the labelling loop takes one target a row, but this predictor has several")
-    if parts.calibrator is not None and parts.calibration is None:
-        raise ValueError(
-            f"a predictor calibrated with method={parts.calibrator.name!r} has no threshold to certify; "
-            "pass one that is uncalibrated, or calibrated with method='split'"
-        )
+    task = MULTILABEL if is_new_multilabel and not parts.task.is_real else parts.task
+    Correction.BETTING.check(task, parts.guarantee, None)
+    if parts.calibrator is not None:
+        parts.calibrator.correction.require("threshold")
     if parts.calibration is not None and isinstance(predictor.threshold_, dict):
         warnings.warn(
             "the loop certifies one threshold for all rows, in place of this predictor's threshold for each "
             "group or class",
             stacklevel=4,
         )
-    return parts
+    return replace(parts, model=replace(parts.model, task=task, calls=Calls()))

@@ -1,96 +1,29 @@
-"""Read the outputs of a fitted estimator with scikit-learn's interface, in one pass over the rows."""
+"""An estimator with scikit-learn's interface: read its outputs in one pass, and clone, seed and fit it."""
 
 import inspect
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Iterator
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
-from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.base import BaseEstimator, ClassifierMixin, clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.feature_selection import RFE
 from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
-from sklearn.utils import _safe_indexing, get_tags
+from sklearn.utils import get_tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from bqcp.checks import to_numpy
 from bqcp.conformal.outputs import Outputs
-from bqcp.models.precomputed import finite_vector, read_logits, read_probabilities
-from bqcp.models.protocols import UserModel
-from bqcp.tables.containers import TableLike, count_rows, take_rows
-
-# The members of a bagged scikit-learn ensemble: what each predicts, and which rows each never saw.
-
-_OTHER_ROWS = "these are not the rows that the model was fitted on, in the same order"
-
-
-def is_bagged(model: UserModel) -> bool:
-    # Importing the ensembles is slow, and few calls need them.
-    from sklearn import ensemble
-
-    kinds = [
-        f"{kind}{task}"
-        for kind in ("Bagging", "ExtraTrees", "RandomForest")
-        for task in ("Regressor", "Classifier")
-    ]
-    return isinstance(model, tuple(getattr(ensemble, kind) for kind in kinds))
-
-
-def members_with_rows(model: UserModel, X: TableLike) -> Iterator[tuple[UserModel, TableLike]]:
-    """Each member, with the rows as it takes them."""
-    check_is_fitted(model)
-    columns = getattr(model, "estimators_features_", None)
-    dtype = np.float32 if columns is None else None
-    X = validate_data(model, X, reset=False, dtype=dtype, accept_sparse="csr", ensure_all_finite=False)
-    for index, member in enumerate(model.estimators_):
-        yield member, X if columns is None else X[:, columns[index]]
-
-
-def member_predictions(model: UserModel, X: TableLike) -> np.ndarray:
-    """(n, B, 1) predictions of B members, or their (n, B, K) probabilities of the ensemble's classes."""
-    is_classifier = hasattr(model, "classes_")
-    table = np.zeros((count_rows(X), len(model.estimators_), len(model.classes_) if is_classifier else 1))
-    for index, (member, rows) in enumerate(members_with_rows(model, X)):
-        # A member knows the classes by their positions, and may have seen only some of them.
-        if not is_classifier:
-            table[:, index, 0] = member.predict(rows)
-        elif hasattr(member, "predict_proba"):
-            table[:, index, member.classes_.astype(int)] = member.predict_proba(rows)
-        else:
-            table[np.arange(len(table)), index, member.predict(rows).astype(int)] = 1
-    return table
-
-
-def out_of_bag(model: UserModel, X: TableLike) -> np.ndarray:
-    """(n, B) whether each member was fitted without each row of X, which must be the fitting rows."""
-    samples, count = model.estimators_samples_, count_rows(X)
-    draws_all = model.max_samples is None or (isinstance(model.max_samples, float) and model.max_samples == 1)
-    if max(map(np.max, samples)) >= count or (draws_all and len(samples[0]) != count):
-        raise ValueError(_OTHER_ROWS)
-    member, rows = next(members_with_rows(model, X))
-    if hasattr(member, "tree_") and not _fills_leaves(member, rows, samples[0]):
-        raise ValueError(_OTHER_ROWS)
-    unseen = np.ones((count, len(samples)), dtype=bool)
-    for index, sample in enumerate(samples):
-        unseen[sample, index] = False
-    return unseen
-
-
-def _fills_leaves(tree: UserModel, rows: TableLike, sample: np.ndarray) -> bool:
-    """Whether the sampled rows put as many into each leaf as the fit did, with or without their repeats."""
-    leaves, sizes = tree.apply(rows), tree.tree_.n_node_samples
-    is_leaf = tree.tree_.children_left < 0
-    counts = (np.bincount(leaves[drawn], minlength=len(sizes)) for drawn in (np.unique(sample), sample))
-    # Rows of no weight reach a leaf without having been counted in it.
-    return any((found[is_leaf] >= sizes[is_leaf]).all() for found in counts)
-
-
-# Checks the values that a regressor returned, which it names in errors: one a row, or one for each target.
-Reader = Callable[[TableLike, str], np.ndarray]
+from bqcp.models.precomputed import finite, read_logits, read_probabilities
+from bqcp.models.protocols import Params, UserModel
+from bqcp.tables.containers import TableLike, take_rows
 
 _USE_PRECOMPUTED = "or pass its outputs as X, with model='precomputed'"
 SCORES_WITH_A_SCALE = ("normalized", "density", "quantile")
+_SEED_NAMES = ("random_state", "random_seed", "seed")
 
 
 def estimator_task(model: UserModel) -> str | None:
@@ -100,6 +33,11 @@ def estimator_task(model: UserModel) -> str | None:
     return {"classifier": "classification", "regressor": "regression"}.get(_estimator_type(model))
 
 
+def fitted_classes(model: UserModel) -> np.ndarray | None:
+    """The labels of a fitted classifier, if it lists them."""
+    return np.asarray(model.classes_) if hasattr(model, "classes_") else None
+
+
 def predicts_std(model: UserModel) -> bool:
     """Whether a regressor, or the last step of a pipeline, can return a standard deviation."""
     while isinstance(model, Pipeline):
@@ -107,27 +45,12 @@ def predicts_std(model: UserModel) -> bool:
     return _takes_return_std(model)
 
 
-def columns_read(model: UserModel) -> list[str] | None:
-    """The columns that a fitted pipeline's first step keeps, if it picks them from a table with names."""
-    if isinstance(model, FrozenEstimator):
-        return columns_read(model.estimator)
-    if isinstance(model, Pipeline):
-        return columns_read(model[0])
-    for name in ("best_estimator_", "regressor_"):
-        if hasattr(model, name):
-            return columns_read(getattr(model, name))
-    if not (hasattr(model, "transformers_") and hasattr(model, "feature_names_in_")):
-        return None
-    names = pd.DataFrame([model.feature_names_in_], columns=model.feature_names_in_)
-    kept = [
-        np.ravel(_safe_indexing(names, own, axis=1)) for _, step, own in model.transformers_ if step != "drop"
-    ]
-    return [name for name in names if any(name in each for each in kept)]
+def takes_several_targets(model: UserModel) -> bool:
+    """Whether an estimator's tags say that it does. One without tags is given the targets as they are."""
+    return get_tags(model).target_tags.multi_output if hasattr(model, "__sklearn_tags__") else True
 
 
-def regressor_outputs(
-    model: UserModel, X: TableLike, score: str | None, read: Reader = finite_vector
-) -> Outputs:
+def regressor_outputs(model: UserModel, X: TableLike, score: str | None, width: int) -> Outputs:
     """A prediction, and a scale where the estimator has one and the named score may use it."""
     if not hasattr(model, "predict"):
         name = type(model).__name__
@@ -138,12 +61,12 @@ def regressor_outputs(
     if score != "absolute" and _takes_return_std(model):
         prediction, scale = model.predict(X, return_std=True)
     elif score in SCORES_WITH_A_SCALE and is_bagged(model):
-        prediction, scale = _mean_and_std_of_members(model, X, read)
+        prediction, scale = _mean_and_std_of_members(model, X, width)
     else:
         prediction = model.predict(X)
     return Outputs(
-        prediction=read(prediction, "the model's prediction"),
-        scale=None if scale is None else read(scale, "the model's scale"),
+        prediction=finite(prediction, "the model's prediction", width),
+        scale=None if scale is None else finite(scale, "the model's scale", width),
     )
 
 
@@ -180,7 +103,7 @@ def _margins(model: UserModel, X: TableLike, multilabel: bool) -> TableLike:
     shape = np.shape(margins)
     if shape[1:] == () or (shape[1:] == (1,) and not multilabel):
         # With two classes there is one margin, which favours the second class.
-        return np.column_stack([np.zeros(shape[0]), finite_vector(margins, "the model's margin")])
+        return np.column_stack([np.zeros(shape[0]), finite(margins, "the model's margin")])
     if getattr(source, "decision_function_shape", None) == "ovo":
         raise ValueError(
             f"{type(source).__name__} with decision_function_shape='ovo' gives a margin for each pair of "
@@ -228,22 +151,131 @@ def last_step(model: UserModel, X: TableLike) -> tuple[UserModel, TableLike]:
     return model, X
 
 
-def _mean_and_std_of_members(model: UserModel, X: TableLike, read: Reader) -> tuple[np.ndarray, np.ndarray]:
+def is_bagged(model: UserModel) -> bool:
+    # Importing the ensembles is slow, and few calls need them.
+    from sklearn import ensemble
+
+    kinds = [
+        f"{kind}{task}"
+        for kind in ("Bagging", "ExtraTrees", "RandomForest")
+        for task in ("Regressor", "Classifier")
+    ]
+    return isinstance(model, tuple(getattr(ensemble, kind) for kind in kinds))
+
+
+def members_with_rows(model: UserModel, X: TableLike) -> Iterator[tuple[UserModel, TableLike]]:
+    """Each member, with the rows as it takes them."""
+    check_is_fitted(model)
+    columns = getattr(model, "estimators_features_", None)
+    dtype = np.float32 if columns is None else None
+    X = validate_data(model, X, reset=False, dtype=dtype, accept_sparse="csr", ensure_all_finite=False)
+    for index, member in enumerate(model.estimators_):
+        yield member, X if columns is None else X[:, columns[index]]
+
+
+def _mean_and_std_of_members(model: UserModel, X: TableLike, width: int) -> tuple[np.ndarray, np.ndarray]:
     """Welford's algorithm over an ensemble's members, so that memory does not grow with their number."""
     mean = squares = np.zeros(())
     for index, (member, rows) in enumerate(members_with_rows(model, X)):
-        values = read(member.predict(rows), "a prediction")
+        values = finite(member.predict(rows), "a prediction", width)
         step = values - mean
         mean = mean + step / (index + 1)
         squares = squares + step * (values - mean)
     return mean, np.sqrt(squares / len(model.estimators_))
 
 
-# Fit a classifier that accepts only the labels 0 to K - 1, as XGBoost's does, on any labels.
+def fit_clone(
+    model: UserModel, X: TableLike, y: TableLike, seed: int, params: Params, has_one_class: bool
+) -> UserModel:
+    """A fitted clone, in which every unset seed was set."""
+    model = clone_model(model)
+    seed_model(model, seed)
+    model = LabelEncodedClassifier(model) if has_one_class and _needs_label_encoding(model, y) else model
+    model.fit(X, y, **params)
+    return model
+
+
+def clone_model(model: UserModel) -> UserModel:
+    """An unfitted copy, as from scikit-learn's `clone`. An object without `get_params` is copied whole."""
+    if type(model) in (list, tuple):
+        return type(model)(map(clone_model, model))
+    try:
+        return clone(model, safe=False)
+    except RuntimeError:
+        # scikit-learn insists that `get_params` returns the very objects that the constructor was given.
+        # CatBoost returns copies, which fails that check for a list such as `cat_features`.
+        if not _has_params(model):
+            raise
+        params = model.get_params(deep=False)
+        return type(model)(**{name: clone_model(value) for name, value in params.items()})
+
+
+def get_params(model: UserModel) -> Params:
+    """Every parameter that `set_params` accepts, with its value. Nested ones are named `step__name`.
+
+    CatBoost's `get_params` lists only what was set, so the constructors' arguments are added.
+    """
+    if not _has_params(model):
+        return {}
+    params = model.get_params()
+    parts = {"": model} | {f"{key}__": value for key, value in params.items() if _has_params(value)}
+    unlisted = {
+        prefix + name: default
+        for prefix, part in parts.items()
+        for name, default in default_arguments(type(part)).items()
+    }
+    return params | {key: default for key, default in unlisted.items() if key not in params}
+
+
+def default_arguments(function: UserModel) -> Params:
+    """The arguments of a function or constructor that have defaults."""
+    arguments = inspect.signature(function).parameters.values()
+    return {item.name: item.default for item in arguments if item.default is not item.empty}
+
+
+def seed_model(model: UserModel, seed: int) -> None:
+    """Give every unset seed in a clone its own value, in place. Seeds that the user set are kept."""
+    _seed(model, ((seed + offset) % 2**32 for offset in itertools.count()))
+
+
+def _seed(part: UserModel, seeds: Iterator[int]) -> None:
+    if isinstance(part, type | FrozenEstimator):
+        return  # A clone shares these with the user's own model.
+    if isinstance(part, dict | list | tuple):
+        for item in part.values() if isinstance(part, dict) else part:
+            _seed(item, seeds)
+    elif _has_params(part):
+        _seed_estimator(part, seeds)
+    else:  # A cross-validation splitter, for example, keeps its seed in a plain attribute.
+        for name in _SEED_NAMES:
+            if getattr(part, "__dict__", {}).get(name, 0) is None:
+                setattr(part, name, next(seeds))
+
+
+def _seed_estimator(estimator: UserModel, seeds: Iterator[int]) -> None:
+    params = estimator.get_params()
+    unset = [key for key, value in params.items() if key.split("__")[-1] in _SEED_NAMES and value is None]
+    updates: Params = {key: next(seeds) for key in unset}
+    for key, value in params.items():
+        if _is_unseeded_function(value):
+            updates[key] = partial(value, random_state=next(seeds))
+    if updates:
+        estimator.set_params(**updates)
+    _seed(estimator.get_params(deep=False), seeds)
+
+
+def _is_unseeded_function(value: object) -> bool:
+    """Whether this is a function such as `mutual_info_regression`, whose `random_state` is None."""
+    is_function = inspect.isfunction(value.func if isinstance(value, partial) else value)
+    return is_function and default_arguments(value).get("random_state", 0) is None
+
+
+def _has_params(value: object) -> bool:
+    return hasattr(value, "get_params") and not isinstance(value, type)
 
 
 class LabelEncodedClassifier(ClassifierMixin, BaseEstimator):
-    """Fits `estimator` in place on the positions of the labels in `classes_`, and answers in the labels."""
+    """Fits a classifier that accepts only 0 to K - 1, as XGBoost's does, in place on any labels."""
 
     def __init__(self, estimator: UserModel) -> None:
         self.estimator = estimator
@@ -271,13 +303,13 @@ class LabelEncodedClassifier(ClassifierMixin, BaseEstimator):
         return take_rows(X, known), np.searchsorted(self.classes_, labels[known])
 
 
-def needs_label_encoding(model: UserModel, y: TableLike) -> bool:
+def _needs_label_encoding(model: UserModel, y: TableLike) -> bool:
     """Whether these labels would reach an XGBoost classifier that refuses them."""
     if isinstance(model, Pipeline):
-        return needs_label_encoding(model[-1], y)
+        return _needs_label_encoding(model[-1], y)
     is_search = hasattr(model, "refit") and hasattr(model, "estimator")
     if is_search or isinstance(model, CalibratedClassifierCV | RFE):
-        return needs_label_encoding(model.estimator, y)
+        return _needs_label_encoding(model.estimator, y)
     if not any(kind.__module__.startswith("xgboost.") for kind in type(model).__mro__):
         return False
     classes = np.unique(to_numpy(y)).tolist()

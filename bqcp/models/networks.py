@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from bqcp.checks import to_numpy
+from bqcp.conformal.box_score import BOX_FIELDS
 from bqcp.conformal.outputs import Outputs
-from bqcp.models.precomputed import as_floats, read_logits, read_probabilities
+from bqcp.models.precomputed import as_floats, finite, read_logits, read_predictions, read_probabilities
 from bqcp.models.torch_state import LOCK
 from bqcp.tables.containers import (
     TableLike,
@@ -25,10 +26,17 @@ from bqcp.tables.containers import (
 
 _DATASET_BATCH = 64  # rows, where their size is not known before they are read
 _BATCH_CELLS, _MOST_ROWS = 2**22, 1024  # A batch of a tensor holds 27 colour images of 224 by 224 pixels.
-_REGRESSION_FIELDS = ("prediction", "scale", "lower", "upper")
 
 
-def run_network(module: nn.Module, X: TableLike) -> np.ndarray | dict[str, np.ndarray]:
+def real_outputs(module: nn.Module, X: TableLike, width: int) -> Outputs:
+    """A regressor's outputs, for one target or for `width` of them."""
+    found = _run(module, X)
+    fields: dict = found if isinstance(found, dict) else {"prediction": found}
+    fields = {name: finite(values, f"the module's {name}", width) for name, values in fields.items()}
+    return Outputs(**fields) if width else read_predictions(fields)
+
+
+def _run(module: nn.Module, X: TableLike) -> np.ndarray | dict[str, np.ndarray]:
     """The module's output for all rows: an array, or a dict of the named outputs of a regressor."""
     if count_rows(X) == 0:
         raise ValueError("X has no rows")
@@ -55,7 +63,7 @@ def run_network(module: nn.Module, X: TableLike) -> np.ndarray | dict[str, np.nd
 
 def class_outputs(module: nn.Module, X: TableLike, multilabel: bool) -> Outputs:
     """Probabilities from logits or log probabilities, or as they are after a last Softmax or Sigmoid."""
-    table = run_network(module, X)
+    table = _run(module, X)
     if isinstance(table, dict):
         raise TypeError(f"a classifier must return logits, but the module returned {list(table)}")
     last = module
@@ -98,12 +106,12 @@ def _read(output: Any) -> np.ndarray | dict[str, np.ndarray]:
     if isinstance(output, torch.distributions.Distribution) and not hasattr(output, "logits"):
         output = {"prediction": output.mean, "scale": output.stddev}
     output = getattr(output, "logits", output)
-    if isinstance(output, Mapping) and not output.keys().isdisjoint(_REGRESSION_FIELDS):
-        return {name: _as_array(output[name]) for name in _REGRESSION_FIELDS if name in output}
+    if isinstance(output, Mapping) and not output.keys().isdisjoint(BOX_FIELDS):
+        return {name: _as_array(output[name]) for name in BOX_FIELDS if name in output}
     if not isinstance(output, Tensor):
         raise TypeError(
             f"the module must return a tensor, a distribution, an object with logits, or a dict with some of "
-            f"{', '.join(_REGRESSION_FIELDS)}; got a {type(output).__name__}"
+            f"{', '.join(BOX_FIELDS)}; got a {type(output).__name__}"
         )
     return _as_array(output)
 

@@ -1,5 +1,6 @@
-"""Check outputs that a user computed elsewhere: predictions, probabilities or logits."""
+"""From arrays to checked `Outputs`: predictions, probabilities, logits, or draws of each row's target."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,16 +9,20 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from bqcp.checks import name_rows, to_numpy
+from bqcp.conformal.box_score import BOX_FIELDS
 from bqcp.conformal.outputs import NormalMixture, Outputs, row_blocks
 from bqcp.limits import check_limit
 from bqcp.tables.containers import TableLike, as_frame, column_names
+from bqcp.tables.labels import name_labels
 
-_FIELDS = ("prediction", "scale", "lower", "upper")
-_LAYOUTS = "a vector of predictions, or a frame with columns named prediction, scale or lower, upper"
 _BLOCK = 2**16  # Cells checked at a time, so that the second pass over them finds them in the CPU's cache.
 # A row of probabilities may miss 1 by what rounding explains: two decimals over a few classes, or four
 # decimals over many.
 _SUM_SLACK, _SUM_SLACK_PER_CLASS, _MAX_SUM_SLACK = 0.011, 5e-5, 0.1
+_COMPONENTS = 32  # A row's density has one for each of this many equal shares of its draws.
+_NORMAL_IQR = 2 * special.ndtri(0.75)
+# A normal density needs a positive scale that rounding does not lose beside its mean.
+_MIN_RELATIVE_SCALE, _MIN_SCALE = 1e-12, 1e-100
 
 
 def as_floats(values: TableLike, what: str) -> np.ndarray:
@@ -40,34 +45,75 @@ def as_floats(values: TableLike, what: str) -> np.ndarray:
     return numbers.reshape(array.shape)
 
 
-def finite_vector(values: TableLike, what: str) -> np.ndarray:
-    """An (n,) or (n, 1) array of finite numbers as a vector of float64."""
+def finite(values: TableLike, what: str, width: int = 0) -> np.ndarray:
+    """Finite float64: (n, width) for so many targets, and otherwise (n,) from one number a row."""
     array = as_floats(values, what)
-    if array.ndim == 0 or array.shape[1:] not in ((), (1,)):
-        raise ValueError(f"{what} must be one number a row, got shape {array.shape}")
+    if array.ndim == 0 or array.shape[1:] not in ([(width,)] if width else [(), (1,)]):
+        wanted = f"have a column for each of {width} targets" if width else "be one number a row"
+        raise ValueError(f"{what} must {wanted}, got shape {array.shape}")
     check_limit("rows", len(array))
-    vector = array.reshape(-1).astype(float, copy=False)
-    if not np.isfinite(vector).all():
-        raise ValueError(f"{what} is missing or infinite in {name_rows(~np.isfinite(vector))}")
-    return vector
+    array = (array if width else array.reshape(-1)).astype(float, copy=False)
+    if not np.isfinite(array).all():
+        bad = ~np.isfinite(array).reshape(len(array), -1).all(axis=1)
+        raise ValueError(f"{what} is missing or infinite in {name_rows(bad)}")
+    return array
 
 
-def read_predictions(X: TableLike) -> Outputs:
-    """Regression outputs from a vector or from named columns. Other columns are ignored."""
-    if not isinstance(X, dict) and column_names(X) is not None:
+def read_predictions(X: TableLike, targets: Sequence = ()) -> Outputs:
+    """Regression outputs from an array of predictions, or from named columns. Other columns are ignored.
+
+    Several `targets` have an (n, k) array under each name, or columns that are named after them.
+    """
+    names = column_names(X)
+    if names is not None and not isinstance(X, Mapping):
         X = as_frame(X)
-    names = [name for name in _FIELDS if name in X] if isinstance(X, pd.DataFrame | dict) else []
-    if not names:
-        if np.shape(X)[1:] not in ((), (1,)) or isinstance(X, dict):
-            found = f"columns {list(X)[:10]}" if isinstance(X, pd.DataFrame | dict) else "unnamed columns"
-            raise ValueError(f"precomputed regression outputs must be {_LAYOUTS}; got {found}")
-        return Outputs(prediction=finite_vector(X, "the prediction"))
-    if ("lower" in names) != ("upper" in names) or names == ["scale"]:
-        raise ValueError(f"precomputed regression outputs must be {_LAYOUTS}; got only {names}")
-    fields: dict = {name: finite_vector(X[name], f"column {name!r}") for name in names}
+    found = {field: X[field] for field in BOX_FIELDS if field in (names or ())}
+    if targets and names and np.ndim(X[names[0]]) < 2:
+        found = _columns_by_field(as_frame(X).rename(columns=str), targets)
+    if (
+        not found
+        and not isinstance(X, Mapping)
+        and (names is None if targets else np.shape(X)[1:] in ((), (1,)))
+    ):
+        return Outputs(prediction=finite(X, "the prediction", len(targets)))
+    if ("lower" in found) != ("upper" in found) or not {"prediction", "lower"} & set(found):
+        given = f"only {list(found)}" if found else f"columns {names[:10]}" if names else "unnamed columns"
+        raise ValueError(f"precomputed {_layouts(targets)}; got {given}")
+    fields: dict = {
+        field: finite(values, f"column {field!r}", len(targets)) for field, values in found.items()
+    }
     if len({len(values) for values in fields.values()}) > 1:
-        raise ValueError(f"the columns {names} differ in length")
+        raise ValueError(f"the columns {list(found)} differ in length")
     return Outputs(**fields)
+
+
+def _columns_by_field(frame: pd.DataFrame, targets: Sequence) -> dict[str, pd.DataFrame]:
+    """A target "price" has "price_prediction" or just "price", and "price_scale" and so on."""
+    found = {}
+    for field in BOX_FIELDS:
+        columns = [f"{target}_{field}" for target in targets]
+        missing = [column for column in columns if column not in frame]
+        if 0 < len(missing) < len(columns):
+            raise ValueError(f"X has a {field} for some targets, but lacks {name_labels(missing)}")
+        if not missing:
+            found[field] = frame[columns]
+    # Beside other predictions, a column with the target's own name is likelier to hold its true values.
+    bare = list(map(str, targets))
+    if set(found) <= {"scale"} and set(bare) <= set(frame):
+        found["prediction"] = frame[bare]
+    return found
+
+
+def _layouts(targets: Sequence) -> str:
+    if not targets:
+        return (
+            "regression outputs must be a vector of predictions, or a frame with columns named prediction, "
+            "scale or lower, upper"
+        )
+    return (
+        f"outputs for the targets {name_labels(list(targets))} need columns named after them, such as "
+        f"'{targets[0]}_prediction', or '{targets[0]}_lower' with '{targets[0]}_upper'"
+    )
 
 
 def precomputed_task(X: TableLike) -> str | None:
@@ -161,19 +207,18 @@ def read_logits(X: TableLike, *, multilabel: bool = False, classes: ArrayLike | 
     return Outputs(probabilities=probabilities, classes=classes)
 
 
-# Outputs from ready-made draws of each row's target, such as a sampler's posterior predictive.
-
-_COMPONENTS = 32  # A row's density has one for each of this many equal shares of its draws.
-_NORMAL_IQR = 2 * special.ndtri(0.75)
-
-
-def read_draws(X: TableLike, confidence: float) -> Outputs:
+def read_draws(X: TableLike, confidence: float, expected: int | None) -> Outputs:
     """From (n, S) draws: their mean, standard deviation, central quantiles and a smoothed density."""
     draws = as_floats(X if column_names(X) is None else as_frame(X), "the draws")
     if draws.ndim != 2 or draws.shape[1] < 2:
         raise ValueError(
             f"model='draws' needs X of shape (rows, draws) with at least 2 draws, got {draws.shape}; "
             "samplers give (chains, draws, rows), so use .reshape(-1, rows).T"
+        )
+    if expected not in (None, draws.shape[1]):
+        raise ValueError(
+            f"X has {draws.shape[1]:,} draws a row, but the calibration rows had {expected:,}; the guarantee "
+            "needs as many, one in each column"
         )
     check_limit("rows", len(draws))
     if (bad := ~np.isfinite(draws).all(axis=1)).any():
@@ -202,12 +247,6 @@ def _components(ordered: np.ndarray, count: int, std: np.ndarray) -> tuple[np.nd
     scales = np.maximum(np.minimum(gaps[:, :-1], gaps[:, 1:]), bandwidth[:, None])
     floor = 1e-9 * (np.abs(means) + (spread == 0)[:, None])  # All of a row's draws may be equal.
     return means, np.maximum(scales, floor)
-
-
-# Bring a model's outputs into the form that a score or a predictor needs.
-
-# A normal density needs a positive scale that rounding does not lose beside its mean.
-_MIN_RELATIVE_SCALE, _MIN_SCALE = 1e-12, 1e-100
 
 
 def complete_outputs(outputs: Outputs, *, confidence: float = 0.9, score: str | None = None) -> Outputs:
@@ -241,3 +280,12 @@ def with_classes(outputs: Outputs, classes: ArrayLike) -> Outputs:
     probabilities = np.zeros((len(outputs), len(wanted)))
     probabilities[:, [position[label] for label in known]] = outputs.probabilities
     return replace(outputs, probabilities=probabilities, classes=classes)
+
+
+def name_classes(outputs: Outputs, earlier: np.ndarray | None, y: TableLike) -> Outputs:
+    """Keep the classes of an earlier fit, and name unnamed labels after the columns of a multilabel y."""
+    if earlier is not None and (outputs.multilabel or set(outputs.labels) <= set(earlier)):
+        return with_classes(outputs, earlier)
+    if outputs.multilabel and outputs.labels.tolist() == list(range(y.shape[1])):
+        return replace(outputs, classes=np.asarray(y.columns))
+    return replace(outputs, classes=outputs.labels)

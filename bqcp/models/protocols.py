@@ -1,6 +1,7 @@
 """What bqcp can ask of a model. A model has a protocol if it has the methods; it inherits nothing.
 
-Every model that bqcp reads directly is `Predictive`. The other protocols each unlock one feature.
+Every model that bqcp reads directly is `Predictive`. The other protocols each unlock one feature. A model
+that has `fit(X, y)` is cloned and trained, and any other is used as it is.
 """
 
 import os
@@ -18,8 +19,8 @@ from bqcp.tables.containers import TableLike
 if TYPE_CHECKING:
     from bqcp.quadrature.measures import MeasureLike
 
-# p(y | x, θ) under each posterior draw, which full conformal Bayes reweights.
-
+UserModel: TypeAlias = Any  # a user's object, before `adapt` has found out which kind of model it is
+Params: TypeAlias = dict[str, Any]
 LogProb = Callable[[np.ndarray], np.ndarray]
 
 
@@ -61,23 +62,11 @@ def check_theta(theta: ArrayLike, size: int) -> np.ndarray:
     return vector
 
 
-# A user's object, before `adapt` has found out which kind of model it is.
-UserModel: TypeAlias = Any
-Params: TypeAlias = dict[str, Any]
-
-
 class Predictive(Protocol):
     """A model that gives its own `Outputs`. It may also declare `task` and `default_score` attributes."""
 
     def predict_outputs(self, X: TableLike) -> Outputs:
         """The outputs for each row, which must not depend on the other rows of X."""
-
-
-class Trainable(Protocol):
-    """A model that `fit` and `tune` clone and train. A model without this protocol is used as it is."""
-
-    def fit(self, X: TableLike, y: TableLike) -> object:
-        """Train the model in place."""
 
 
 class Bayesian(Protocol):
@@ -121,17 +110,6 @@ class HasHeldOutOutputs(Protocol):
 
     def held_out_outputs(self) -> Outputs:
         """Outputs for the rows given to `fit`, in order, each computed without that row's target."""
-
-
-class Savable(Protocol):
-    """A model that is plain data. Loading runs no user code, so only built-in models are saved this way."""
-
-    def to_state(self) -> dict[str, Any]:
-        """The fitted model as plain values and arrays."""
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
-        """The model that `to_state` described."""
 
 
 def implements(model: object, protocol: type) -> bool:

@@ -1,11 +1,10 @@
 """What both predictors share: scikit-learn's interface around a model, a score and a calibrator."""
 
-import copy
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from os import PathLike
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,51 +12,72 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags, get_tags
 
+from bqcp.checks import check_option, check_probability
 from bqcp.conformal.calibration import Calibration, Guarantee
 from bqcp.conformal.nested import Score
 from bqcp.conformal.scores import shown_thresholds
-from bqcp.conformal.threshold import check_weights
-from bqcp.models.adapt import adapt
+from bqcp.conformal.tasks import REGRESSION, Task
+from bqcp.limits import check_limit
+from bqcp.models.estimators import fitted_classes
+from bqcp.models.model import FoldModels, Model, adapt
 from bqcp.models.per_target import name_targets
 from bqcp.models.protocols import UserModel
-from bqcp.predictors.arguments import check_by, check_confidences, check_labelled, rows_hash, table_length
-from bqcp.predictors.calibrators import choose_calibrator
-from bqcp.predictors.fitted_model import FittedModel, FoldModels
-from bqcp.predictors.parts import Batch, Calibrator, HasPValues, Parts, ScoreChoice
-from bqcp.predictors.saved_study import SavedStudy
-from bqcp.predictors.saving import write_folder
-from bqcp.predictors.streams import open_stream
+from bqcp.predictors.correction import METHODS, Correction
+from bqcp.predictors.parts import Parts, ScoreChoice, rows_hash
+from bqcp.predictors.saving import CALIBRATORS, SavedStudy, write_folder
 from bqcp.streaming.stream import Stream
-from bqcp.tables.containers import TableLike
-from bqcp.tables.labels import as_labels
+from bqcp.streaming.track import StreamKnobs
+from bqcp.tables.containers import TableLike, column_names
+from bqcp.tables.rows import Rows
 from bqcp.tables.suspects import find_time_order
 
 if TYPE_CHECKING:
     from sklearn.model_selection import BaseCrossValidator
 
     from bqcp.report.report import Report
-    from bqcp.search.study import Study
+    from bqcp.search.study import ProblemStudy
+
+KNOBS_NOTE = "stream"  # the key, among a predictor's notes, of the stream's knobs that `tune` chose
 
 
 class ConformalPredictor(BaseEstimator):
     """The base of `ConformalRegressor` and `ConformalClassifier`, which document the parameters."""
 
     report: "Report | None" = None
-    _study: "Study | SavedStudy | None" = None
+    _study: "ProblemStudy | SavedStudy | None" = None
     model: UserModel
     conformity_score: ScoreChoice
-    _default_task: ClassVar[str]
-    _fitted: FittedModel | None = None  # set by `fit` or by calibration, and outlives a change of settings
+    # Plain values for the commands and for a stream. They are saved, outlive a calibration, and are replaced
+    # but never changed in place.
+    notes: Mapping[str, Any] = {}
+    _default_task: ClassVar[Task]
+    _fitted: Model | None = None  # set by `fit` or by calibration, and outlives a change of settings
     _calibrated: Parts | None = None
-    _notes: Mapping[str, Any] = {}  # replaced, and never changed in place
+
+    @classmethod
+    def from_parts(cls, parts: Parts) -> Self:
+        """The predictor around calibrated parts, with the parameters that they were made for."""
+        settings = {
+            name: value for name, value in vars(parts.guarantee).items() if name in cls._get_param_names()
+        }
+        predictor = cls(parts.template.estimator, conformity_score=parts.conformity_score, **settings)
+        predictor._become(parts.model, parts)
+        return predictor
 
     @property
-    def study(self) -> "Study | None":
+    def parts(self) -> Parts:
+        """The model, the score and any calibration, as one value that never changes."""
+        return self._calibrated or self._uncalibrated(
+            self._fitted.task if self._fitted else self._default_task
+        )
+
+    @property
+    def study(self) -> "ProblemStudy | None":
         """The study of `tune`, or None. After `load` it is a copy in memory of the one in the folder."""
         return self._study.opened if isinstance(self._study, SavedStudy) else self._study
 
     @study.setter
-    def study(self, study: "Study | None") -> None:
+    def study(self, study: "ProblemStudy | SavedStudy | None") -> None:
         self._study = study
 
     def fit(self, X: TableLike, y: ArrayLike) -> Self:
@@ -77,20 +97,17 @@ class ConformalPredictor(BaseEstimator):
             >>> predictor.predict([[3]]).round(6).tolist()
             [6.0]
         """
-        task, guarantee = self._task_of(y), self._guarantee()
-        check_labelled(self.model, X, y, task, guarantee.support_of())
-        model = adapt(self.model)
-        fitted_on = None if model.is_frozen else rows_hash(X, y, task)
-        estimator = model.fit(X, y, task, seed=guarantee.seed, confidence=guarantee.confidence)
-        classes = None
-        if task == "regression":
-            classes = name_targets(y, X if model.is_precomputed else None)
-        elif task == "multilabel" and fitted_on is not None:
-            classes = getattr(y, "columns", None)
-        elif task == "classification":
-            classes = adapt(estimator).classes
-        classes = None if classes is None else np.asarray(classes)
-        fitted = FittedModel(estimator, task, classes, fitted_on)
+        parts = self._uncalibrated(Task.of(self._default_task.name, y))
+        rows, model = _labelled_rows(parts, X, y), parts.template
+        fitted_on = None if model.is_frozen else rows_hash(X, rows.targets)
+        fitted = model.fit(replace(rows, y=y), parts.guarantee.seed)  # which gets y in the user's own form
+        if model.task.is_real:
+            classes = name_targets(rows.y, X if model.is_precomputed else None)
+        elif model.task.is_single:
+            classes = fitted_classes(fitted.estimator)
+        else:
+            classes = model.task.classes(rows) if fitted_on and column_names(rows.y) else None
+        fitted = replace(fitted, classes=classes, fitted_on=fitted_on)
         self._become(fitted if model.is_frozen else fitted.remembering(X))
         return self
 
@@ -129,18 +146,17 @@ class ConformalPredictor(BaseEstimator):
             >>> predictor.conformalize(predictions, targets).threshold_
             8.0
         """
-        parts = self._uncalibrated(self._task_of(y))
-        rows = check_labelled(self.model, X, y, parts.task, parts.guarantee.support_of())
-        batch = replace(
-            _check_batch(X, by, weights, parts.task),
-            y=y,
-            clusters=None if clusters is None else as_labels("clusters", clusters, rows),
-            folds=folds,
+        parts = self._uncalibrated(Task.of(self._default_task.name, y))
+        rows, task = _labelled_rows(parts, X, y, by=by, clusters=clusters, weights=weights), parts.task
+        correction = Correction(check_option("method", method, [each.value for each in METHODS]))
+        correction = Correction.held_out(parts.guarantee) if correction is Correction.SPLIT else correction
+        correction.check(
+            task, parts.guarantee, rows.by, clusters=clusters is not None, weights=weights is not None
         )
-        parts = choose_calibrator(method, parts, batch).calibrate(parts, batch)
+        parts = CALIBRATORS[correction].calibrate(parts, rows, folds)
         # A table of class probabilities is wide, and cannot hold a time.
-        columns = None if parts.is_precomputed and parts.task != "regression" else X
-        for text in find_time_order(columns, y, parts.task, clustered=clusters is not None):
+        columns = None if parts.model.is_precomputed and not task.is_real else X
+        for text in find_time_order(columns, y, task.name, clustered=clusters is not None):
             warnings.warn(text, stacklevel=2)
         self._become(parts.model, parts)
         return self
@@ -173,9 +189,10 @@ class ConformalPredictor(BaseEstimator):
             >>> [sets[0] for sets in predictor.predict_set([[0.6, 0.4]], confidence=[0.8, 0.9])]
             [[0], [0, 1]]
         """
-        parts, calibrator, batch = self._prepare(X, by, weights)
-        batch = replace(batch, confidences=check_confidences(confidence, parts.guarantee))
-        each = calibrator.sets(parts, batch)
+        parts, rows = self._new_rows(X, by, weights)
+        confidences = _check_confidences(confidence, parts.guarantee)
+        with parts.request() as calibrator:
+            each = calibrator.sets(parts, rows, confidences)
         return each if confidence is not None and np.ndim(confidence) else each[0]
 
     def p_value(
@@ -206,12 +223,11 @@ class ConformalPredictor(BaseEstimator):
             >>> predictor.p_value([0, 0, 0], [1, -8, 50]).tolist()
             [1.0, 0.3, 0.1]
         """
-        parts, calibrator, batch = self._prepare(X, by, weights)
-        if not isinstance(calibrator, HasPValues):
-            raise ValueError(f"method={calibrator.name!r} gives no p-values; use method='split'")
-        if y is None and parts.task == "regression":
+        parts, rows = self._new_rows(X, by, weights, "p-values")
+        if y is None and parts.task.is_real:
             raise TypeError("y is required: a regressor tests one target a row")
-        return calibrator.p_values(parts, replace(batch, y=y))
+        with parts.request() as calibrator:
+            return calibrator.p_values(parts, replace(rows, y=y))
 
     def stream(self, storage: str | PathLike | None = None) -> Stream:
         """Sets for rows that arrive in time, which adapt as their labels come. This predictor stays as it is.
@@ -230,7 +246,8 @@ class ConformalPredictor(BaseEstimator):
             >>> stream.status.coverage
             0.5
         """
-        return open_stream(replace(self._calibrated_parts(), notes=self._notes), storage)
+        knobs = self.notes.get(KNOBS_NOTE)
+        return self._calibrated_parts().stream(storage, StreamKnobs(**knobs) if knobs else None)
 
     def save(self, folder: str | PathLike) -> None:
         """Write what `bqcp.load` reads. A user's model, score object and loss are not saved.
@@ -246,7 +263,8 @@ class ConformalPredictor(BaseEstimator):
             >>> load("saved").threshold_
             9.0
         """
-        write_folder(folder, replace(self._unchanged_parts(), notes=self._notes), self.report, self._study)
+        with self._calibrated_parts().request():
+            write_folder(folder, self.parts, self.notes, self.report, self._study)
 
     def set_params(self, **params: Any) -> Self:
         """As in scikit-learn. The calibration is discarded, and the fit too if the model changes.
@@ -273,7 +291,7 @@ class ConformalPredictor(BaseEstimator):
         parts = self._calibrated_parts()
         if parts.calibration is None:
             assert parts.calibrator is not None
-            raise AttributeError(f"method={parts.calibrator.name!r} has no single threshold")
+            raise AttributeError(f"method={parts.calibrator.correction.value!r} has no single threshold")
         return shown_thresholds(parts.score, parts.calibration.thresholds)
 
     @property
@@ -285,7 +303,7 @@ class ConformalPredictor(BaseEstimator):
 
     @model_.setter
     def model_(self, estimator: Any) -> None:
-        self._fitted = replace(self._parts().model, estimator=estimator)
+        self._fitted = self.parts.model.holding(estimator)
         self._calibrated = self._calibrated and replace(self._calibrated, model=self._fitted)
 
     @property
@@ -321,16 +339,19 @@ class ConformalPredictor(BaseEstimator):
             tags.input_tags = get_tags(self.model).input_tags
         return tags
 
-    def _prepare(self, X: TableLike, by: Any, weights: Any) -> tuple[Parts, Calibrator, Batch]:
-        """What every question about new rows starts with: an unchanged model, and checked arguments."""
-        parts = self._unchanged_parts()
-        batch, calibrator = _check_batch(X, by, weights, parts.task), parts.calibrator
-        assert calibrator is not None
-        if (by is not None or weights is not None) and calibrator.supports.isdisjoint({"by", "weights"}):
-            raise ValueError(f"method={calibrator.name!r} takes neither by nor weights")
-        return parts, calibrator, batch
+    def _new_rows(self, X: TableLike, by: Any, weights: Any, *needs: str) -> tuple[Parts, Rows]:
+        """What every question about new rows starts with: checked rows, and a correction that can answer."""
+        parts = self._calibrated_parts()
+        rows = parts.task.new_rows(X, by=by, weights=weights)
+        assert parts.calibrator is not None
+        for need in [
+            *needs,
+            *(name for name, given in (("by", by), ("weights", weights)) if given is not None),
+        ]:
+            parts.calibrator.correction.require(need)
+        return parts, rows
 
-    def _become(self, fitted: FittedModel | None, calibrated: Parts | None = None) -> None:
+    def _become(self, fitted: Model | None, calibrated: Parts | None = None) -> None:
         """Replace all that was learned. The report and the study describe what was there before."""
         self._fitted, self._calibrated = fitted, calibrated
         self.__dict__.pop("report", None)
@@ -339,25 +360,19 @@ class ConformalPredictor(BaseEstimator):
     def _discard_after(self, parameter: str) -> None:
         self._become(None if parameter == "model" or isinstance(self._fitted, FoldModels) else self._fitted)
 
-    def _task_of(self, y: Any) -> str:
-        return self._default_task
-
-    def _guarantee(self) -> Guarantee:
-        names = {field.name for field in fields(Guarantee)}
-        return Guarantee(**{name: value for name, value in vars(self).items() if name in names})
-
-    def _parts(self, task: str | None = None) -> Parts:
-        if self._calibrated is not None:
-            return replace(self._calibrated, notes=self._notes)
-        return self._uncalibrated(self._fitted.task if self._fitted else task or self._default_task)
-
-    def _uncalibrated(self, task: str) -> Parts:
+    def _uncalibrated(self, task: Task) -> Parts:
         """The parts that calibration starts from: the fitted model if there is one, or else the given one."""
-        if self._fitted is None or isinstance(self._fitted, FoldModels):
-            model = FittedModel(self.model, task)
-        else:
-            model = replace(self._fitted, task=task)
-        return Parts(self.model, model, self._guarantee(), self.conformity_score, notes=self._notes)
+        if isinstance(self.model, type):
+            raise TypeError(f"model must be an estimator, not a class: write {self.model.__name__}()")
+        model = template = adapt(self.model, task)
+        if (found := template.declared_task) is not None and (found == REGRESSION.name) != task.is_real:
+            kind = "Classifier" if task.is_real else "Regressor"
+            raise TypeError(f"the model {template.name!r} is a {kind.lower()}: use Conformal{kind}")
+        if self._fitted is not None and not isinstance(self._fitted, FoldModels):
+            model = replace(self._fitted, task=task).holding(self._fitted.estimator)
+        names = {field.name for field in fields(Guarantee)}
+        guarantee = Guarantee(**{name: value for name, value in vars(self).items() if name in names})
+        return Parts(template, model, guarantee, self.conformity_score)
 
     def _calibrated_parts(self) -> Parts:
         if self._calibrated is None:
@@ -367,45 +382,22 @@ class ConformalPredictor(BaseEstimator):
             )
         return self._calibrated
 
-    def _unchanged_parts(self) -> Parts:
-        parts = self._calibrated_parts()
-        if change := parts.model_change():
-            raise ValueError(
-                f"the model has changed since it was calibrated ({change}), so the guarantee no longer "
-                "holds: call conformalize again, on rows that it has not seen"
-            )
-        return parts
+
+def _labelled_rows(parts: Parts, X: TableLike, y: Any, **columns: Any) -> Rows:
+    rows = parts.task.labelled_rows(X, y, **columns)
+    parts.guarantee.support_of().check(targets := rows.targets)
+    is_fractional = parts.task.has_one_class and targets.dtype.kind == "f" and (targets % 1).any()
+    if is_fractional and len(np.unique(targets)) > max(20, len(rows) // 2):
+        raise ValueError("y holds continuous numbers that hardly repeat, not classes: use ConformalRegressor")
+    return rows
 
 
-AnyPredictor = TypeVar("AnyPredictor", bound=ConformalPredictor)
-
-
-def parts_of(predictor: ConformalPredictor, task: str | None = None) -> Parts:
-    """A predictor's parts, calibrated or not. `task` is for one that has not yet seen any targets."""
-    return predictor._parts(task)
-
-
-def with_parts(
-    predictor: AnyPredictor,
-    parts: Parts,
-    report: "Report | None" = None,
-    study: "Study | SavedStudy | None" = None,
-) -> AnyPredictor:
-    """A copy of a predictor, calibrated with parts that were made for its parameters."""
-    new = with_notes(predictor, **parts.notes)
-    new._become(parts.model, parts)
-    new.report, new._study = report, study
-    return new
-
-
-def with_notes(predictor: AnyPredictor, **notes: Any) -> AnyPredictor:
-    """A copy of a predictor with further plain values, which are saved with it and outlive a calibration."""
-    new = copy.copy(predictor)
-    new._notes = {**predictor._notes, **notes}
-    return new
-
-
-def _check_batch(X: TableLike, by: Any, weights: Any, task: str) -> Batch:
-    rows = table_length(X)
-    weights = None if weights is None else check_weights("weights", weights, rows)
-    return Batch(X, by=check_by(by, rows, task), weights=weights)
+def _check_confidences(confidence: Any, guarantee: Guarantee) -> list[float]:
+    """The confidences at which sets are wanted: one, a list, or by default the guarantee's own."""
+    if confidence is None:
+        return [guarantee.confidence]
+    if guarantee.loss is not None:
+        raise ValueError("this predictor controls a loss and not coverage, so it takes no confidence")
+    levels = list(confidence) if np.ndim(confidence) else [confidence]
+    check_limit("confidences", len(levels))
+    return [check_probability("confidence", level) for level in levels]

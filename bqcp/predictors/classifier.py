@@ -1,12 +1,13 @@
 """Prediction sets of class labels."""
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 from sklearn.base import ClassifierMixin
 
 from bqcp.conformal.calibration import lacking
+from bqcp.conformal.tasks import CLASSIFICATION
 from bqcp.conformal.venn_abers import KEPT_PROBABILITIES, VennAbers
 from bqcp.models.protocols import UserModel
 from bqcp.predictors.base import ConformalPredictor
@@ -49,7 +50,7 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor):
         [0]
     """
 
-    _default_task = "classification"
+    _default_task = CLASSIFICATION
 
     def __init__(
         self,
@@ -102,9 +103,10 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor):
             [[0.66, 0.34]]
         """
         if not calibrated:
-            return cast(np.ndarray, self._parts().outputs(X).probabilities)
-        parts = self._unchanged_parts()
-        return _venn_abers(parts).predict(cast(np.ndarray, parts.outputs(X).probabilities))
+            return cast(np.ndarray, self.parts.outputs(X).probabilities)
+        parts, rows = self._new_rows(X, None, None, "probabilities")
+        with parts.request():
+            return _venn_abers(parts).predict(cast(np.ndarray, parts.outputs(rows.X).probabilities))
 
     def predict(self, X: TableLike) -> np.ndarray:
         """The model's own likeliest classes. This needs no calibration.
@@ -119,15 +121,11 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor):
             >>> ConformalClassifier("precomputed").predict([[0.2, 0.8]]).tolist()
             [1]
         """
-        outputs = self._parts().outputs(X)
+        outputs = self.parts.outputs(X)
         probabilities = cast(np.ndarray, outputs.probabilities)
         if outputs.multilabel:
             return (probabilities > 0.5).astype(int)
         return outputs.labels[probabilities.argmax(axis=1)]
-
-    def _task_of(self, y: Any) -> str:
-        shape = y.shape if hasattr(y, "shape") else np.asarray(y).shape
-        return "multilabel" if len(shape) == 2 and shape[1] > 1 else "classification"
 
 
 def _venn_abers(parts: Parts) -> VennAbers:

@@ -1,120 +1,97 @@
-"""What a predictor is made of: a model, a score and a calibrator.
+"""`Parts`: what a predictor is made of. These are a model, a score and a calibrator.
 
-The workflows read a predictor through its `Parts`, and make new predictors from parts. Parts never change.
+A predictor is scikit-learn's interface around its `parts`, which never change. Workflows read them, and make
+new predictors from new parts.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, runtime_checkable
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from bqcp.conformal.calibration import Calibration, Guarantee
 from bqcp.conformal.distributions import Distributions
+from bqcp.conformal.interval_scores import Absolute
 from bqcp.conformal.nested import Score
-from bqcp.conformal.outputs import Outputs, concatenate
+from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.scores import resolve_score
 from bqcp.conformal.sets import Sets
-from bqcp.models.adapt import adapt
-from bqcp.models.protocols import UserModel
-from bqcp.predictors.fitted_model import FittedModel
-from bqcp.predictors.probe import Ask, BuiltinFits, Probe
-from bqcp.predictors.version1 import AttributeSums
-from bqcp.tables.containers import TableLike, take_rows
-
-if TYPE_CHECKING:
-    from sklearn.model_selection import BaseCrossValidator
+from bqcp.conformal.tasks import Task
+from bqcp.models.model import Model
+from bqcp.predictors.correction import Correction
+from bqcp.predictors.probe import Recogniser, recognise
+from bqcp.storage.fingerprint import fingerprint
+from bqcp.streaming.scoring import EarlierScores, StreamSetup, is_standardised
+from bqcp.streaming.stream import Stream
+from bqcp.streaming.track import StreamKnobs
+from bqcp.tables.containers import TableLike
+from bqcp.tables.rows import Rows
 
 ScoreChoice = str | Score | Callable
-EXPENSIVE_PROBE_ROWS = 2  # A simulator is checked on so few rows because every prediction pays for them.
 
 
-@dataclass(frozen=True, eq=False)
-class Batch:
-    """Rows to calibrate on or to predict, with the checked arguments that came with them."""
+class Calibrator(ABC):
+    """What a correction has learned from labelled rows. A subclass is a dataclass of plain values and arrays.
 
-    X: TableLike
-    y: Any = None
-    by: np.ndarray | str | None = None  # (n,) groups, or "class"
-    weights: np.ndarray | None = None
-    clusters: np.ndarray | None = None
-    confidences: tuple[float, ...] = ()  # of the sets that are wanted
-    folds: "int | BaseCrossValidator" = 5
+    It is asked only for what the table of its `correction` says that it supports.
+    """
 
-    @property
-    def groups(self) -> np.ndarray | None:
-        return None if isinstance(self.by, str) else self.by
-
-    @property
-    def per_class(self) -> bool:
-        return isinstance(self.by, str)
-
-
-class Calibrator(Protocol):
-    """A way to turn a model and a score into sets, together with what it learned from labelled rows."""
-
-    name: ClassVar[str]  # as `conformalize` takes it, and as it is saved
-    supports: ClassVar[
-        frozenset[str]
-    ]  # which of by, weights, clusters, assurance, loss, multilabel and boxes
-
-    @property
-    def calibration(self) -> Calibration | None:
-        """The thresholds on the score, if the sets are made from thresholds."""
+    correction: ClassVar[Correction]
+    calibration: Calibration | None = None  # the thresholds on the score, if sets are made from thresholds
+    had_quantiles: bool | None = None  # whether the model gave `lower` and `upper`, if that is known
 
     @classmethod
-    def calibrate(cls, parts: "Parts", batch: Batch) -> "Parts":
+    @abstractmethod
+    def calibrate(cls, parts: "Parts", rows: Rows, folds: Any) -> "Parts":
         """Calibrate on labelled rows, and return the result of `parts.calibrated`."""
 
-    def sets(self, parts: "Parts", batch: Batch) -> list[Sets]:
-        """The sets of new rows at each of `batch.confidences`, from one pass of the model."""
+    @abstractmethod
+    def sets(self, parts: "Parts", rows: Rows, confidences: Sequence[float]) -> list[Sets]:
+        """The sets of new rows at each of the confidences, from one pass of the model."""
+
+    def p_values(self, parts: "Parts", rows: Rows) -> np.ndarray:
+        """(n,) p-values of `rows.y`, or without targets the (n, K) p-values of every class."""
+        raise NotImplementedError
+
+    def distributions(self, parts: "Parts", rows: Rows) -> Distributions:
+        """The whole distribution of each row's real target."""
+        raise NotImplementedError
+
+    def earlier_scores(self, parts: "Parts") -> EarlierScores:
+        """The scores that a stream starts from."""
+        return EarlierScores()
 
     def to_state(self) -> dict[str, Any]:
-        """Plain values and arrays, for a saved folder."""
+        return dict(vars(self))
 
     @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self: ...
-
-
-@runtime_checkable
-class HasPValues(Protocol):
-    """A calibrator that can also test a target."""
-
-    def p_values(self, parts: "Parts", batch: Batch) -> np.ndarray:
-        """(n,) p-values of `batch.y`, or without targets the (n, K) p-values of every class."""
-
-
-@runtime_checkable
-class HasDistributions(Protocol):
-    """A calibrator that can also give the whole distribution of a real target."""
-
-    def distributions(self, parts: "Parts", batch: Batch) -> Distributions: ...
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        return cls(**state)
 
 
 @dataclass(frozen=True, eq=False)
 class Parts:
     """A predictor's parts. Before calibration it has no `calibrator`, and its score is not yet resolved."""
 
-    template: UserModel  # the predictor's parameter `model`, which `fit` clones
-    model: FittedModel
+    template: Model  # the predictor's parameter `model`, which `fit` clones
+    model: Model
     guarantee: Guarantee
     conformity_score: ScoreChoice  # as the user chose it
     resolved_score: Score | None = None
     calibrator: Calibrator | None = None
-    probe: Probe | AttributeSums | BuiltinFits | None = None  # recognises the model
-    notes: Mapping[str, Any] = field(default_factory=dict)  # plain values, saved for the command line
+    recogniser: Recogniser | None = None
 
     @property
-    def task(self) -> str:
+    def task(self) -> Task:
         return self.model.task
 
     @property
     def classes(self) -> np.ndarray | None:
         return self.model.classes
-
-    @property
-    def is_precomputed(self) -> bool:
-        return adapt(self.model.members[0].estimator).is_precomputed
 
     @property
     def calibration(self) -> Calibration | None:
@@ -128,65 +105,68 @@ class Parts:
     @property
     def score_name(self) -> str | None:
         """The name of the score, if it is known before the model has been asked."""
-        choice = self._score_choice()
-        name = choice.name if isinstance(choice, Score) else choice
-        return name if isinstance(name, str) and name != "auto" else None
+        return self.model.score_name(self.resolved_score or self.conformity_score)
 
     def resolve_score(self, outputs: Outputs) -> Score:
         """The calibrated score, or else the one that the user's choice stands for, given these outputs."""
-        return self.resolved_score or resolve_score(self._score_choice(), outputs)
+        choice = self.conformity_score
+        choice = self.score_name or choice if isinstance(choice, str) else choice
+        return self.resolved_score or resolve_score(choice, outputs)
 
     def outputs(self, X: TableLike) -> Outputs:
         return self.model.outputs(X, self.guarantee.confidence, self.score_name)
 
-    def member_outputs(self, X: TableLike) -> Outputs:
-        """The outputs of each fold's model in turn, stacked; or of the one model."""
-        each = [
-            member.outputs(X, self.guarantee.confidence, self.score_name) for member in self.model.members
-        ]
-        return each[0] if len(each) == 1 else concatenate(each)
+    def probe_outputs(self, X: TableLike) -> Outputs:
+        return self.model.probe_outputs(X, self.guarantee.confidence, self.score_name)
 
     def calibrated(
-        self,
-        model: FittedModel,
-        score: Score,
-        calibrator: Calibrator,
-        X: TableLike,
-        outputs: Outputs | None = None,
+        self, model: Model, score: Score, calibrator: Calibrator, X: TableLike, outputs: Outputs | None = None
     ) -> Self:
         """These parts after calibration on X. The model's `outputs` for X, if given, save a call."""
-        parts = replace(
-            self, model=model.remembering(X), resolved_score=score, calibrator=calibrator, probe=None
-        )
-        if not model.is_users:
-            return replace(parts, probe=BuiltinFits.of(model))
+        parts = replace(self, model=model.remembering(X), resolved_score=score, calibrator=calibrator)
         scores = None if calibrator.calibration is None else calibrator.calibration.scores
-        return replace(parts, probe=parts.take_probe(X, outputs, scores))
-
-    def probe_outputs(self, X: TableLike) -> Outputs:
-        """What the check for a changed model compares. An expensive model gives it for one solve a row."""
-        solver = adapt(self.model.members[0].estimator).solver
-        return self.member_outputs(X) if solver is None else solver.probe_outputs(self.model.arrange(X))
-
-    def take_probe(
-        self, X: TableLike, outputs: Outputs | None, scores: np.ndarray | None, ask: Ask | None = None
-    ) -> Probe | None:
-        """Probe the model on rows whose outputs and scores may be known. `ask` wraps `probe_outputs`."""
-        if adapt(self.model.members[0].estimator).solver is not None:
-            X, outputs, scores = take_rows(X, slice(EXPENSIVE_PROBE_ROWS)), None, None
-        return Probe.take(ask or self.probe_outputs, X, outputs, scores)
+        return replace(parts, recogniser=recognise(model, parts.probe_outputs, X, outputs, scores))
 
     def model_change(self) -> str | None:
         """How the model differs from the one that was calibrated, if it does."""
-        if isinstance(self.probe, BuiltinFits):
-            return self.probe.difference(self.model)
-        if isinstance(self.probe, AttributeSums):
-            return self.probe.difference(self.model.estimator)
-        return None if self.probe is None else self.probe.difference(self.probe_outputs)
+        assert self.recogniser is not None
+        return self.recogniser.change(self.model, self.probe_outputs)
 
-    def _score_choice(self) -> ScoreChoice:
-        if self.resolved_score is not None:
-            return self.resolved_score
-        if isinstance(self.conformity_score, str) and self.conformity_score == "auto":
-            return adapt(self.model.estimator).default_score or "auto"
-        return self.conformity_score
+    @contextmanager
+    def request(self) -> Iterator[Calibrator]:
+        """Every use of the calibration goes in this block, which refuses a model that has changed."""
+        assert self.calibrator is not None and self.recogniser is not None
+        if change := self.model_change():
+            raise ValueError(
+                f"the model has changed since it was calibrated ({change}), so the guarantee no longer "
+                "holds: call conformalize again, on rows that it has not seen"
+            )
+        yield self.calibrator
+        self.recogniser.identity.note_call(self.model.estimator)
+
+    def stream(self, storage: str | os.PathLike | None, knobs: StreamKnobs | None) -> Stream:
+        """A stream that starts from the calibration scores. It keeps to no assurance that those had."""
+        assert self.calibrator is not None
+        calibration, task = self.calibration, self.task
+        by = None if calibration is None else calibration.by
+        Correction.STREAM.check(task, self.guarantee, by, assurance=False)
+        setup = StreamSetup(
+            task=task.kind,
+            score=self.score,
+            guarantee=self.guarantee,
+            classes=self.classes,
+            by=by,
+            labels=[None] if calibration is None else calibration.labels,
+            earlier=self.calibrator.earlier_scores(self),
+            standardised=is_standardised(task.kind, self.score, bool(self.calibrator.had_quantiles)),
+            chosen_knobs=knobs,
+        )
+        # The folds of CV+ have a mean prediction, but no mean scale or density. One fold gives those.
+        needs_one = task.is_real and not isinstance(self.score, Absolute)
+        source = replace(self, model=self.model.members[0]) if needs_one else self
+        return Stream(source.outputs, setup, storage)
+
+
+def rows_hash(X: TableLike, targets: np.ndarray) -> str:
+    """The hash by which the rows that a model was fitted on are recognised."""
+    return fingerprint([X, targets])

@@ -10,9 +10,10 @@ from sklearn.utils import Tags
 
 from bqcp.conformal.distributions import Distributions
 from bqcp.conformal.support import SupportChoice
+from bqcp.conformal.tasks import REGRESSION
 from bqcp.models.protocols import UserModel
 from bqcp.predictors.base import ConformalPredictor
-from bqcp.predictors.parts import HasDistributions, ScoreChoice
+from bqcp.predictors.parts import ScoreChoice
 from bqcp.tables.containers import TableLike
 
 
@@ -52,7 +53,7 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor):
         (42, 2)
     """
 
-    _default_task = "regression"
+    _default_task = REGRESSION
 
     def __init__(
         self,
@@ -99,7 +100,7 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor):
             >>> ConformalRegressor("precomputed").predict({"lower": [1.0], "upper": [3.0]}).tolist()
             [2.0]
         """
-        parts = self._parts()
+        parts = self.parts
         prediction, support = parts.outputs(X).prediction, parts.guarantee.support_of()
         if prediction is None:
             raise ValueError("the model gives no point prediction; use predict_set")
@@ -153,9 +154,6 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor):
             >>> predictor.predict_distribution([100, 200]).quantile(0.5).tolist()
             [105.0, 205.0]
         """
-        parts, calibrator, batch = self._prepare(X, by, weights)
-        if not isinstance(calibrator, HasDistributions):
-            raise ValueError(
-                f"method={calibrator.name!r} gives no distributions; use method='split' or 'cv+'"
-            )
-        return calibrator.distributions(parts, batch)
+        parts, rows = self._new_rows(X, by, weights, "distributions")
+        with parts.request() as calibrator:
+            return calibrator.distributions(parts, rows)

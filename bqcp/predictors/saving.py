@@ -2,7 +2,9 @@
 
 import hashlib
 import warnings
-from dataclasses import fields, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,34 +17,69 @@ from bqcp.conformal.calibration import Guarantee
 from bqcp.conformal.nested import Score
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.scores import CustomScore, resolve_score, score_from_state
-from bqcp.models.adapt import adapt
+from bqcp.conformal.tasks import MULTILABEL, Task
 from bqcp.models.builtin import model_from_state
-from bqcp.predictors.calibrators import CALIBRATORS
-from bqcp.predictors.features import Features
-from bqcp.predictors.fitted_model import FittedModel, FoldModels
-from bqcp.predictors.parts import Parts
-from bqcp.predictors.probe import BuiltinFits, Probe
-from bqcp.predictors.saved_study import SavedStudy
-from bqcp.predictors.version1 import AttributeSums, gives_only_margins, migrate
+from bqcp.models.model import FoldModels, Model, adapt
+from bqcp.models.protocols import Bayesian
+from bqcp.predictors.bayes import CredibleCalibrator, FullBayesCalibrator
+from bqcp.predictors.bootstrap import BootstrapCalibrator
+from bqcp.predictors.correction import Correction
+from bqcp.predictors.cross import CrossCalibrator
+from bqcp.predictors.migrations import migrate, restore_sketched
+from bqcp.predictors.parts import Calibrator, Parts
+from bqcp.predictors.probe import Probe, Recogniser, StateHash
+from bqcp.predictors.split import RiskCalibrator, SplitCalibrator
 from bqcp.report.report import Report, report_from_state, report_to_state
 from bqcp.storage import PREDICTOR, REPORT, STUDY
 from bqcp.storage.files import is_free, lock_folder, write_safely
 from bqcp.storage.state import newer_format, pack, unpack
+from bqcp.tables.containers import Features
 from bqcp.tables.labels import plain
 
 if TYPE_CHECKING:
-    from bqcp.search.study import Study
+    from bqcp.search.study import ProblemStudy
 
 VERSION = 2
 
 _USERS_CODE = {"model": "a model", "conformity_score": "a score", "loss": "a loss"}
+_CALIBRATORS: tuple[type[Calibrator], ...] = (
+    SplitCalibrator,
+    RiskCalibrator,
+    CrossCalibrator,
+    BootstrapCalibrator,
+    FullBayesCalibrator,
+    CredibleCalibrator,
+)
+CALIBRATORS = {kind.correction: kind for kind in _CALIBRATORS}
+
+
+@dataclass(frozen=True)
+class SavedStudy:
+    """The study of a loaded predictor. It is opened on first use, because opening it loads torch."""
+
+    contents: bytes
+    origin: str | None  # which the file does not hold
+    model: Bayesian | None  # whose posterior was the study's measure; None if θ was a fold
+
+    @cached_property
+    def opened(self) -> "ProblemStudy":
+        """A copy in memory. Nothing that is done with it changes the folder."""
+        from bqcp.search.reopen import read_study
+
+        return read_study(
+            self.contents, None if self.model is None else self.model.theta_measure(), self.origin
+        )
 
 
 def write_folder(
-    folder: str | PathLike, parts: Parts, report: Report | None, study: "Study | SavedStudy | None"
+    folder: str | PathLike,
+    parts: Parts,
+    notes: Mapping[str, Any],
+    report: Report | None,
+    study: "ProblemStudy | SavedStudy | None",
 ) -> None:
     """All that `load` needs is one file, which is renamed into place last."""
-    folder, state = Path(folder), _to_state(parts)
+    folder, state = Path(folder), _to_state(parts) | {"notes": notes}
     if folder.is_file():
         raise NotADirectoryError(f"a predictor is saved as a folder, but {folder} is a file")
     state["report"] = None if report is None else report_to_state(report)
@@ -68,15 +105,15 @@ def write_folder(
 
 def read_folder(
     folder: str | PathLike, model: Any, conformity_score: Any, loss: Any
-) -> tuple[Parts, Report | None, SavedStudy | None]:
-    """The saved parts, completed with the user's own model, score and loss; the report; the study."""
+) -> tuple[Parts, dict[str, Any], Report | None, SavedStudy | None]:
+    """The saved parts, completed with the user's own model, score and loss; the notes, report and study."""
     path = Path(folder) / PREDICTOR
     state = _read(path)
     _check_users_code(state, folder, {"model": model, "conformity_score": conformity_score, "loss": loss})
     try:
-        state = migrate(state) if state["version"] == 1 else state
+        state = migrate(state)
         parts = _from_state(state, model, conformity_score, loss)
-        report = state["report"] and report_from_state(state["report"])
+        notes, report = state["notes"], state["report"] and report_from_state(state["report"])
         study = _read_study(state, Path(folder) / STUDY, parts, report)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(
@@ -84,18 +121,17 @@ def read_folder(
         ) from error
     if change := parts.model_change():
         raise ValueError(f"this is not the model that was calibrated ({change}); pass the predictor's model_")
-    is_blind = parts.probe is None or (isinstance(parts.probe, AttributeSums) and not parts.probe.sums)
-    if "model" in state["own"] and is_blind:
+    if parts.recogniser is None or parts.recogniser.is_blind:
         warnings.warn(
             f"{folder} holds no rows to check the model on; the guarantee holds only if this is the very "
             "model that was calibrated",
             stacklevel=3,
         )
-    return parts, report, study
+    return parts, notes, report, study
 
 
 def _to_state(parts: Parts) -> dict[str, Any]:
-    assert parts.calibrator is not None
+    assert parts.calibrator is not None and parts.recogniser is not None
     score, loss, classes, own = parts.score, parts.guarantee.loss, parts.classes, {}
     if parts.model.is_users:
         own["model"] = type(parts.model.estimator).__name__
@@ -104,101 +140,68 @@ def _to_state(parts: Parts) -> dict[str, Any]:
     if callable(loss):
         own["loss"] = _name(loss)
     settings = [field.name for field in fields(Guarantee) if field.name != "loss"]
-    sums = parts.probe if isinstance(parts.probe, AttributeSums) else None
     return {
         "format": "bqcp predictor",
         "version": VERSION,
         "written_by": bqcp.__version__,
-        "task": parts.task,
+        "task": parts.task.name,
         "settings": {name: getattr(parts.guarantee, name) for name in settings},
         "own": own,
-        "models": None
-        if "model" in own
-        else [adapt(each.estimator).to_state() for each in parts.model.members],
+        "models": None if "model" in own else [member.to_state() for member in parts.model.members],
         "features": parts.model.features and vars(parts.model.features),
         "scale": parts.model.scale and parts.model.scale.to_state(),
         "draws": parts.model.draws,
-        "probe": _probe_to_state(parts),
-        "sketch": sums and {"class": sums.kind, "sums": sums.sums},
+        "probe": None,
+        "sketch": None,
+        **parts.recogniser.to_state(parts.model, parts.probe_outputs),
         "classes": list(map(plain, classes)) if classes is not None and classes.dtype == object else classes,
         "score": _custom_state(score) if isinstance(score, CustomScore) else score.to_state(),
         "score_name": parts.conformity_score if isinstance(parts.conformity_score, str) else None,
         "keeps_units": isinstance(parts.conformity_score, BoxScore) and parts.conformity_score.is_anchored,
         "loss": None if "loss" in own else loss,
-        "method": parts.calibrator.name,
+        "method": parts.calibrator.correction.value,
         "calibration": parts.calibrator.to_state(),
         "fitted_on": parts.model.fitted_on,
-        "notes": parts.notes,
     }
 
 
 def _from_state(state: dict[str, Any], estimator: Any, function: Any, loss: Any) -> Parts:
-    classes, by_fold = state["classes"], state["method"] == "cv+"
-    if isinstance(classes, list):
-        classes = np.fromiter(map(plain, classes), dtype=object)
+    correction, classes = Correction(state["method"]), state["classes"]
+    classes = np.fromiter(map(plain, classes), dtype=object) if isinstance(classes, list) else classes
+    task, by_fold = Task.stored(state["task"], classes), correction is Correction.CROSS
     if "model" in state["own"]:
-        estimator = [estimator] if by_fold and not isinstance(estimator, list | tuple) else estimator
-        template = estimator[0] if by_fold else estimator
+        each = estimator if by_fold and isinstance(estimator, list | tuple) else [estimator]
     else:
-        estimators = [model_from_state(each) for each in state["models"]]
-        estimator, template = estimators if by_fold else estimators[0], state["models"][0]["name"]
-    features = state["features"] and Features.from_state(state["features"])
-    model = (FoldModels if by_fold else FittedModel)(
-        estimator, state["task"], classes, state["fitted_on"], features, draws=state.get("draws")
+        each = [model_from_state(stored) for stored in state["models"]]
+    template = adapt(each[0] if "model" in state["own"] else state["models"][0]["name"], task)
+    model = replace(
+        FoldModels(each, task) if by_fold else adapt(each[0], task),
+        classes=classes,
+        fitted_on=state["fitted_on"],
+        features=state["features"] and Features.from_state(state["features"]),
+        draws=state["draws"],
     )
-    if state["sketch"] and state["task"] == "classification" and len(classes) == 3:
-        model = replace(model, takes_any_margins=gives_only_margins(template))
-    if state.get("scale"):
+    if state["scale"]:
         from bqcp.models.learned_scale import LearnedScale  # loads scikit-learn's trees
 
         model = replace(model, scale=LearnedScale.from_state(state["scale"]))
+    if state["sketch"]:
+        model, recogniser = restore_sketched(state["sketch"], model)
+    elif state["probe"]:
+        recogniser = Probe.from_state(state["probe"])
+    else:
+        recogniser = Recogniser() if "model" in state["own"] else StateHash.of(model)
     score = _score_from_state(state, model, function)
-    return Parts(
-        template=template,
-        model=model,
-        guarantee=Guarantee(loss=state["loss"] or loss, **state["settings"]),
-        conformity_score=_chosen_score(state, score),
-        resolved_score=score,
-        calibrator=CALIBRATORS[state["method"]].from_state(state["calibration"]),
-        probe=_probe_from_state(state) if "model" in state["own"] else BuiltinFits.of(model),
-        notes=state["notes"],
-    )
+    guarantee = Guarantee(loss=state["loss"] or loss, **state["settings"])
+    calibrator = CALIBRATORS[correction].from_state(state["calibration"])
+    return Parts(template, model, guarantee, _chosen_score(state, score), score, calibrator, recogniser)
 
 
 def _chosen_score(state: dict[str, Any], score: Score) -> str | Score:
     """The score that `conformalize` starts from. Units that it found itself are found anew each time."""
-    if isinstance(score, BoxScore) and not state.get("keeps_units"):
+    if isinstance(score, BoxScore) and not state["keeps_units"]:
         score = score.unanchored()
     return state["score_name"] or score
-
-
-def _probe_to_state(parts: Parts) -> dict[str, Any] | None:
-    """The probe, if the model still recognises its rows once they have been stored and read back."""
-    if not isinstance(parts.probe, Probe):
-        return None
-    from bqcp.predictors.stored_rows import rows_from_state, rows_to_state  # loads Arrow
-
-    try:
-        rows = unpack(pack(rows_to_state(parts.probe.rows)))
-        problem = replace(parts.probe, rows=rows_from_state(rows)).difference(parts.probe_outputs)
-    except Exception as error:  # any container and any model may be behind these calls
-        problem = str(error)
-    if problem is None:
-        return vars(parts.probe) | {"rows": rows}
-    warnings.warn(
-        f"rows like those of X cannot be saved ({problem}), so load will not be able to check that it is "
-        "given the same model",
-        stacklevel=5,
-    )
-    return None
-
-
-def _probe_from_state(state: dict[str, Any]) -> Probe | AttributeSums | None:
-    if state["probe"] is None:
-        return state["sketch"] and AttributeSums(state["sketch"]["class"], state["sketch"]["sums"])
-    from bqcp.predictors.stored_rows import rows_from_state  # loads Arrow
-
-    return Probe(**state["probe"] | {"rows": rows_from_state(state["probe"]["rows"])})
 
 
 def _custom_state(score: CustomScore) -> dict[str, Any]:
@@ -209,16 +212,16 @@ def _custom_state(score: CustomScore) -> dict[str, Any]:
     }
 
 
-def _score_from_state(state: dict[str, Any], model: FittedModel, function: Any) -> Score:
+def _score_from_state(state: dict[str, Any], model: Model, function: Any) -> Score:
     if "conformity_score" not in state["own"]:
         return score_from_state(state["score"])
     table = None if model.classes is None else np.empty((0, len(model.classes)))
-    no_rows = Outputs(probabilities=table, classes=model.classes, multilabel=model.task == "multilabel")
+    no_rows = Outputs(probabilities=table, classes=model.classes, multilabel=model.task == MULTILABEL)
     return resolve_score(function, no_rows).set_params(**state["score"]["params"])
 
 
 def _save_study(
-    study: "Study | SavedStudy", path: Path, may_replace: bool
+    study: "ProblemStudy | SavedStudy", path: Path, may_replace: bool
 ) -> tuple[dict[str, Any] | None, dict[str, bytes]]:
     """The study's entry in the predictor's state, and its file unless that is in place already.
 
@@ -228,11 +231,8 @@ def _save_study(
         origin, snapshot = study.origin, lambda: study.contents
         is_in_place = path.is_file() and path.read_bytes() == study.contents
     else:
-        from bqcp.search.study import state_of  # loads torch, as the study has already
-
-        stored = state_of(study)
-        origin, snapshot = stored.origin, stored.snapshot
-        is_in_place = stored.path is not None and Path(stored.path).resolve() == path.resolve()
+        origin, snapshot = study.problem.origin, study.snapshot
+        is_in_place = study.path is not None and study.path.resolve() == path.resolve()
     if is_in_place:
         return {"origin": origin}, {}
     if path.exists() and not may_replace:
@@ -248,8 +248,7 @@ def _save_study(
 
 
 def _read_study(state: dict[str, Any], path: Path, parts: Parts, report: Report | None) -> SavedStudy | None:
-    """A folder of version 1 has no entry for its study, but it has a study if it has a report."""
-    entry = state.get("study", {"origin": None})
+    entry = state["study"]
     if entry is None or report is None or not path.is_file():
         return None
     return SavedStudy(

@@ -3,9 +3,12 @@
 import copy
 import math
 import sys
+import warnings
 from collections import deque
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import narwhals.stable.v2 as nw
 import numpy as np
@@ -15,6 +18,7 @@ from scipy import sparse
 
 from bqcp.checks import to_numpy, without_string_views
 from bqcp.limits import check_limit
+from bqcp.tables.labels import name_labels, plain_list
 
 if TYPE_CHECKING:
     from torch.utils.data import DataLoader, Dataset
@@ -57,6 +61,11 @@ def subset(X: "Dataset | DataLoader", rows: np.ndarray | slice) -> "Dataset | Da
         return chosen
     kept = ("batch_size", "collate_fn", "num_workers", "pin_memory", "worker_init_fn")
     return DataLoader(chosen, **{name: getattr(X, name) for name in kept}, generator=_own_generator())
+
+
+def in_own_order(X: "TableLike") -> "TableLike":
+    """X, or in place of a loader, which may shuffle or drop its last batch, one that does neither."""
+    return subset(X, slice(None)) if is_dataset(X) and dataset_of(X) is not X else X
 
 
 def read_rows(X: "Dataset | DataLoader") -> Any:
@@ -163,17 +172,17 @@ def column_names(X: TableLike) -> list[Hashable] | None:
     return None if frame is None else list(frame.columns)
 
 
-def reorder_columns(X: TableLike, names: Sequence[Hashable]) -> TableLike:
+def reorder_columns(X: TableLike, names: Sequence[Hashable], keep_others: bool = True) -> TableLike:
     """X with its columns in the order of `names`, followed by any others, in the same kind of container.
 
-    Nothing is dropped, and names that X lacks are passed over. X itself is returned if it has no names or is
-    already in order.
+    Names that X lacks are passed over. X itself is returned if it has no names or is already in order.
     """
     present = column_names(X)
     if present is None:
         return X
     rank = {name: position for position, name in enumerate(names)}
     positions = sorted(range(len(present)), key=lambda position: rank.get(present[position], len(rank)))
+    positions = [position for position in positions if keep_others or present[position] in rank]
     order = [present[position] for position in positions]
     if _is_records(X):  # each row has an order of its own
         return [{name: row[name] for name in order if name in row} for row in X]
@@ -188,6 +197,62 @@ def reorder_columns(X: TableLike, names: Sequence[Hashable]) -> TableLike:
     if isinstance(X, list | tuple):
         return [tuple(row[position] for position in positions) for row in X]
     return X.select(order)  # polars and Arrow
+
+
+@dataclass(frozen=True)
+class Features:
+    """The named columns that a user's model was calibrated on, so that new rows reach it in that order."""
+
+    names: list
+    # "pandas": the model is given a pandas frame, whatever holds the new rows.
+    # "records": a list of dicts, whose rows may each have other keys, as a `DictVectorizer` takes them.
+    # "other": any other container with names. New rows stay in their own.
+    container: str
+
+    @classmethod
+    def of(cls, X: TableLike) -> Self | None:
+        """None if the columns have no names."""
+        names = column_names(X)
+        if names is None:
+            return None
+        is_records = isinstance(X, list | tuple) and isinstance(X[0], Mapping)
+        container = "pandas" if isinstance(X, pd.DataFrame) else "records" if is_records else "other"
+        return cls(plain_list(names), container)
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        return cls(plain_list(state["names"]), state["container"])
+
+    def arrange(self, X: TableLike) -> TableLike:
+        """The known columns of X, in the known order. Columns without names stay as they are."""
+        present = column_names(X)
+        if present is None:
+            return X
+        X = as_frame(X) if self.container == "pandas" else X
+        spelling = dict(zip(plain_list(present), present, strict=True))
+        known = [spelling[name] for name in self.names if name in spelling]
+        return reorder_columns(X, known, keep_others=self.container == "records")
+
+    @contextmanager
+    def matched(self, X: TableLike) -> Iterator[TableLike]:
+        """X as `arrange` gives it, for a call of the model. If columns are missing, that is then said.
+
+        The model is tried all the same, since a pipeline may never read the missing columns.
+        """
+        present = None if self.container == "records" else column_names(X)
+        given = set(self.names if present is None else plain_list(present))
+        missing = [name for name in self.names if name not in given]
+        if not missing:
+            yield self.arrange(X)
+            return
+        problem = f"X lacks the column {name_labels(missing)}, which the model was calibrated with"
+        if unknown := sorted(given - set(self.names), key=str):
+            problem += f", and has {name_labels(unknown)} instead"
+        try:
+            yield self.arrange(X)
+        except Exception as error:  # each library has its own errors for a table that is too narrow
+            raise ValueError(problem) from error
+        warnings.warn(f"{problem}; the sets are right only if the model does not read it", stacklevel=2)
 
 
 def as_frame(X: TableLike) -> pd.DataFrame:

@@ -11,32 +11,31 @@ from bqcp.conformal.fitted import Calibration
 from bqcp.conformal.scores import Score
 from bqcp.conformal.targets import encode_targets
 from bqcp.tables.labels import name_labels
-from bqcp.tables.rows import one_per_cluster
+from bqcp.tables.rows import Rows
 from bqcp.tuning.data import outputs_for
 from bqcp.tuning.objective import Sample
 from bqcp.tuning.problem import Selection
-from bqcp.tuning.rows import LabelledRows
 
 
 @dataclass(frozen=True)
-class Correction:
+class Corrected:
     """The final thresholds, and the calibration rows that were scored to find them."""
 
     calibration: Calibration
     untuned: Calibration | None  # the default score's, if the model is the default; it decides nothing
-    rows: LabelledRows
+    rows: Rows
     sample: Sample
 
 
-def correct(selection: Selection, rows: LabelledRows, classes: np.ndarray | None) -> Correction:
+def correct(selection: Selection, rows: Rows, classes: np.ndarray | None) -> Corrected:
     """Calibrate the selected model and score. `classes` lists every class, even one that only `rows` have."""
     objective, settings = selection.objective, selection.objective.settings
     outputs = outputs_for(settings, selection.model, rows, selection.score.name, classes)
     if selection.scale is not None:
         outputs = selection.scale.add_to(outputs, rows.X)
     if rows.clusters is not None:
-        kept = one_per_cluster(rows.clusters, settings.seed)
-        outputs, rows = outputs[kept], rows[kept]
+        kept = rows.scored(settings.seed)
+        outputs, rows = outputs[kept], rows.take(kept)
     y = encode_targets(rows.y, outputs)
 
     def calibrate_score(
@@ -74,7 +73,7 @@ def correct(selection: Selection, rows: LabelledRows, classes: np.ndarray | None
         default = selection.default_score
         untuned = calibrate_score(default, objective.thresholds(default), None, warn=False)
     weights = np.ones(len(rows)) if rows.weights is None else rows.weights
-    return Correction(calibration, untuned, rows, Sample(outputs, y[None], rows.groups, weights))
+    return Corrected(calibration, untuned, rows, Sample(outputs, y[None], rows.groups, weights))
 
 
 def _as_floor(calibration: Calibration) -> float | dict:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from sklearn.model_selection import PredefinedSplit
 
 from bqcp.checks import check_count
-from bqcp.models.parameters import seed_model
+from bqcp.models.estimators import seed_model
 from bqcp.tables.containers import TableLike
 
 DEFAULT_FOLDS = 5

@@ -1,7 +1,7 @@
 """All that a search may see: the tuning rows, and how to fit on them. No calibration row is here."""
 
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,13 +10,12 @@ import numpy as np
 from bqcp.conformal.outputs import NormalMixture, Outputs, concatenate
 from bqcp.conformal.scores import Score
 from bqcp.conformal.targets import encode_targets
-from bqcp.models.adapt import adapt
-from bqcp.models.precomputed import with_classes
-from bqcp.models.protocols import Params, UserModel
+from bqcp.models.model import Model
+from bqcp.models.protocols import Params
+from bqcp.tables.rows import Rows
 from bqcp.tuning.cross_validation import Fold
 from bqcp.tuning.fidelity import ROWS, share_of_rows
 from bqcp.tuning.objective import Objective, Sample
-from bqcp.tuning.rows import LabelledRows
 from bqcp.tuning.settings import Settings
 
 MOST_SCORED_ROWS = 5_000  # past which candidates are ranked no better, and the report is no more exact
@@ -46,57 +45,49 @@ class TuningData:
     """The tuning rows, their folds, and the effective number of rows that will calibrate."""
 
     settings: Settings
-    rows: LabelledRows
+    rows: Rows
     folds: list[Fold]
     calibration_count: int
     fits: list[str] = field(default_factory=list)  # names each fit outside a study's trials, for the report
 
     @cached_property
     def classes(self) -> np.ndarray | None:
-        return self.rows.classes(self.settings.task)
+        return self.settings.task.classes(self.rows)
 
-    def fit(self, params: Params, rows: LabelledRows, executor: Executor | None = None) -> UserModel:
+    def fit(self, params: Params, rows: Rows, executor: Executor | None = None) -> Model:
         """Every fit that `tune` makes goes through here."""
         rows, validation = self._hold_out_validation(rows)
-        return adapt(self.settings.candidates.build(params)).fit(
-            rows.X,
-            rows.fit_targets,
-            self.settings.task,
-            seed=self.settings.seed,
-            confidence=self.settings.guarantee.confidence,
-            clusters=rows.clusters,
-            executor=executor,
-            fit_params=self.settings.fit_params.shared_arguments() | (rows.fit_params or {}) | validation,
-        )
+        arguments = self.settings.fit_params.shared_arguments() | (rows.fit_params or {}) | validation
+        model = self.settings.candidates.build(params)
+        return model.fit(replace(rows, y=rows.targets), self.settings.seed, arguments, executor)
 
-    def _hold_out_validation(self, rows: LabelledRows) -> tuple[LabelledRows, Params]:
+    def _hold_out_validation(self, rows: Rows) -> tuple[Rows, Params]:
         """The rows to fit on, and the arguments of `fit` that hold the others, if the user asked for any."""
         settings = self.settings
         if settings.fit_params.validation_name is None:
             return rows, {}
-        units = np.arange(len(rows)) if rows.clusters is None else rows.clusters
-        labels = rows.fit_targets if settings.task == "classification" else None
-        mask = settings.fit_params.validation_mask(units, labels, settings.seed)
-        held = rows[np.flatnonzero(mask)]
-        arguments = settings.fit_params.validation_arguments(held.X, held.fit_targets, labels)
-        return rows[np.flatnonzero(~mask)], arguments
+        labels = rows.targets if settings.task.has_one_class else None
+        mask = settings.fit_params.validation_mask(rows, labels, settings.seed)
+        held = rows.take(np.flatnonzero(mask))
+        arguments = settings.fit_params.validation_arguments(held.X, held.targets, labels)
+        return rows.take(np.flatnonzero(~mask)), arguments
 
     def fit_fold(self, fold: int, params: Params) -> HeldOut:
         """The outputs for one fold, from a fit on the others."""
         train, test = self.folds[fold]
         if self.settings.candidates.has_row_fidelity:
-            labels = self.rows.fit_targets if self.settings.task == "classification" else None
+            labels = self.rows.targets if self.settings.task.has_one_class else None
             train = share_of_rows(train, params[ROWS], labels, self.settings.seed)
-        return self.outputs_at(self.fit(params, self.rows[train]), self.subsample(test))
+        return self.outputs_at(self.fit(params, self.rows.take(train)), self.subsample(test))
 
     def folds_of(self, held: HeldOut) -> list[np.ndarray]:
         """For each fold that has any of the held-out rows, their positions among those rows."""
         found = (np.flatnonzero(np.isin(held.positions, fold.test)) for fold in self.folds)
         return [rows for rows in found if len(rows)]
 
-    def outputs_at(self, model: UserModel, positions: np.ndarray) -> HeldOut:
-        name = self.settings.candidates.score_name(model)
-        outputs = outputs_for(self.settings, model, self.rows[positions], name, self.classes)
+    def outputs_at(self, model: Model, positions: np.ndarray) -> HeldOut:
+        name = model.score_name(self.settings.candidates.score)
+        outputs = outputs_for(self.settings, model, self.rows.take(positions), name, self.classes)
         return HeldOut(positions, outputs, name)
 
     def join(self, folds: list[HeldOut]) -> HeldOut:
@@ -117,7 +108,7 @@ class TuningData:
 
     def objective(self, held: HeldOut, simulated: np.ndarray | None = None) -> Objective:
         """The objective on held-out rows, with their true targets or with (S, n) simulated ones."""
-        rows = self.rows[held.positions]
+        rows = self.rows.take(held.positions)
         targets = encode_targets(rows.y, held.outputs)[None] if simulated is None else simulated
         weights = self.rows.importance()[held.positions]
         if not weights.any():  # rows that all weigh nothing can still rank candidates
@@ -133,19 +124,15 @@ class TuningData:
 
 def outputs_for(
     settings: Settings,
-    model: UserModel,
-    rows: LabelledRows,
+    model: Model,
+    rows: Rows,
     score_name: str | None,
     classes: np.ndarray | None,
 ) -> Outputs:
     """A fitted model's outputs, with a column for each of the classes. A frozen model is not run again."""
     if rows.outputs is not None:
         return rows.outputs
-    confidence, targets = settings.guarantee.confidence, classes if settings.task == "regression" else None
-    outputs = adapt(model).outputs(
-        rows.X, settings.task, confidence=confidence, score=score_name, targets=targets
-    )
-    return outputs if classes is None else with_classes(outputs, classes)
+    return replace(model, classes=classes).outputs(rows.X, settings.guarantee.confidence, score_name)
 
 
 def _layout(held: HeldOut) -> tuple:

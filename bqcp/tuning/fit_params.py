@@ -12,10 +12,11 @@ from numpy.typing import ArrayLike
 from scipy import sparse, stats
 
 from bqcp.checks import check_probability, to_numpy
-from bqcp.models.adapt import adapt
-from bqcp.models.parameters import TAKE_PAIRS, TARGET_ARGUMENT, unprefixed
-from bqcp.models.protocols import Params, UserModel
+from bqcp.models.model import Model
+from bqcp.models.per_target import TAKE_PAIRS, TARGET_ARGUMENT, unprefixed
+from bqcp.models.protocols import Params
 from bqcp.tables.containers import TableLike, as_frame, count_rows, is_dataset
+from bqcp.tables.rows import Rows
 
 _VALIDATION_ARGUMENTS = (*TAKE_PAIRS, *TARGET_ARGUMENT, *TARGET_ARGUMENT.values())
 _FALSE_REFUSAL_RATE = 1e-6  # the chance that independent validation rows are taken for rows of X
@@ -23,20 +24,16 @@ _FALSE_REFUSAL_RATE = 1e-6  # the chance that independent validation rows are ta
 
 @dataclass(frozen=True)
 class FitParams:
-    """The arguments that are not divided among the rows. Those that are, `LabelledRows` holds."""
+    """The arguments that are not divided among the rows. Those that are, `Rows` holds."""
 
     shared: Params = field(default_factory=dict)
     validation_name: str | None = None  # the argument that gets a share of each fit's own rows
     validation_share: float = 0.0
 
-    def validation_mask(self, units: np.ndarray, labels: np.ndarray | None, seed: int) -> np.ndarray:
-        """(n,) whether each row of a fit validates it, given each row's cluster and class.
-
-        A cluster stays whole, and every class keeps a row to be fitted on.
-        """
-        distinct = np.unique(units)
-        count = min(math.ceil(self.validation_share * len(distinct)), len(distinct) - 1)
-        mask = np.isin(units, np.random.default_rng([seed, 4]).permutation(distinct)[:count])
+    def validation_mask(self, rows: Rows, labels: np.ndarray | None, seed: int) -> np.ndarray:
+        """(n,) whether each row of a fit validates it. Each class in `labels` keeps a row to fit on."""
+        units, count = rows.units, rows.unit_count
+        mask = rows.split(min(math.ceil(self.validation_share * count), count - 1), [seed, 4])
         if labels is None:
             return mask
         return mask & ~np.isin(units, units[~np.isin(labels, labels[~mask])])
@@ -61,17 +58,16 @@ class FitParams:
 
 
 def check_fit_params(
-    given: Mapping[str, object] | None, model: UserModel, X: TableLike, y: ArrayLike
+    given: Mapping[str, object] | None, model: Model, X: TableLike, y: ArrayLike
 ) -> tuple[FitParams, Params]:
     """Divide the arguments into those for every fit, and those that have a value for each row."""
     if given is None:
         return FitParams(), {}
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):
         raise TypeError(f"fit_params must be a dict of keyword arguments for the model's fit, got {given!r}")
-    adapter = adapt(model)
-    if given and (adapter.is_frozen or adapter.is_builtin):
-        reason = "is built in" if adapter.is_builtin else "is kept as it is"
-        raise ValueError(f"fit_params are for your own model's fit, but the model {adapter.name!r} {reason}")
+    if given and (model.is_frozen or model.is_builtin):
+        reason = "is built in" if model.is_builtin else "is kept as it is"
+        raise ValueError(f"fit_params are for your own model's fit, but the model {model.name!r} {reason}")
 
     shared: Params = {}
     per_row: Params = {}

@@ -7,10 +7,10 @@ from concurrent.futures import as_completed
 
 import numpy as np
 
-from bqcp.models.adapt import adapt
 from bqcp.models.builtin import model_from_state
+from bqcp.models.model import Model
 from bqcp.models.precomputed import complete_outputs, with_classes
-from bqcp.models.protocols import Params, UserModel
+from bqcp.models.protocols import HasHeldOutOutputs, Params, implements
 from bqcp.storage.fingerprint import fingerprint
 from bqcp.tuning.data import MOST_SCORED_ROWS, HeldOut, TuningData
 from bqcp.tuning.execution import Execution
@@ -20,7 +20,7 @@ from bqcp.tuning.store import TuningStore
 
 def fit_final(
     data: TuningData, params: Params, execution: Execution, store: TuningStore
-) -> tuple[UserModel, HeldOut | None]:
+) -> tuple[Model, HeldOut | None]:
     """The model fitted on all tuning rows, and its held-out outputs if they come with the fit.
 
     A user's model is code and cannot be stored, so a resumed run fits it again.
@@ -30,17 +30,18 @@ def fit_final(
     name = f"model {fingerprint(params)}"
     data.fits.append(name)
     if stored := store.get(name):
-        return model_from_state(stored["model"]), stored["held"] and HeldOut.from_state(stored["held"])
+        model = data.settings.candidates.model.holding(model_from_state(stored["model"]))
+        return model, stored["held"] and HeldOut.from_state(stored["held"])
     with execution.progress("Fitting", 1) as advance:
         model = data.fit(params, data.rows, execution.executor)
         advance(1)
     held = _own_held_out(data, model) if _has_own_held_out(data, model) else None
-    if adapt(model).is_builtin:
-        store.put(name, lambda: {"model": adapt(model).to_state(), "held": held and held.to_state()})
+    if model.is_builtin:
+        store.put(name, lambda: {"model": model.to_state(), "held": held and held.to_state()})
     return model, held
 
 
-def fit_default(data: TuningData, execution: Execution, store: TuningStore) -> tuple[UserModel, HeldOut]:
+def fit_default(data: TuningData, execution: Execution, store: TuningStore) -> tuple[Model, HeldOut]:
     """The default model fitted on all tuning rows, and held-out outputs from the cheapest source."""
     model = data.settings.candidates.build({})
     if data.rows.outputs is not None:
@@ -114,19 +115,25 @@ def _fit_each(
         future.result()  # raises the first failure, now that the other fits are kept
 
 
-def _has_own_held_out(data: TuningData, model: UserModel) -> bool:
+def _has_own_held_out(data: TuningData, model: Model) -> bool:
     """Leave-one-out outputs leak where rows share a cluster, unless the model was told of the clusters.
 
     Nor do they respect whatever made the user choose their own folds.
     """
-    adapter = adapt(model)
     if not isinstance(data.settings.cv, int):
         return False
-    return adapter.with_held_out is not None and (data.rows.clusters is None or adapter.uses_clusters)
+    return implements(model.innermost, HasHeldOutOutputs) and (
+        data.rows.clusters is None or model.uses_clusters
+    )
 
 
-def _own_held_out(data: TuningData, model: UserModel) -> HeldOut:
-    positions, name = data.subsample(np.arange(len(data.rows))), data.settings.candidates.score_name(model)
+def _own_held_out(data: TuningData, model: Model) -> HeldOut:
+    positions, name = (
+        data.subsample(np.arange(len(data.rows))),
+        model.score_name(data.settings.candidates.score),
+    )
     confidence = data.settings.guarantee.confidence
-    outputs = complete_outputs(model.held_out_outputs()[positions], confidence=confidence, score=name)
+    outputs = complete_outputs(
+        model.estimator.held_out_outputs()[positions], confidence=confidence, score=name
+    )
     return HeldOut(positions, outputs if data.classes is None else with_classes(outputs, data.classes), name)

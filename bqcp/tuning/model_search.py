@@ -3,11 +3,10 @@
 from dataclasses import replace
 from functools import partial
 
-from bqcp.models.adapt import adapt
 from bqcp.models.protocols import Params
 from bqcp.quadrature.measures import Indices
 from bqcp.search.space import sobol_params
-from bqcp.search.study import Study, state_of
+from bqcp.search.study import ProblemStudy, Study, state_of
 from bqcp.search.trials import Evaluation
 from bqcp.storage.state import pack, unpack
 from bqcp.tuning.candidates import Candidates, with_params
@@ -60,7 +59,7 @@ def _evaluate(data: TuningData, fold: int, params: Params) -> Evaluation:
     return Evaluation(size, artifact=pack({"held": held.to_state()}))
 
 
-def _select(data: TuningData, execution: Execution, store: TuningStore, study: Study) -> Selection:
+def _select(data: TuningData, execution: Execution, store: TuningStore, study: ProblemStudy) -> Selection:
     """Fit the best model on all tuning rows, and tune its score on the outputs that its trials stored."""
     best, candidates = study.best, data.settings.candidates
     known = _held_out_of(data, study, best.params)
@@ -83,7 +82,7 @@ def _select(data: TuningData, execution: Execution, store: TuningStore, study: S
 
 
 def _is_default(candidates: Candidates, params: Params) -> bool:
-    own = adapt(candidates.model).get_params()
+    own = candidates.model.get_params()
     fidelity = {name: own.get(name) for name in candidates.fidelity}
     return candidates.model_params(params) == candidates.model_params(candidates.default_params() | fidelity)
 

@@ -17,7 +17,7 @@ from bqcp.models.precomputed import with_classes
 from bqcp.models.protocols import Bayesian, Params
 from bqcp.search.recommendation import recommend
 from bqcp.search.space import Dimension, Real
-from bqcp.search.study import Study, state_of
+from bqcp.search.study import ProblemStudy, state_of
 from bqcp.storage.fingerprint import fingerprint
 from bqcp.tables.containers import TableLike
 from bqcp.tuning.candidates import score_params, with_params, within
@@ -52,7 +52,7 @@ def posterior_problem(data: TuningData, execution: Execution, store: TuningStore
     )
     objective = data.objective(predictive, simulated)
     default = data.default_score(predictive, objective)
-    evaluate = PosteriorRisk(model, data.rows[predictive.positions].X, objective, default)
+    evaluate = PosteriorRisk(model.estimator, data.rows.take(predictive.positions).X, objective, default)
     solves = predictive.outputs.solves
 
     knobs = settings.candidates.space_of_score(objective.knobs(default))
@@ -65,7 +65,7 @@ def posterior_problem(data: TuningData, execution: Execution, store: TuningStore
     boundary = first | within(knobs, score_params(default))
     inside = boundary | {name: tail / reach**0.25 for name, tail in first.items()}
 
-    def select(study: Study) -> Selection:
+    def select(study: ProblemStudy) -> Selection:
         # `study.best` warns of an unmet constraint, which matters only if the searched threshold is kept.
         best = study.best if settings.correction == "widen" else recommend(state_of(study).surrogate())
         params, own = best.params, within(knobs, score_params(default))
@@ -85,13 +85,13 @@ def posterior_problem(data: TuningData, execution: Execution, store: TuningStore
             study=study,
             size=best.size,
             default_score=default,
-            slices=find_slices(data.rows[predictive.positions], objective, default),
+            slices=find_slices(data.rows.take(predictive.positions), objective, default),
         )
 
     return TuningProblem(
         title="Searching",
         space=tails | knobs,
-        measure=(model if solves is None else solves).theta_measure(),
+        measure=(model.estimator if solves is None else solves).theta_measure(),
         evaluate=evaluate,
         max_risk=evaluate.max_risk,
         constraint=settings.constraint,

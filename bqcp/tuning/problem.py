@@ -9,10 +9,11 @@ import numpy as np
 
 from bqcp.conformal.scores import Score
 from bqcp.models.learned_scale import LearnedScale
-from bqcp.models.protocols import Params, UserModel
+from bqcp.models.model import Model
+from bqcp.models.protocols import Params
 from bqcp.quadrature.measures import MeasureLike
 from bqcp.search.space import Dimension
-from bqcp.search.study import Study, state_of
+from bqcp.search.study import ProblemStudy, Study, state_of
 from bqcp.tuning.objective import Objective
 from bqcp.tuning.slice_finding import SliceRules
 
@@ -21,13 +22,13 @@ from bqcp.tuning.slice_finding import SliceRules
 class Selection:
     """The fitted model and the score that a search chose. Nothing changes them afterwards."""
 
-    model: UserModel
+    model: Model
     scale: LearnedScale | None = None  # if the model has none of its own, and the score reads one
     score: Score
     params: Params
     thresholds: np.ndarray  # (P,) the searched threshold of each stratum of `objective`
     objective: Objective
-    study: Study
+    study: ProblemStudy
     size: float  # the study's estimate for these params
     default_score: Score
     is_default_model: bool = True
@@ -54,7 +55,7 @@ class SearchProblem:
     fewest_trials: int = 1  # these run even when the time is up
     is_cheap: bool = False  # if so, evaluations are not worth sending to an executor
 
-    def open_study(self, storage: str | os.PathLike | None, seed: int) -> Study:
+    def open_study(self, storage: str | os.PathLike | None, seed: int) -> ProblemStudy:
         study = Study(
             self.space,
             self.measure,
@@ -65,11 +66,11 @@ class SearchProblem:
             seed=seed,
         )
         state_of(study).origin = self.origin
-        return study
+        return state_of(study)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TuningProblem(SearchProblem):
     """A search whose result goes to split conformal calibration."""
 
-    select: Callable[[Study], Selection]  # reads the finished study
+    select: Callable[[ProblemStudy], Selection]  # reads the finished study

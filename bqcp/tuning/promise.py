@@ -1,10 +1,12 @@
 """The guarantee in words: a short exact form, and one sentence for a reader who is no statistician."""
 
-from bqcp.tuning.rows import LabelledRows
+import numpy as np
+
+from bqcp.tables.rows import Rows
 from bqcp.tuning.settings import Settings
 
 
-def describe_guarantee(settings: Settings, rows: LabelledRows) -> str:
+def describe_guarantee(settings: Settings, rows: Rows) -> str:
     """The report's `guarantee`."""
     guarantee = settings.guarantee
     where = f" in each {settings.by}" if settings.by and not settings.pooled else ""
@@ -22,17 +24,13 @@ def describe_guarantee(settings: Settings, rows: LabelledRows) -> str:
     return f"{text}, with {_kind_of_probability(settings)} {assurance:g}"
 
 
-def describe_promise(settings: Settings, rows: LabelledRows) -> str:
+def describe_promise(settings: Settings, rows: Rows) -> str:
     """The report's `promise`."""
     guarantee, share = settings.guarantee, _percent(settings.guarantee.confidence)
     new_rows = "new rows" if rows.clusters is None else "rows from new clusters"
     if settings.by and not settings.pooled:
         new_rows += f" in each {settings.by}"
-    holds = "a set that holds the true " + ("class" if settings.task == "classification" else "value")
-    if settings.task == "multilabel":
-        holds = "a set that holds all their true labels"
-    elif rows.y.ndim > 1:
-        holds = f"a box that holds all {rows.y.shape[1]} true values at once"
+    holds = settings.task.holds.format(count=np.size(rows.targets[0]))
     if rows.schedule is not None:
         return (
             f"In the long run, {share} of {new_rows} get {holds}, however the data drift, as long as you "

@@ -7,30 +7,27 @@ from bqcp.conformal.guarantee import Guarantee
 from bqcp.conformal.scores import Score
 from bqcp.conformal.sets import Sets
 from bqcp.conformal.threshold import conformal_rank, coverage_range
-from bqcp.models.adapt import adapt
 from bqcp.report.report import Report, TableRow
 from bqcp.search.recommendation import knob_importances
 from bqcp.search.study import Study, state_of
 from bqcp.tables.labels import rows_by_code
+from bqcp.tables.rows import Rows
 from bqcp.tuning import plot_data
 from bqcp.tuning.breakdown import Measured
 from bqcp.tuning.calls import count_calls
-from bqcp.tuning.correction import Correction
+from bqcp.tuning.correction import Corrected
 from bqcp.tuning.data import TuningData
 from bqcp.tuning.notes import find_notes
 from bqcp.tuning.objective import Objective, weighted_mean
 from bqcp.tuning.problem import Selection
 from bqcp.tuning.promise import describe_guarantee, describe_promise
-from bqcp.tuning.rows import LabelledRows
 
 _SIZE_BINS = 5
 _TRIALS_PER_KNOB = 2  # With fewer, the importance of the knobs would be mostly the prior's.
 _TIE_TOLERANCE = 1e-9  # scores whose relative difference is smaller differ only by rounding
 
 
-def build_report(
-    rows: LabelledRows, data: TuningData, selection: Selection, correction: Correction
-) -> Report:
+def build_report(rows: Rows, data: TuningData, selection: Selection, correction: Corrected) -> Report:
     kept = data.subsample(np.arange(len(correction.rows)))
     measured, calibration = selection.objective.on(correction.sample[kept]), correction.calibration
     sample, trials = measured.sample, selection.study.trials
@@ -44,11 +41,11 @@ def build_report(
         untuned_size = weighted_mean(untuned.size, sample.weights)
         untuned_losses = measured.losses(untuned, sample.targets)[0]
     breakdown = Measured(data.settings, sets, losses, sample.weights, untuned_losses)
-    slices = selection.slices.masks(correction.rows[kept], measured)
+    slices = selection.slices.masks(correction.rows.take(kept), measured)
     overcovers = _may_overcover(selection, calibration, measured)
     return Report(
-        task=data.settings.task,
-        model=adapt(selection.model).name,
+        task=data.settings.task.name,
+        model=selection.model.name,
         score=selection.score.name,
         params={name: storable(value) for name, value in selection.params.items()},
         guarantee=describe_guarantee(data.settings, data.rows),
@@ -78,7 +75,7 @@ def build_report(
         _pictures={
             "curve": plot_data.threshold_curves(selection, measured, calibration),
             "progress": plot_data.trial_sizes(selection.study, selection.size),
-            "sets": plot_data.example_sets(sets, sample, correction.rows[kept].X),
+            "sets": plot_data.example_sets(sets, sample, correction.rows.take(kept).X),
         },
     )
 
@@ -137,7 +134,7 @@ def _coverage_range(guarantee: Guarantee, count: int, overcovers: bool) -> tuple
 
 
 def _overall_coverage_range(
-    data: TuningData, correction: Correction, overcovers: np.ndarray
+    data: TuningData, correction: Corrected, overcovers: np.ndarray
 ) -> tuple[float, float] | None:
     settings = data.settings
     if not _is_one_rank(settings.guarantee, correction.calibration) or (settings.by and not settings.pooled):

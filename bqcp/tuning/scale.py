@@ -3,11 +3,14 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import Pipeline
+from sklearn.utils import _safe_indexing
 
 from bqcp.conformal.interval_scores import Normalized
-from bqcp.models.adapt import adapt
-from bqcp.models.estimators import columns_read
 from bqcp.models.learned_scale import LearnedScale
+from bqcp.models.model import Model
 from bqcp.models.protocols import UserModel
 from bqcp.tables.containers import as_frame, column_names
 from bqcp.tuning.data import HeldOut, TuningData
@@ -26,27 +29,27 @@ def may_try_scale(data: TuningData, held: HeldOut) -> bool:
     """Whether the score is "auto", and free to become the normalized one."""
     candidates = data.settings.candidates
     is_free = candidates.score == "auto" and held.score_name is None and candidates.score_space is None
-    has_features = not adapt(candidates.model).is_precomputed
+    has_features = not candidates.model.is_precomputed
     return is_free and has_features and _is_point(held) and len(data.rows) >= _FEWEST_ROWS
 
 
-def learn_scale(data: TuningData, held: HeldOut, model: UserModel = None) -> tuple[LearnedScale, HeldOut]:
+def learn_scale(data: TuningData, held: HeldOut, model: Model | None = None) -> tuple[LearnedScale, HeldOut]:
     """The scale for new rows, and the held-out outputs with a scale that did not see their own errors.
 
     It reads no column that the fitted `model` drops, since new rows may not have that one.
     """
-    rows, outputs = data.rows[held.positions], held.outputs
+    rows, outputs = data.rows.take(held.positions), held.outputs
     assert outputs.prediction is not None
-    columns, names = columns_read(model), list(column_names(rows.X) or ())
+    columns, names = _columns_read(model and model.estimator), list(column_names(rows.X) or ())
     is_picked = columns is not None and set(columns) < set(names)
     X = as_frame(rows.X)[columns] if is_picked else rows.X
-    scale, own = LearnedScale.fit(X, outputs.prediction, rows.fit_targets, data.settings.seed, rows.clusters)
+    scale, own = LearnedScale.fit(X, outputs.prediction, rows.targets, data.settings.seed, rows.clusters)
     scale = replace(scale, names=names) if is_picked else scale
     return scale, HeldOut(held.positions, replace(outputs, scale=own), Normalized.name)
 
 
 def learn_best_scale(
-    data: TuningData, held: HeldOut, model: UserModel, objective: SlicedObjective
+    data: TuningData, held: HeldOut, model: Model, objective: SlicedObjective
 ) -> tuple[LearnedScale, HeldOut]:
     """The same, raised to the power that gives the smallest sets."""
     scale, held = learn_scale(data, held, model)
@@ -56,6 +59,24 @@ def learn_best_scale(
         _POWERS, key=lambda power: objective.with_outputs(raised[power].outputs).expected_size(Normalized())
     )
     return replace(scale, power=power), raised[power]
+
+
+def _columns_read(model: UserModel) -> list[str] | None:
+    """The columns that a fitted pipeline's first step keeps, if it picks them from a table with names."""
+    if isinstance(model, FrozenEstimator):
+        return _columns_read(model.estimator)
+    if isinstance(model, Pipeline):
+        return _columns_read(model[0])
+    for name in ("best_estimator_", "regressor_"):
+        if hasattr(model, name):
+            return _columns_read(getattr(model, name))
+    if not (hasattr(model, "transformers_") and hasattr(model, "feature_names_in_")):
+        return None
+    names = pd.DataFrame([model.feature_names_in_], columns=model.feature_names_in_)
+    kept = [
+        np.ravel(_safe_indexing(names, own, axis=1)) for _, step, own in model.transformers_ if step != "drop"
+    ]
+    return [name for name in names if any(name in each for each in kept)]
 
 
 def _is_point(held: HeldOut) -> bool:

@@ -6,10 +6,11 @@ import numpy as np
 
 from bqcp.conformal.interval_scores import Normalized
 from bqcp.conformal.scores import Score
-from bqcp.models.protocols import Params, UserModel
+from bqcp.models.model import Model
+from bqcp.models.protocols import Params
 from bqcp.quadrature.measures import Indices
 from bqcp.search.space import Space, sobol_params
-from bqcp.search.study import Study
+from bqcp.search.study import ProblemStudy, Study
 from bqcp.tuning.candidates import score_params, with_params, within
 from bqcp.tuning.data import HeldOut, TuningData
 from bqcp.tuning.execution import Execution
@@ -36,7 +37,7 @@ def score_problem(data: TuningData, execution: Execution, store: TuningStore) ->
     return score_problem_on(data, *fit_default(data, execution, store))
 
 
-def score_problem_on(data: TuningData, model: UserModel, held: HeldOut) -> TuningProblem:
+def score_problem_on(data: TuningData, model: Model, held: HeldOut) -> TuningProblem:
     """The same problem for a fitted model whose held-out outputs are known."""
     scale, held = learn_scale(data, held, model) if needs_scale(held) else (None, held)
     settings, default = data.settings, data.default_score(held, data.objective(held))
@@ -58,7 +59,7 @@ def score_problem_on(data: TuningData, model: UserModel, held: HeldOut) -> Tunin
             )
         return size
 
-    def select(study: Study) -> Selection:
+    def select(study: ProblemStudy) -> Selection:
         params, is_held_back = _choose(study, objective, default, start[0])
         score, judge, chosen_scale = with_params(default, params), objective, scale
         if may_try_scale(data, held):

@@ -5,35 +5,32 @@ import os
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
 from bqcp.checks import check_count, check_executor, check_option, check_probability
 from bqcp.conformal.guarantee import Guarantee
+from bqcp.conformal.tasks import Task
 from bqcp.limits import check_limit
-from bqcp.models.adapt import adapt
+from bqcp.models.protocols import Bayesian, implements
 from bqcp.search.study import Study
 from bqcp.search.trials import Trial
 from bqcp.tuning.candidates import Candidates
 from bqcp.tuning.cross_validation import CheckedCV
 from bqcp.tuning.fit_params import FitParams
 
-Grouping = Literal["group", "class"] | None
-
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     """`tune` documents the fields. Creating one refuses, before any fit, what would fail after it."""
 
-    task: str
     candidates: Candidates
     fit_params: FitParams
     cv: CheckedCV
     earlier: list[Study]  # whose trials are reused
 
     guarantee: Guarantee
-    by: Grouping
+    by: str | None  # "group" or "class"
     pooled: bool
     calibration_size: float | int | None
     min_slice_coverage: float | None
@@ -61,6 +58,10 @@ class Settings:
         return vars(self) | {"executor": None, "callback": None, "earlier": []}
 
     @property
+    def task(self) -> Task:
+        return self.candidates.model.task
+
+    @property
     def seed(self) -> int:
         return self.guarantee.seed
 
@@ -80,13 +81,11 @@ class Settings:
         check_option("correction", self.correction, ("exact", "widen"))
         if not isinstance(self.pooled, bool | np.bool_):
             raise TypeError(f"pooled must be True or False, got {self.pooled!r}")
-        if self.per_class and self.task == "multilabel":
+        if self.per_class and not self.task.is_single:
             raise ValueError(
                 "tune cannot aim at each label's recall: tune with loss='false_negative_rate', or call "
                 "conformalize(X, y, by='class') on other rows"
             )
-        if self.per_class and callable(self.guarantee.loss) and not self.pooled:
-            raise ValueError("a loss cannot be controlled by class, since it depends on the whole set")
         if self.pooled and self.by is None:
             raise ValueError("pooled=True shifts the thresholds of groups or classes, so it needs by")
 
@@ -97,8 +96,6 @@ class Settings:
             vars(self)["min_slice_coverage"] = check_probability(
                 "min_slice_coverage", self.min_slice_coverage
             )
-        if self.guarantee.loss is not None:
-            raise ValueError("min_slice_coverage is about coverage, so it cannot be combined with a loss")
         if self.risk != "data":
             raise ValueError("min_slice_coverage is measured on held-out targets, so it needs risk='data'")
 
@@ -108,11 +105,11 @@ class Settings:
         check_option("constraint", self.constraint, ("mean", "worst"))
         if check_option("risk", self.risk, ("data", "posterior")) == "data":
             return
-        model = adapt(self.candidates.build({}))
-        if model.bayesian is None:
-            able = "'bayes', 'gp' or 'mixture'" if self.task == "regression" else "or 'bayes'"
+        model = self.candidates.build({})
+        if not implements(model.estimator, Bayesian):
+            able = "'bayes', 'gp' or 'mixture'" if self.task.is_real else "or 'bayes'"
             raise ValueError(
-                f"for {self.task}, risk='posterior' needs a PyroPosterior, a Posterior, {able}: "
+                f"for {self.task.name}, risk='posterior' needs a PyroPosterior, a Posterior, {able}: "
                 f"{model.name!r} has no posterior to simulate these targets from; use risk='data'"
             )
         if self.candidates.model_space:
@@ -127,12 +124,3 @@ def slice_floor(floor: float | str | None) -> float | None:
     if isinstance(floor, str) and floor != "untuned":
         raise ValueError(f"min_slice_coverage must be a share, such as 0.85, or 'untuned'; got {floor!r}")
     return None if isinstance(floor, str) else floor
-
-
-def grouping(by: object, task: str) -> Grouping:
-    """What gets a threshold of its own, given the `by` argument of `tune`."""
-    if not isinstance(by, str):
-        return None if by is None else "group"
-    if by != "class" or task == "regression":
-        raise ValueError(f"by must hold one group a row, such as X[{by!r}], or be 'class' for classification")
-    return "class"

@@ -15,10 +15,9 @@ from sklearn.tree import DecisionTreeRegressor
 
 from bqcp.conformal.diagnostics import read_features
 from bqcp.conformal.nested import Score
-from bqcp.models.adapt import adapt
 from bqcp.tables.containers import TableLike, as_frame, column_names
+from bqcp.tables.rows import Rows
 from bqcp.tuning.objective import Objective
-from bqcp.tuning.rows import LabelledRows
 from bqcp.tuning.slices import Masks, Range, masks_of
 
 _SMALLEST_SHARE, _FEWEST_ROWS = 0.1, 50  # of a slice that is found
@@ -43,7 +42,7 @@ class SliceRules:
     by_size: dict[str, Range]
     by_features: dict[str, list[Range]]
 
-    def masks(self, rows: LabelledRows, objective: Objective) -> Masks:
+    def masks(self, rows: Rows, objective: Objective) -> Masks:
         """The slices that have any of the rows. `objective` holds the model's outputs for the same rows."""
         masks = masks_of(rows.slices)
         if self.by_size:
@@ -60,7 +59,7 @@ class SliceRules:
         return {name: mask for name, mask in masks.items() if objective.sample.weights[mask].any()}
 
 
-def find_slices(rows: LabelledRows, objective: Objective, default: Score) -> SliceRules:
+def find_slices(rows: Rows, objective: Objective, default: Score) -> SliceRules:
     """The rules for these tuning rows, whose held-out outputs are in `objective`."""
     fewest = max(_FEWEST_ROWS, math.ceil(_SMALLEST_SHARE * len(rows)))
     if rows.slices is not None or len(rows) < 2 * fewest:
@@ -89,9 +88,9 @@ def _sizes(objective: Objective, score: Score, thresholds: np.ndarray) -> np.nda
     return np.ldexp(np.round(mantissa * 2**10), exponent - 10)
 
 
-def _features(rows: LabelledRows, objective: Objective) -> dict[str, np.ndarray]:
+def _features(rows: Rows, objective: Objective) -> dict[str, np.ndarray]:
     """What a tree may split on: the columns of X, or the prediction where X is no table of features."""
-    is_precomputed = adapt(objective.settings.candidates.model).is_precomputed
+    is_precomputed = objective.settings.candidates.model.is_precomputed
     columns, prediction = (
         {} if is_precomputed else _columns(rows.X, len(rows)),
         objective.sample.outputs.prediction,

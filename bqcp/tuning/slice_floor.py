@@ -33,7 +33,7 @@ class SlicedObjective(Objective):
 
     def __init__(self, data: TuningData, held: HeldOut, default: Score) -> None:
         super().__init__(data.settings, data.calibration_count, data.objective(held).sample)
-        rows = data.rows[held.positions]
+        rows = data.rows.take(held.positions)
         self.rules = find_slices(rows, self, default)
         self._given = list(masks_of(rows.slices))
         masks = self.rules.masks(rows, self)

@@ -12,9 +12,9 @@ from bqcp.conformal.calibration import fewest_rows
 from bqcp.conformal.guarantee import Guarantee
 from bqcp.conformal.scores import SCORES, make_score
 from bqcp.conformal.threshold import conformal_rank
+from bqcp.tables.rows import Rows
 from bqcp.tuning.cross_validation import DEFAULT_FOLDS, Fold, check_folds, read_folds, restrict
 from bqcp.tuning.data import TuningData
-from bqcp.tuning.rows import LabelledRows
 from bqcp.tuning.settings import Settings
 
 CALIBRATION = -1  # stands in place of the fold of a calibration row
@@ -32,48 +32,45 @@ _GROUP_SPLITTERS = (GroupKFold, GroupShuffleSplit, LeaveOneGroupOut, LeavePGroup
 _STREAM = int.from_bytes(b"bqcp")
 
 
-def assign_folds(
-    rows: LabelledRows, calibration_count: int, seed: int, count: int = DEFAULT_FOLDS
-) -> np.ndarray:
+def assign_folds(rows: Rows, calibration_count: int, seed: int, count: int = DEFAULT_FOLDS) -> np.ndarray:
     """(n,) the fold of each row, or CALIBRATION. The draw is uniform, and keeps each cluster together."""
-    place = np.random.default_rng([seed, _STREAM]).permutation(rows.units) - calibration_count
-    folds = np.where(place < 0, CALIBRATION, place % count).astype(np.int8)
-    return folds if rows.clusters is None else folds[rows.clusters]
+    place = np.random.default_rng([seed, _STREAM]).permutation(rows.unit_count) - calibration_count
+    return np.where(place < 0, CALIBRATION, place % count).astype(np.int8)[rows.units]
 
 
-def make_folds(settings: Settings, rows: LabelledRows, assigned: np.ndarray) -> list[Fold]:
+def make_folds(settings: Settings, rows: Rows, assigned: np.ndarray) -> list[Fold]:
     """The folds of the tuning rows, given the result of `assign_folds`. A splitter sees no other row."""
     cv, tuning = settings.cv, np.flatnonzero(assigned != CALIBRATION)
     if isinstance(cv, int):
         own = assigned[tuning]
         return [Fold(np.flatnonzero(own != fold), np.flatnonzero(own == fold)) for fold in np.unique(own)]
-    rows = rows[tuning]
+    rows = rows.take(tuning)
     if isinstance(cv, list):
         return check_folds(restrict(cv, tuning), rows.clusters)
     if rows.clusters is None and type(cv) in _GROUP_SPLITTERS:
         raise ValueError(f"cv={type(cv).__name__} needs a group for each row; give them as clusters=")
-    pairs = copy.deepcopy(cv).split(rows.X, rows.fit_targets, rows.clusters)
+    pairs = copy.deepcopy(cv).split(rows.X, rows.targets, rows.clusters)
     return check_folds(read_folds(pairs, len(rows)), rows.clusters)
 
 
 def split_rows(
-    settings: Settings, rows: LabelledRows, assigned: np.ndarray, folds: list[Fold]
-) -> tuple[TuningData, LabelledRows]:
+    settings: Settings, rows: Rows, assigned: np.ndarray, folds: list[Fold]
+) -> tuple[TuningData, Rows]:
     """The tuning rows with their folds, and the calibration rows."""
     tuning = np.flatnonzero(assigned != CALIBRATION)
-    calibration = rows[np.flatnonzero(assigned == CALIBRATION)]
+    calibration = rows.take(np.flatnonzero(assigned == CALIBRATION))
     if calibration.weights is not None and not calibration.weights.any():
         raise ValueError(
             f"weights are zero in all {len(calibration):,} calibration rows; leave out the rows of no weight"
         )
-    tuning_rows = rows[tuning]
-    count = _effective_count(calibration.units, tuning_rows.weights)
+    tuning_rows = rows.take(tuning)
+    count = _effective_count(calibration.unit_count, tuning_rows.weights)
     return TuningData(settings, tuning_rows, folds, count), calibration
 
 
-def calibration_count(settings: Settings, rows: LabelledRows) -> int:
+def calibration_count(settings: Settings, rows: Rows) -> int:
     """How many rows or clusters to set aside. It depends on their number alone, never on their values."""
-    units, size, guarantee = rows.units, settings.calibration_size, settings.guarantee
+    units, size, guarantee = rows.unit_count, settings.calibration_size, settings.guarantee
     most = units - _FEWEST_TUNING_UNITS
     if most < 1:
         raise ValueError(f"tune needs at least 3 rows or clusters, and in practice dozens; got {units}")

@@ -1,21 +1,19 @@
 """The method's four steps: surrogate, quadrature, search and correction."""
 
-from bqcp.tuning.correction import Correction, correct
+from bqcp.tables.rows import Rows
+from bqcp.tuning.correction import Corrected, correct
 from bqcp.tuning.data import TuningData
 from bqcp.tuning.execution import Execution
 from bqcp.tuning.model_search import model_problem
 from bqcp.tuning.posterior_search import posterior_problem
 from bqcp.tuning.problem import Selection, TuningProblem
-from bqcp.tuning.rows import LabelledRows
 from bqcp.tuning.score_search import score_problem
 from bqcp.tuning.settings import Settings
 from bqcp.tuning.split import split_rows
 from bqcp.tuning.store import TuningStore
 
 
-def run_steps(
-    settings: Settings, rows: LabelledRows, store: TuningStore
-) -> tuple[TuningData, Selection, Correction]:
+def run_steps(settings: Settings, rows: Rows, store: TuningStore) -> tuple[TuningData, Selection, Corrected]:
     """Search on some of the rows, and calibrate on the others."""
     # The calibration rows are set aside first. Nothing that steps 1 to 3 are given refers to them.
     data, calibration_rows = split_rows(settings, rows, store.assigned, store.folds)
@@ -30,7 +28,7 @@ def run_steps(
     selection = problem.select(study)
 
     # 4. Correction: the model and the score are now frozen, and split conformal sets the threshold.
-    return data, selection, correct(selection, calibration_rows, rows.classes(settings.task))
+    return data, selection, correct(selection, calibration_rows, settings.task.classes(rows))
 
 
 def pose_problem(data: TuningData, execution: Execution, store: TuningStore) -> TuningProblem:

@@ -10,9 +10,9 @@ import numpy as np
 
 from bqcp.storage.journal import Format, Journal
 from bqcp.storage.state import pack, unpack
+from bqcp.tables.rows import Rows
 from bqcp.tuning import identity
 from bqcp.tuning.cross_validation import Fold
-from bqcp.tuning.rows import LabelledRows
 from bqcp.tuning.settings import Settings
 from bqcp.tuning.split import CALIBRATION, assign_folds, calibration_count, make_folds
 
@@ -31,7 +31,7 @@ class TuningStore:
         origin: the hash that a study must have for its trials to be reused; None without knobs of the model.
     """
 
-    def __init__(self, settings: Settings, rows: LabelledRows, assigned: np.ndarray | None = None) -> None:
+    def __init__(self, settings: Settings, rows: Rows, assigned: np.ndarray | None = None) -> None:
         self.path = settings.storage
         if assigned is None:
             count, folds = (
@@ -52,7 +52,7 @@ class TuningStore:
             identity.origin(settings, rows, self.assigned) if settings.candidates.model_space else None
         )
         if self.path is not None:
-            behaviour = identity.behaviour(settings, rows[np.flatnonzero(self.assigned != CALIBRATION)])
+            behaviour = identity.behaviour(settings, rows.take(np.flatnonzero(self.assigned != CALIBRATION)))
             identity.check_behaviour(self._first_stored("behaviour", behaviour), behaviour, self.path)
 
     def get(self, name: str) -> Any:
@@ -93,9 +93,7 @@ class TuningStore:
 
 
 @contextmanager
-def open_store(
-    settings: Settings, rows: LabelledRows, assigned: np.ndarray | None = None
-) -> Iterator[TuningStore]:
+def open_store(settings: Settings, rows: Rows, assigned: np.ndarray | None = None) -> Iterator[TuningStore]:
     """The store of this call. A failure before any paid work leaves no file behind."""
     store = TuningStore(settings, rows, assigned)
     try:
@@ -105,7 +103,7 @@ def open_store(
         raise
 
 
-def _open_database(path: str | os.PathLike, settings: Settings, rows: LabelledRows, count: int) -> Journal:
+def _open_database(path: str | os.PathLike, settings: Settings, rows: Rows, count: int) -> Journal:
     description = identity.describe_call(settings, rows, count)
     try:
         database = Journal(path, Format("tuning", VERSION, _SCHEMA), description)

@@ -1,11 +1,14 @@
 """Whether a call of `tune` is about regression, classification or several labels a row."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from bqcp.checks import check_option, to_numpy
 from bqcp.conformal.scores import CLASS_SCORES, REGRESSION_SCORES
-from bqcp.models.adapt import adapt
+from bqcp.conformal.tasks import REGRESSION, Task
+from bqcp.models.model import Model, adapt
 from bqcp.models.protocols import UserModel
 from bqcp.tables.containers import TableLike
 
@@ -14,22 +17,23 @@ TASKS = ("regression", "classification", "multilabel")
 _MOST_AMBIGUOUS_VALUES = 20
 
 
-def infer_task(
-    model: UserModel,
-    X: TableLike,
-    y: ArrayLike,
-    score: object,
-    task: str | None,
-    *,
-    has_support: bool = False,
+def model_with_task(
+    estimator: UserModel, X: TableLike, y: ArrayLike, score: object, task: str | None, *, has_support: bool
+) -> Model:
+    """The user's model, for the task that was asked for or that it, the score, a support or y implies."""
+    model = adapt(estimator, REGRESSION)  # What a model shows of its task does not depend on this one.
+    return replace(model, task=Task.of(_task_name(model, X, y, score, task, has_support), y))
+
+
+def _task_name(
+    model: Model, X: TableLike, y: ArrayLike, score: object, task: str | None, has_support: bool
 ) -> str:
-    """The task that was asked for, or else the one that the model, the score, a support or y implies."""
-    of_model = adapt(model).infer_task(X)
+    of_model = model.shown_task(X)
     if y is None:
         raise TypeError("y is required, got None")
     if task in (None, "regression") and _holds_several_numbers(to_numpy(y)):
         # Precomputed predictions may look like probabilities, but only a classifier's y must be labels.
-        of_model = of_model if adapt(model).task else "regression"
+        of_model = of_model if model.declared_task else "regression"
     if task is not None:
         check_option("task", task, TASKS)
         if of_model is not None and (of_model == "regression") != (task == "regression"):

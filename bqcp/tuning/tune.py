@@ -3,6 +3,8 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,17 +14,18 @@ from bqcp.checks import check_count
 from bqcp.conformal.guarantee import Guarantee
 from bqcp.conformal.scores import Score
 from bqcp.conformal.support import SupportChoice
-from bqcp.models.adapt import adapt
 from bqcp.models.protocols import Params, UserModel
-from bqcp.predictors.arguments import rows_hash
-from bqcp.predictors.assembly import Predictor, build_predictor
+from bqcp.predictors.assembly import Predictor, assemble
 from bqcp.predictors.classifier import ConformalClassifier
+from bqcp.predictors.parts import Parts, rows_hash
 from bqcp.predictors.regressor import ConformalRegressor
+from bqcp.predictors.split import with_thresholds
 from bqcp.report.report import add_notes, recorded_warnings
 from bqcp.search.space import Dimension
 from bqcp.search.study import Study
 from bqcp.search.trials import Trial
-from bqcp.tables.containers import TableLike, count_rows
+from bqcp.tables.containers import TableLike
+from bqcp.tables.rows import Rows
 from bqcp.tuning.candidates import check_candidates
 from bqcp.tuning.cross_validation import CVLike, check_cv
 from bqcp.tuning.fidelity import FidelityLike
@@ -31,12 +34,12 @@ from bqcp.tuning.in_time.schedule import check_schedule
 from bqcp.tuning.in_time.search import split_space
 from bqcp.tuning.in_time.steps import tune_in_time
 from bqcp.tuning.reporting import build_report
-from bqcp.tuning.rows import LabelledRows, check_rows, check_table
-from bqcp.tuning.settings import Settings, grouping, slice_floor
+from bqcp.tuning.rows import check_table, prepare_rows
+from bqcp.tuning.settings import Settings, slice_floor
 from bqcp.tuning.slices import SlicesLike
 from bqcp.tuning.steps import run_steps
 from bqcp.tuning.store import open_store
-from bqcp.tuning.task import infer_task
+from bqcp.tuning.task import model_with_task
 
 
 def tune(
@@ -154,35 +157,34 @@ def tune(
     """
     seed = check_count("seed", seed, 0)
     table = check_table(X)
-    task = infer_task(model, table, y, conformity_score, task, has_support=support is not None)
+    adapted = model_with_task(model, table, y, conformity_score, task, has_support=support is not None)
+    labelled = adapted.task.labelled_rows(table, y, by=by, clusters=clusters, weights=weights)
     given: Sequence[Any] = [] if start is None else start if isinstance(start, list | tuple) else [start]
-    if support is not None and task != "regression":
-        raise ValueError(f"support is for regression, but the task is {task}")
+    if support is not None and not adapted.task.is_real:
+        raise ValueError(f"support is for regression, but the task is {adapted.task.name}")
     if time is None and np.any(delay):
         raise ValueError("delay is counted in steps of time, so it needs time")
-    schedule = None if time is None else check_schedule(time, delay, count_rows(table))
+    schedule = None if time is None else check_schedule(time, delay, len(labelled))
     space, stream_space = (space, {}) if time is None else split_space(space)
     candidates = check_candidates(
-        model,
+        adapted,
         conformity_score,
         space,
         starts=[each for each in given if not isinstance(each, Study)],
         fidelity=fidelity,
-        row_count=count_rows(table),
-        task=task,
+        row_count=len(labelled),
         seed=seed,
     )
     for_every_fit, for_each_row = check_fit_params(fit_params, candidates.model, table, y)
     settings = Settings(
-        task=task,
         candidates=candidates,
         fit_params=for_every_fit,
-        cv=check_cv(cv, count_rows(table), seed),
+        cv=check_cv(cv, len(labelled), seed),
         earlier=[each for each in given if isinstance(each, Study)],
         guarantee=Guarantee(
             confidence, assurance, loss, max_risk, max_loss, risk_method, seed, allow_empty, support
         ),
-        by=grouping(by, task),
+        by=labelled.by,
         pooled=pooled,
         calibration_size=calibration_size,
         min_slice_coverage=slice_floor(min_slice_coverage),
@@ -198,44 +200,27 @@ def tune(
         callback=callback,
     )
     with recorded_warnings() as warned:
-        rows = check_rows(
-            settings,
-            table,
-            y,
-            by=by,
-            clusters=clusters,
-            weights=weights,
-            fit_params=for_each_row,
-            schedule=schedule,
-            slices=slices,
-        )
+        rows = prepare_rows(settings, labelled, y, fit_params=for_each_row, schedule=schedule, slices=slices)
+        hash_rows = partial(rows_hash, X, labelled.targets)
         if schedule is None:
-            predictor = _tune_exchangeable(settings, rows, lambda: rows_hash(X, y, task))
+            predictor = _tune_exchangeable(settings, rows, hash_rows)
         else:
-            predictor = tune_in_time(settings, rows, stream_space, lambda: rows_hash(X, y, task))
+            predictor = tune_in_time(settings, rows, stream_space, hash_rows)
     assert predictor.report is not None
     add_notes(predictor.report, warned)
     return predictor
 
 
-def _tune_exchangeable(settings: Settings, rows: LabelledRows, hash_rows: Callable[[], str]) -> Predictor:
+def _tune_exchangeable(settings: Settings, rows: Rows, hash_rows: Callable[[], str]) -> Predictor:
     with open_store(settings, rows) as store:
         data, selection, corrected = run_steps(settings, rows, store)
-    report = build_report(rows, data, selection, corrected)
     # With the hash of these rows, the predictor notices if it is later calibrated on them again.
-    has_learned = not adapt(selection.model).is_frozen or selection.score != selection.default_score
-    return build_predictor(
-        selection.model,
-        selection.score,
-        corrected.calibration,
-        settings.guarantee,
-        task=settings.task,
-        X=corrected.rows.X,
-        outputs=corrected.sample.outputs,
-        template=settings.candidates.build(selection.params),
-        scale=selection.scale,
-        score_name="auto" if selection.scale is not None and settings.candidates.score == "auto" else None,
-        fitted_on=hash_rows() if has_learned or selection.scale is not None else None,
-        report=report,
-        study=selection.study,
+    has_learned = selection.model.fits or selection.score != selection.default_score or selection.scale
+    model = replace(selection.model, scale=selection.scale, fitted_on=hash_rows() if has_learned else None)
+    parts = Parts(
+        settings.candidates.build(selection.params), model, settings.guarantee, settings.candidates.score
     )
+    parts = with_thresholds(
+        parts, selection.score, corrected.calibration, corrected.rows.X, corrected.sample.outputs
+    )
+    return assemble(parts, {}, build_report(rows, data, selection, corrected), selection.study)

@@ -12,7 +12,6 @@ from mapie.regression import ConformalizedQuantileRegressor, SplitConformalRegre
 from sklearn.linear_model import LinearRegression, LogisticRegression, QuantileRegressor
 
 from bqcp import ConformalClassifier, ConformalRegressor, diagnose, make_score
-from bqcp.predictors.base import parts_of
 
 FIT, CALIBRATE, TEST = slice(0, 200), slice(200, 600), slice(600, 900)
 RNG = np.random.default_rng(0)
@@ -57,7 +56,7 @@ def test_aps_at_mapies_threshold_gives_its_sets():
     peer = SplitConformalClassifier(LOGISTIC, 0.9, "aps", random_state=0).conformalize(X[FIT], LABELS[FIT])
     expected = peer.predict_set(X[TEST])[1][:, :, 0]
     threshold = peer._mapie_classifier.quantiles_[0]
-    np.testing.assert_array_equal(ours.score_.sets(parts_of(ours).outputs(X[TEST]), threshold).mask, expected)
+    np.testing.assert_array_equal(ours.score_.sets(ours.parts.outputs(X[TEST]), threshold).mask, expected)
 
 
 def test_normalized_intervals_by_group_equal_crepes():

@@ -18,7 +18,9 @@ from sklearn.svm import SVC
 from xgboost import XGBClassifier
 
 import bqcp
-from bqcp.models.adapt import adapt
+from bqcp.conformal.tasks import CLASSIFICATION, REGRESSION
+from bqcp.models.model import adapt
+from bqcp.tables.rows import Rows
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(120, 4))
@@ -38,14 +40,14 @@ def xgboost():
 @pytest.mark.parametrize("step", ["", "boost__"])
 def test_catboost_is_cloned_with_its_categories_and_takes_parameters_that_were_never_set(step):
     model = Pipeline([("same", FunctionTransformer()), ("boost", catboost())]) if step else catboost()
-    adapter = adapt(model)
-    adapter.check_params([f"{step}depth"])
     with pytest.raises(ValueError, match=f"did you mean '{step}depth'"):
-        adapter.check_params([f"{step}depht"])
-    fitted = adapt(adapter.with_params({f"{step}depth": 2})).fit(TOWNS, y, "regression", seed=0)
+        bqcp.tune(model, TOWNS, y, space={f"{step}depht": bqcp.Choice([2])})
+    bqcp.tune(model, TOWNS, y, space={f"{step}depth": bqcp.Choice([2])}, budget=1)
+    adapted = adapt(model, REGRESSION)
+    fitted = adapted.with_params({f"{step}depth": 2}).fit(Rows(TOWNS, y), seed=0).estimator
     booster = fitted[-1] if step else fitted
     assert booster.get_all_params()["depth"] == 2 and booster.get_cat_feature_indices() == [1]
-    assert adapter.task == "regression" and adapter.get_params()[f"{step}depth"] is None
+    assert adapted.declared_task == "regression" and adapted.get_params()[f"{step}depth"] is None
 
 
 @pytest.mark.parametrize("labels", [[0, 1, 3], [1, 2, 3], ["low", "mid", "high"], [0, 1, 2]])
@@ -59,14 +61,14 @@ def test_catboost_is_cloned_with_its_categories_and_takes_parameters_that_were_n
 )
 def test_xgboost_takes_any_labels(labels, wrap):
     labels = np.array(labels)[CODES]
-    fitted = adapt(wrap(xgboost())).fit(X, labels, "classification", seed=0)
-    outputs = adapt(fitted).outputs(X, "classification")
+    fitted = adapt(wrap(xgboost()), CLASSIFICATION).fit(Rows(X, labels), seed=0).estimator
+    outputs = adapt(fitted, CLASSIFICATION).outputs(X)
     assert (outputs.classes[outputs.probabilities.argmax(axis=1)] == labels).mean() > 0.95
     assert (fitted.predict(X) == labels).mean() > 0.95
 
 
 def test_xgboost_stays_itself_where_its_labels_need_no_encoding():
-    assert type(adapt(xgboost()).fit(X, CODES, "classification", seed=0)) is XGBClassifier
+    assert type(adapt(xgboost(), CLASSIFICATION).fit(Rows(X, CODES), seed=0).estimator) is XGBClassifier
 
 
 @pytest.mark.parametrize("common", [2 * (CODES > 0), np.zeros(120, int)])
@@ -88,19 +90,23 @@ def test_xgboost_survives_a_fold_that_drops_a_class_of_one_row(common):
 )
 def test_everything_random_inside_an_estimator_is_seeded_in_the_clone(model):
     before = repr(model)
-    first, again, other = (adapt(model).fit(X, y, "regression", seed=seed).predict(X) for seed in (1, 1, 20))
+    first, again, other = (
+        adapt(model, REGRESSION).fit(Rows(X, y), seed=seed).estimator.predict(X) for seed in (1, 1, 20)
+    )
     assert (first == again).all() and (first != other).any() and repr(model) == before
 
 
 def test_a_random_scoring_function_is_seeded():
     model = make_pipeline(SelectKBest(mutual_info_regression, k=2), LinearRegression())
-    first, again = (adapt(model).fit(X.round(), y.round(), "regression", seed=1) for _ in range(2))
+    first, again = (
+        adapt(model, REGRESSION).fit(Rows(X.round(), y.round()), seed=1).estimator for _ in range(2)
+    )
     np.testing.assert_array_equal(first[0].scores_, again[0].scores_)
 
 
 def test_a_frozen_step_keeps_its_unset_seed():
     projection = GaussianRandomProjection(2).fit(X)
-    adapt(make_pipeline(FrozenEstimator(projection), LinearRegression())).fit(X, y, "regression", seed=0)
+    adapt(make_pipeline(FrozenEstimator(projection), LinearRegression()), REGRESSION).fit(Rows(X, y), seed=0)
     assert projection.random_state is None
 
 
@@ -121,7 +127,7 @@ def pairwise():
 def test_margins_between_pairs_of_classes_are_refused(model):
     for fitted in (model.fit(X, CODES), FrozenEstimator(model)):
         with pytest.raises(ValueError, match="decision_function_shape='ovr'"):
-            adapt(fitted).outputs(X, "classification")
+            adapt(fitted, CLASSIFICATION).outputs(X)
 
 
 class ColumnOfMargins:
@@ -136,19 +142,19 @@ class ColumnOfMargins:
     "fitted", [pairwise().fit(X, CODES > 0), OneVsRestClassifier(pairwise()).fit(X, CODES), ColumnOfMargins()]
 )
 def test_margins_of_classes_rank_the_predicted_class_first(fitted):
-    outputs = adapt(fitted).outputs(X, "classification")
+    outputs = adapt(fitted, CLASSIFICATION).outputs(X)
     np.testing.assert_array_equal(outputs.classes[outputs.probabilities.argmax(axis=1)], fitted.predict(X))
 
 
 def test_an_outlier_detector_is_not_taken_for_a_classifier():
     with pytest.raises(TypeError, match="outlier detector"):
-        adapt(IsolationForest(n_estimators=2).fit(X)).outputs(X, "classification")
+        adapt(IsolationForest(n_estimators=2).fit(X), CLASSIFICATION).outputs(X)
 
 
 def test_tiny_probabilities_reach_the_score_unchanged():
     model = GaussianNB().fit(X, CODES)
-    probabilities = adapt(model).outputs(5 * X, "classification").probabilities
+    probabilities = adapt(model, CLASSIFICATION).outputs(5 * X).probabilities
     assert 0 < probabilities[probabilities > 0].min() < 1e-50
     np.testing.assert_array_equal(probabilities, model.predict_proba(5 * X))
-    from_logits = adapt("logits").outputs([[0, -600]], "classification").probabilities
+    from_logits = adapt("logits", CLASSIFICATION).outputs([[0, -600]]).probabilities
     np.testing.assert_allclose(from_logits[0, 1], np.exp(-600))

@@ -9,7 +9,8 @@ from scipy import stats
 
 import bqcp
 from bqcp import ConformalClassifier, ConformalRegressor
-from bqcp.models.adapt import adapt
+from bqcp.conformal.tasks import REGRESSION
+from bqcp.models.model import adapt
 
 RNG = np.random.default_rng(0)
 
@@ -75,7 +76,7 @@ class Variational(Layers, gpytorch.models.ApproximateGP):
 @pytest.mark.parametrize("library", ["botorch", "gpytorch"])
 def test_a_gp_gives_its_own_predictive_with_noise_and_is_left_as_it_was(library):
     model = SingleTaskGP(X[:30], Y[:30, None]) if library == "botorch" else Exact().double()
-    outputs = adapt(model).outputs(X[30:].numpy(), "regression")
+    outputs = adapt(model, REGRESSION).outputs(X[30:].numpy())
     assert model.training
     own = (
         model.posterior(X[30:], observation_noise=True)
@@ -86,7 +87,7 @@ def test_a_gp_gives_its_own_predictive_with_noise_and_is_left_as_it_was(library)
     np.testing.assert_allclose(outputs.scale**2, own.variance.detach().ravel(), rtol=1e-6)
 
     predictor = bqcp.tune(model, X[30:], Y[30:], space={})
-    assert predictor.report.cost == {"predictions": 300}
+    assert predictor.report.cost == {"predictions": 2 + 300 + 16}  # for its task, its sets and its probe
     model.train().likelihood.noise = 5.0
     with pytest.raises(ValueError, match="model has changed"):
         predictor.predict_set(X[:3])
@@ -100,7 +101,7 @@ def test_a_variational_gp_comes_with_its_likelihood():
         X, Y > 5
     )
     np.testing.assert_allclose(classifier.predict_proba(X)[:, 1], stats.norm.cdf(mean / np.hypot(1, std)))
-    heavy = adapt((model, gpytorch.likelihoods.StudentTLikelihood())).outputs(X, "regression")
+    heavy = adapt((model, gpytorch.likelihoods.StudentTLikelihood()), REGRESSION).outputs(X)
     np.testing.assert_allclose(heavy.prediction, mean, atol=1e-6)
     with pytest.raises(TypeError, match=r"\(model, likelihood\)"):
         ConformalRegressor(model).conformalize(X, Y)

@@ -79,7 +79,7 @@ def test_tune_solves_each_pair_once_and_reports_the_count():
     cost = predictor.report.cost
     assert cost["solves"] <= len(simulate.solved) <= cost["solves"] + CHECKS
     assert len(simulate.solved) - len(set(simulate.solved)) <= CHECKS - 2
-    assert cost["solves_per_row"] == cost["solves"] / 200 < 12
+    assert cost["solves_per_row"] == (cost["solves"] - CHECKS + BATCH_CHECKS) / 200 < 12
     assert (
         f"{cost['solves']:,} solves" in repr(predictor.report) and "leave-one-out" in predictor.report.html()
     )

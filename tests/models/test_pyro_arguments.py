@@ -139,7 +139,8 @@ def test_tune_runs_an_emulated_model_only_at_its_nodes():
 
     posterior, y = PyroPosterior(model, {"slope": DRAWS["slope"]}, nodes=4), MEANS[:, 0] + RNG.normal(size=90)
     report = bqcp.tune(posterior, TABLE, y, risk="posterior", budget=3).report
-    assert report.cost["solves"] == 4 * 90 == sum(rows for _, rows in solves if rows == 90)
+    assert report.cost["solves"] == 4 * (2 + 90 + 16)  # for its task, its sets and its probe
+    assert sum(rows for _, rows in solves if rows == 90) == 4 * 90
     assert len({slope for slope, _ in solves}) <= 5
 
 

@@ -15,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from bqcp import ConformalClassifier, ConformalRegressor, load
-from bqcp.predictors.calibrators import bootstrap
+from bqcp.predictors import bootstrap
 
 RNG = np.random.default_rng(0)
 X, NEW = RNG.normal(size=(59, 3)), RNG.normal(size=(20, 3))

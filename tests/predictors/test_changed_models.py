@@ -23,7 +23,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from xgboost import XGBRegressor
 
-from bqcp import ConformalClassifier, ConformalRegressor, load
+from bqcp import ConformalClassifier, ConformalRegressor, load, tune
 from bqcp.predictors.probe import PROBE_ROWS
 from bqcp.storage.state import unpack
 
@@ -169,3 +169,35 @@ def test_new_rows_need_as_many_draws_as_the_calibration_rows_had(tmp_path):
     with pytest.raises(ValueError, match="8 draws a row, but the calibration rows had 40"):
         predictor.predict_set(draws[:, :8])
     assert len(predictor.conformalize(draws[:, 1:9], draws[:, 0]).predict_set(draws[:, :8])) == 30
+
+
+class Metered:
+    """A wrapper that counts and caches, as one around a paid service does."""
+
+    def __init__(self, model):
+        self.model, self.rows, self.cache = model, 0, {}
+
+    def predict(self, rows):
+        self.rows += len(rows)
+        self.cache[rows.tobytes()] = self.model.predict(rows)
+        return self.cache[rows.tobytes()]
+
+
+@pytest.mark.parametrize("template", MODELS[:7], ids=lambda model: type(model).__name__)
+def test_an_unchanged_model_is_not_probed_and_a_changed_one_is_refused_at_once(template, tmp_path):
+    model = Metered(clone(template).fit(X[FIT], Y[FIT]))
+    predictor = ConformalRegressor(model).conformalize(X[CALIBRATE], Y[CALIBRATE])
+    assert model.rows == 100 + PROBE_ROWS
+    predictor.save(tmp_path)
+    for each in (predictor, load(tmp_path, model=model)):
+        before = model.rows
+        for row in range(40):
+            each.predict_set(X[row : row + 1])
+        assert model.rows - before <= 40 + PROBE_ROWS * (each is not predictor)
+    model.model.fit(X[:100], Y[:100])
+    assert_refused(predictor)
+
+
+def test_the_report_counts_every_row_that_the_model_was_given():
+    model = Metered(Ridge().fit(X, Y))
+    assert tune(model, X, Y).report.cost == {"predictions": model.rows} == {"predictions": 300 + PROBE_ROWS}

@@ -114,7 +114,7 @@ def test_memory_is_linear_in_the_rows():
     "settings, options, message",
     [
         ({"model": FrozenEstimator(LinearRegression().fit(X, Y))}, {}, "cannot be frozen"),
-        ({"assurance": 0.9}, {}, "no guarantee with assurance"),
+        ({"assurance": 0.9}, {}, "no guarantee with an assurance"),
         ({}, {"by": Y > 0}, "no guarantee with by"),
         ({}, {"weights": np.ones(140)}, "no guarantee with weights"),
         ({}, {"folds": 1}, "at least 2"),

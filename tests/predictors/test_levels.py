@@ -108,6 +108,7 @@ class Counting(BayesianRidge):
 def test_nine_levels_take_one_pass_of_the_model(method):
     predictor = ConformalRegressor(Counting()).fit(TABLE[NEW], Y[NEW])
     predictor.conformalize(TABLE[OLD], Y[OLD], method=method)
+    predictor.predict_interval(TABLE[:1])
     rows = []
     for confidence in (None, np.arange(1, 10) / 10):
         Counting.rows = 0

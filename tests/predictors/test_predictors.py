@@ -168,10 +168,10 @@ def test_two_tails_calibrated_around_quantiles_are_not_put_around_a_prediction()
         predictor.predict_set(X[:, 0])
 
 
-def test_the_model_sees_each_row_once_and_the_probe_rows_once_a_call():
+def test_the_model_sees_each_row_once_and_the_probe_rows_once_more():
     network = Network()
     ConformalRegressor(network).conformalize(X[CALIBRATE], Y[CALIBRATE]).predict_interval(X[NEW])
-    assert network.rows_seen_ == 200 + 2 * 16
+    assert network.rows_seen_ == 200 + 16
 
 
 def test_calibrating_on_the_fitting_rows_warns():

@@ -16,7 +16,6 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import Lasso, LogisticRegression, Ridge
 
 from bqcp import ConformalClassifier, ConformalRegressor, load, make_score, tune
-from bqcp.predictors.base import parts_of, with_notes
 from bqcp.storage.files import LOCK_FILE
 from bqcp.storage.state import pack, unpack
 
@@ -48,7 +47,7 @@ class PageOnly:
 def with_report_and_study(text):
     predictor = simple()
     predictor.report = PageOnly(text)
-    predictor.study = SimpleNamespace(_state=SimpleNamespace(path=None, origin=None, snapshot=text.encode))
+    predictor.study = SimpleNamespace(path=None, problem=SimpleNamespace(origin=None), snapshot=text.encode)
     return predictor
 
 
@@ -60,11 +59,12 @@ def test_label_sets_survive(tmp_path, names, options):
     table, score = pd.DataFrame(TABLE, columns=names), make_score("raps", randomized=True, penalty=0.1)
     predictor = ConformalClassifier("precomputed", conformity_score=score, confidence=0.5, seed=4)
     predictor.conformalize(table, [names[label] for label in LABELS], **options)
-    with_notes(predictor, target="kind").save(tmp_path / "new" / "folder")
+    predictor.notes = {"target": "kind"}
+    predictor.save(tmp_path / "new" / "folder")
     loaded = load(str(tmp_path / "new" / "folder"))
     assert list(loaded.predict_set(table, **options)) == list(predictor.predict_set(table, **options))
     assert loaded.get_params() == predictor.get_params()
-    assert (loaded.classes_.tolist(), parts_of(loaded).notes) == (names, {"target": "kind"})
+    assert (loaded.classes_.tolist(), loaded.notes) == (names, {"target": "kind"})
 
 
 def test_an_infinite_threshold_and_a_float32_confidence_survive(tmp_path):

@@ -12,7 +12,7 @@ from bqcp.cli import main
 
 PINNED = Path(__file__).with_name("interface.txt")
 RETURNED = [
-    "certifying.record.PathRecord",
+    "certifying.result.PathRecord",
     "certifying.result.Certificate",
     "conformal.diagnostics.Coverage",
     "conformal.diagnostics.Diagnostics",
@@ -38,8 +38,8 @@ RETURNED = [
 ]
 # What the layers call on each other's objects. The manual leaves these out.
 INTERNAL = {
-    "ConformalClassifier": {"calibration_"},
-    "ConformalRegressor": {"calibration_"},
+    "ConformalClassifier": {"calibration_", "from_parts", "notes", "parts"},
+    "ConformalRegressor": {"calibration_", "from_parts", "notes", "parts"},
     "Score": {
         "anchored",
         "best",

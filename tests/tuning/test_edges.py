@@ -10,7 +10,7 @@ from scipy import stats
 from sklearn.linear_model import BayesianRidge, LogisticRegression, Ridge
 
 from bqcp import Posterior, PyroPosterior, Real, tune
-from bqcp.tuning.rows import LabelledRows
+from bqcp.tables.rows import Rows
 from bqcp.tuning.split import CALIBRATION, assign_folds
 
 rng = np.random.default_rng(0)
@@ -21,7 +21,7 @@ ZEROS = np.zeros(200)
 
 def calibrates(rows, count):
     """(rows,) whether each row calibrates, at seed 0."""
-    return assign_folds(LabelledRows(None, np.empty(rows)), count, 0) == CALIBRATION
+    return assign_folds(Rows(None, np.empty(rows)), count, 0) == CALIBRATION
 
 
 def test_a_users_score_sees_a_class_that_only_calibration_rows_have():

@@ -8,7 +8,6 @@ from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 
 import bqcp
-from bqcp.predictors.base import parts_of
 from bqcp.streaming.scoring import Schedule, replay
 from bqcp.streaming.stream import stream_state
 from bqcp.tuning.in_time.schedule import check_schedule
@@ -97,7 +96,7 @@ def test_a_replay_issues_what_the_stream_would(by):
         arrived = np.flatnonzero(labelled[:300] == day)
         stream.update(y[arrived], arrived)
         issued += stream.predict_set(rows[day == DAY], by=groups[day == DAY] if by == "group" else None)
-    schedule, outputs = Schedule(DAY[:300], labelled[:300]), parts_of(predictor).outputs(rows[:300])
+    schedule, outputs = Schedule(DAY[:300], labelled[:300]), predictor.parts.outputs(rows[:300])
     places = groups[:300] * (by is not None)
     assert list(replay(stream_state(stream).setup, outputs, y[:300], places, schedule)) == issued
 
@@ -134,7 +133,7 @@ def test_classes_groups_frozen_models_and_own_ranges():
     assert (
         predictor.report.params["stream__window"] in (7, 9) and "in each group" in predictor.report.guarantee
     )
-    assert predictor.report.cost == {"predictions": 1000}
+    assert predictor.report.cost == {"predictions": 1000 + 16}  # with the probe rows
     assert predictor.stream().predict_interval([[0.0]], by=[1])[0, 0] == 0
 
     assert bqcp.tune("precomputed", X[:, 0], Y, time=DAY, space={}).report.params == {}

@@ -161,7 +161,10 @@ def test_a_floor_that_cannot_be_applied_warns():
     ("options", "message"),
     [
         ({"min_slice_coverage": 87}, "min_slice_coverage"),
-        ({"min_slice_coverage": 0.8, "loss": lambda sets, y: 0 * y}, "with a loss"),
+        (
+            {"min_slice_coverage": 0.8, "loss": lambda sets, y: 0 * y},
+            "a loss cannot be combined with min_slice",
+        ),
         ({"min_slice_coverage": 0.8, "time": np.arange(6000)}, "time cannot be combined with min_slice"),
         ({"min_slice_coverage": "0.8"}, "or 'untuned'"),
         ({"slices": "region"}, "a label for each row"),

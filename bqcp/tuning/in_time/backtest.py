@@ -18,8 +18,8 @@ from bqcp.streaming.scoring import (
 )
 from bqcp.streaming.track import StreamKnobs
 from bqcp.tables.labels import factorize, plain_list
+from bqcp.tables.rows import Rows
 from bqcp.tuning.in_time.schedule import ISSUED, LABELLED
-from bqcp.tuning.rows import LabelledRows
 from bqcp.tuning.settings import Settings
 
 
@@ -37,7 +37,7 @@ class Backtest:
 
 
 def backtest(
-    settings: Settings, rows: LabelledRows, outputs: Outputs, first: int, score: Score, knobs: StreamKnobs
+    settings: Settings, rows: Rows, outputs: Outputs, first: int, score: Score, knobs: StreamKnobs
 ) -> Backtest:
     """Start a stream from the rows before position `first`, and replay it on the others."""
     assert rows.schedule is not None
@@ -45,7 +45,7 @@ def backtest(
     places, labels = _places(settings, rows, outputs, y)
     earlier, later = slice(first), slice(first, None)
     setup = StreamSetup(
-        task=settings.task,
+        task=settings.task.kind,
         score=score,
         guarantee=guarantee,
         classes=outputs.labels,
@@ -54,7 +54,7 @@ def backtest(
         earlier=EarlierScores(
             stream_scores(score, outputs[earlier], y[earlier], guarantee.seed), places[earlier]
         ),
-        standardised=is_standardised(settings.task, score, outputs.lower is not None),
+        standardised=is_standardised(settings.task.kind, score, outputs.lower is not None),
         chosen_knobs=knobs,
     )
     outputs, y, places = outputs[later], y[later], places[later]
@@ -68,9 +68,7 @@ def backtest(
     return Backtest(sets, outputs, y, places, labels, missed > 0, float(scores.mean()))
 
 
-def _places(
-    settings: Settings, rows: LabelledRows, outputs: Outputs, y: np.ndarray
-) -> tuple[np.ndarray, list]:
+def _places(settings: Settings, rows: Rows, outputs: Outputs, y: np.ndarray) -> tuple[np.ndarray, list]:
     if settings.by == "class":
         return y, plain_list(outputs.labels)
     return (np.zeros(len(y), dtype=np.intp), [None]) if rows.groups is None else factorize("by", rows.groups)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from bqcp.streaming.track import fewest_scores
+from bqcp.tables.rows import Rows
 from bqcp.tuning.in_time.schedule import ISSUED, LABELLED
-from bqcp.tuning.rows import LabelledRows
 from bqcp.tuning.settings import Settings
 from bqcp.tuning.split import calibration_count
 
@@ -25,7 +25,7 @@ class Block(NamedTuple):
     replayed: np.ndarray
 
 
-def split_in_time(settings: Settings, rows: LabelledRows) -> tuple[np.ndarray, np.ndarray, list[Block]]:
+def split_in_time(settings: Settings, rows: Rows) -> tuple[np.ndarray, np.ndarray, list[Block]]:
     """The positions of the tuning rows and of the calibration rows, and the blocks of the tuning rows.
 
     The latest rows calibrate. A row whose label comes after they have begun belongs to neither part.
@@ -73,7 +73,7 @@ def _blocks(schedule: np.ndarray, count: int, fewest: int, is_fitted: bool) -> l
 
 
 def _fewest(settings: Settings) -> int:
-    return fewest_scores(settings.guarantee.target, settings.task == "regression")
+    return fewest_scores(settings.guarantee.target, settings.task.is_real)
 
 
 def _start_of_step(schedule: np.ndarray, position: int) -> int:

@@ -6,16 +6,16 @@ import numpy as np
 
 from bqcp.conformal.fitted import Calibration
 from bqcp.conformal.nested import Score
-from bqcp.models.adapt import adapt
-from bqcp.models.protocols import Params, UserModel
+from bqcp.models.model import Model
+from bqcp.models.protocols import Params
 from bqcp.report.report import Report, TableRow
 from bqcp.search.study import Study
 from bqcp.search.trials import Best
 from bqcp.streaming.status import History
 from bqcp.tables.labels import rows_by_code
+from bqcp.tables.rows import Rows
 from bqcp.tuning import plot_data
 from bqcp.tuning.breakdown import Measured
-from bqcp.tuning.calls import count_solves, fits_in
 from bqcp.tuning.candidates import with_params
 from bqcp.tuning.in_time.backtest import Backtest, backtest
 from bqcp.tuning.in_time.blocks import calibration_block
@@ -23,7 +23,6 @@ from bqcp.tuning.in_time.search import TimeSearch
 from bqcp.tuning.objective import Sample
 from bqcp.tuning.promise import describe_guarantee, describe_promise
 from bqcp.tuning.reporting import knob_importance, list_trials, storable, storable_labels
-from bqcp.tuning.rows import LabelledRows
 from bqcp.tuning.slices import masks_of
 
 _NEEDS_UPDATES = (
@@ -36,16 +35,16 @@ def report_in_time(
     search: TimeSearch,
     study: Study,
     best: Best,
-    model: UserModel,
+    model: Model,
     score: Score,
     calibration: Calibration,
-    rows: LabelledRows,
+    rows: Rows,
 ) -> Report:
     """`rows` are the calibration rows, with the model's outputs."""
     assert rows.schedule is not None
     settings, trials = search.settings, study.trials
     block = calibration_block(settings, rows.schedule)
-    used, first = rows[np.concatenate([block.warm_up, block.replayed])], len(block.warm_up)
+    used, first = rows.take(np.concatenate([block.warm_up, block.replayed])), len(block.warm_up)
 
     def replayed(params: Params) -> Backtest:
         assert used.outputs is not None
@@ -59,10 +58,10 @@ def report_in_time(
     untuned = replayed(search.defaults) if is_default else None
     sample = Sample(found.outputs, found.targets[None], None, np.ones(len(found.missed)))
     breakdown = Measured(settings, found.sets, found.missed.astype(float), sample.weights)
-    slices = {name: mask for name, mask in masks_of(rows[block.replayed].slices).items() if mask.any()}
+    slices = {name: mask for name, mask in masks_of(rows.take(block.replayed).slices).items() if mask.any()}
     return Report(
-        task=settings.task,
-        model=adapt(model).name,
+        task=settings.task.name,
+        model=model.name,
         score=score.name,
         params={name: storable(value) for name, value in best.params.items()},
         guarantee=describe_guarantee(settings, rows),
@@ -96,7 +95,7 @@ def report_in_time(
         _pictures={
             "rolling": history.rolling(settings.guarantee.target),
             "progress": plot_data.trial_sizes(study, best.size),
-            "sets": plot_data.example_sets(found.sets, sample, rows[block.replayed].X),
+            "sets": plot_data.example_sets(found.sets, sample, rows.take(block.replayed).X),
         },
     )
 
@@ -129,12 +128,9 @@ def _by_group(found: Backtest) -> list[TableRow]:
     ]
 
 
-def _cost(search: TimeSearch, study: Study, model: UserModel, calibration: LabelledRows) -> dict[str, float]:
+def _cost(search: TimeSearch, study: Study, model: Model, calibration: Rows) -> dict[str, float]:
     data, finished = search.data, [trial for trial in study.trials if trial.state != "pending"]
     if data.rows.outputs is None:
         in_trials = finished if data.settings.candidates.model_space else {trial.theta for trial in finished}
-        return {"fits": fits_in(model) * (len(in_trials) + 1)}
-    if calibration.outputs is not None and calibration.outputs.solves is not None:
-        return count_solves(data.rows.outputs, calibration.outputs)
-    is_precomputed = adapt(data.settings.candidates.model).is_precomputed
-    return {} if is_precomputed else {"predictions": len(data.rows) + len(calibration)}
+        return {"fits": model.fits * (len(in_trials) + 1)}
+    return model.cost([data.rows.outputs, calibration.outputs])

@@ -10,19 +10,18 @@ from bqcp.conformal.interval_scores import Normalized
 from bqcp.conformal.nested import Score
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.scores import make_score
-from bqcp.models.adapt import adapt
-from bqcp.models.protocols import Params, UserModel
+from bqcp.models.protocols import Params
 from bqcp.search.space import Choice, Dimension, Integer, Real, sobol_params
 from bqcp.streaming.scoring import is_standardised
 from bqcp.streaming.standardiser import WINDOWS
 from bqcp.streaming.track import StreamKnobs
 from bqcp.tables.labels import factorize
+from bqcp.tables.rows import Rows
 from bqcp.tuning.candidates import SCORE_PREFIX, score_params, with_params, within
 from bqcp.tuning.data import HeldOut, TuningData
 from bqcp.tuning.in_time.backtest import backtest
 from bqcp.tuning.in_time.blocks import Block
 from bqcp.tuning.in_time.schedule import ISSUED, LABELLED
-from bqcp.tuning.rows import LabelledRows
 from bqcp.tuning.settings import Settings
 from bqcp.tuning.store import TuningStore
 
@@ -55,15 +54,15 @@ def split_space(space: Mapping[str, Dimension] | None) -> tuple[Mapping[str, Dim
     return {key: knob for key, knob in space.items() if key not in own} or None, own
 
 
-def score_in_time(settings: Settings, rows: LabelledRows) -> str | Score | Callable:
+def score_in_time(settings: Settings, rows: Rows) -> str | Score | Callable:
     """What "auto" stands for: a score with a scale to tune, since a stream issues one interval a row."""
     candidates, outputs = settings.candidates, rows.outputs
     if candidates.score != "auto":
         return candidates.score
-    if settings.task != "regression":
+    if not settings.task.is_real:
         return "lac"
     if outputs is None:
-        name = adapt(candidates.model).expected_score(settings.task)
+        name = candidates.model.expected_score
     else:
         name = (
             "quantile" if outputs.lower is not None else "absolute" if outputs.scale is None else "normalized"
@@ -94,7 +93,7 @@ class TimeSearch:
         if candidates.score_space == {}:
             return {}
         # Other knobs of a real target's score shape its sets, but hardly the residuals that a stream follows.
-        is_tunable = isinstance(score, Normalized) or self.settings.task != "regression"
+        is_tunable = isinstance(score, Normalized) or not self.settings.task.is_real
         own = candidates.space_of_score(getattr(score, "knobs", {}) if is_tunable else {})
         return candidates.model_space | own | self._stream_ranges() | self.stream_space
 
@@ -125,7 +124,7 @@ class TimeSearch:
         held, first = self._outputs(block, params), len(self.blocks[block].warm_up)
         score = self.score(params, held.outputs[:first])
         found = backtest(
-            self.settings, self.data.rows[held.positions], held.outputs, first, score, self.knobs(params)
+            self.settings, self.data.rows.take(held.positions), held.outputs, first, score, self.knobs(params)
         )
         return found.interval_score, float(found.missed.mean())
 
@@ -147,9 +146,11 @@ class TimeSearch:
             return self._held[number]
         if self.store is not None and (state := self.store.get(name)):
             return self._held.setdefault(number, HeldOut.from_state(state))
-        model: UserModel = self.settings.candidates.model
+        model = self.settings.candidates.model
         if data.rows.outputs is None:
-            model = data.fit(params, data.rows[block.train], self.settings.executor if self.store else None)
+            model = data.fit(
+                params, data.rows.take(block.train), self.settings.executor if self.store else None
+            )
         held = data.outputs_at(model, np.concatenate([block.warm_up, block.replayed]))
         if self.store is not None:
             self._held[number] = held
@@ -165,10 +166,10 @@ class TimeSearch:
     def _is_standardised(self) -> bool:
         outputs, task = self.data.rows.outputs, self.settings.task
         if outputs is None:
-            has_quantiles = adapt(self.settings.candidates.model).expected_score(task) == "quantile"
+            has_quantiles = self.settings.candidates.model.expected_score == "quantile"
         else:
             has_quantiles = outputs.lower is not None
-        return is_standardised(task, self._plain_score(), has_quantiles)
+        return is_standardised(task.kind, self._plain_score(), has_quantiles)
 
     @property
     def _step_range(self) -> Real:

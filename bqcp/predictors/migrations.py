@@ -1,7 +1,7 @@
-"""Reading a predictor that was saved in format version 1. Nothing here is used for a newer one.
+"""Predictors that earlier releases saved, in today's form. No other module knows of an earlier version.
 
-Such a folder holds no probe rows. It recognises a user's model by a few sums over the arrays that the
-model has learned, which misses a change behind a library's own handle.
+Version 1 holds no probe rows, and none can be made up. It recognises a user's model by a sketch: a few sums
+over the arrays that the model has learned, which miss a change behind a library's own handle.
 """
 
 from collections.abc import Iterator
@@ -13,6 +13,11 @@ import numpy as np
 from sklearn.frozen import FrozenEstimator
 
 from bqcp.checks import to_numpy
+from bqcp.conformal.outputs import Outputs
+from bqcp.models.model import FoldModels, Model
+from bqcp.models.precomputed import read_logits
+from bqcp.predictors.probe import Ask, Recogniser
+from bqcp.tables.containers import TableLike
 
 # The format fixes these: how many arrays are summed, how deep they are looked for, the longest list whose
 # items are all visited, and how many numbers of an array are read.
@@ -22,8 +27,12 @@ _TOLERANCE = 1e-6  # the same fit on another machine differs in the last digits
 
 
 def migrate(state: dict[str, Any]) -> dict[str, Any]:
-    """The state of version 1 in the layout of version 2."""
-    state = state | {"probe": None, "features": None}
+    """A state of any earlier version, or one that lacks later keys, in today's layout."""
+    # Before there was an entry for the study, a folder had one if it had a report.
+    state = {"draws": None, "scale": None, "keeps_units": False, "study": {"origin": None}} | state
+    if state["version"] > 1:
+        return state
+    state |= {"probe": None, "features": None}
     if state["method"] == "split":
         new_keys = ("scores", "codes", "offsets", "floors", "residuals", "venn_abers")
         state["calibration"] |= dict.fromkeys(new_keys) | {"had_quantiles": state["had_quantiles"]}
@@ -34,28 +43,54 @@ def migrate(state: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
-def gives_only_margins(model: Any) -> bool:
-    has_margins = hasattr(model, "decision_function") and hasattr(model, "classes_")
-    return has_margins and not hasattr(model, "predict_proba")
+def restore_sketched(sketch: dict[str, Any], model: Model) -> tuple[Model, Recogniser]:
+    """A user's model as version 1 read it, and as that version recognised it."""
+    inner = model.innermost
+    has_margins = hasattr(inner, "decision_function") and hasattr(inner, "classes_")
+    has_three = model.task.has_one_class and model.classes is not None and len(model.classes) == 3
+    if has_margins and has_three and not hasattr(inner, "predict_proba"):
+        model = (_FoldMargins if isinstance(model, FoldModels) else _AnyMargins)(**vars(model))
+    return model, _Sketch(sketch["class"], sketch["sums"])
 
 
-@dataclass(frozen=True)
-class AttributeSums:
+class _AnyMargins(Model):
+    """Version 1 calibrated any margins as logits, also those for the three pairs of three classes."""
+
+    def _read(self, X: TableLike, confidence: float, score: str | None) -> Outputs:
+        return read_logits(self.estimator.decision_function(X), classes=self.estimator.classes_)
+
+
+class _FoldMargins(FoldModels):
+    @property
+    def members(self) -> list[Model]:
+        return [_AnyMargins(**vars(member)) for member in super().members]
+
+
+@dataclass(frozen=True, eq=False)
+class _Sketch(Recogniser):
     """A model's class, and for some of its learned arrays the size and two sums."""
 
     kind: str
     sums: dict[str, list[float]]
 
-    def difference(self, model: Any) -> str | None:
-        """How `model` evidently differs from the one that was summed, if it does."""
-        model = _unwrap(model)
-        kind = f"list of {len(model)}" if isinstance(model, list | tuple) else type(model).__name__
+    @property
+    def is_blind(self) -> bool:
+        return not self.sums
+
+    def to_state(self, model: Model, ask: Ask) -> dict[str, Any]:
+        return {"sketch": {"class": self.kind, "sums": self.sums}}
+
+    def _difference(self, model: Model, ask: Ask) -> str | None:
+        estimator = _unwrap(model.estimator)
+        kind = (
+            f"list of {len(estimator)}" if isinstance(estimator, list | tuple) else type(estimator).__name__
+        )
         if kind != self.kind:
             return f"it is a {kind}, not a {self.kind}"
         # Another version of a library may keep other attributes, so only those on both sides are compared.
-        learned = islice(_learned(model, "model", _DEPTH), _ARRAYS)
+        learned = islice(_learned(estimator, "model", _DEPTH), _ARRAYS)
         shared = {path: _sums(values) for path, values in learned if path in self.sums}
-        if self.sums and not shared and hasattr(model, "fit"):
+        if self.sums and not shared and hasattr(estimator, "fit"):
             return "it has not learned what that one had; is it fitted?"
         for path, (new_size, new_total, new_mixed) in shared.items():
             size, total, mixed = self.sums[path]

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -14,9 +15,12 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 
+from bqcp import ConformalClassifier, ConformalRegressor
 from bqcp.conformal.outputs import Outputs
-from bqcp.models.adapt import adapt
+from bqcp.conformal.tasks import CLASSIFICATION, MULTILABEL, REGRESSION
+from bqcp.models.model import adapt
 from bqcp.models.precomputed import with_classes
+from bqcp.tables.rows import Rows
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(60, 3))
@@ -24,11 +28,11 @@ y = X[:, 0] + rng.normal(size=60)
 
 
 def classify(table, model="precomputed"):
-    return adapt(model).outputs(table, "classification")
+    return adapt(model, CLASSIFICATION).outputs(table)
 
 
 def regress(table, **options):
-    return adapt("precomputed").outputs(table, "regression", **options)
+    return adapt("precomputed", REGRESSION).outputs(table, **options)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -70,7 +74,7 @@ def test_logits_become_their_softmax_in_float64():
     logits = np.array([[1000, 1001, -np.inf], [0, 1, 2]], np.float32)
     expected = special.softmax(logits.astype(float), axis=1)
     np.testing.assert_allclose(classify(logits, "logits").probabilities, expected, rtol=1e-14)
-    np.testing.assert_allclose(adapt("logits").outputs([[0, 0, 0]], "multilabel").probabilities, 0.5)
+    np.testing.assert_allclose(adapt("logits", MULTILABEL).outputs([[0, 0, 0]]).probabilities, 0.5)
     with pytest.raises(ValueError, match="row 1"):
         classify([[0, 1], [np.nan, 1]], "logits")
 
@@ -109,26 +113,26 @@ def test_return_std_is_reached_through_wrappers():
     pipeline = make_pipeline(StandardScaler(), BayesianRidge()).fit(X, y)
     search = GridSearchCV(pipeline, {"bayesianridge__tol": [1e-3]}, cv=2).fit(X, y)
     for model in (pipeline, FrozenEstimator(pipeline), search):
-        outputs = adapt(model).outputs(X, "regression")
+        outputs = adapt(model, REGRESSION).outputs(X)
         np.testing.assert_allclose([outputs.prediction, outputs.scale], pipeline.predict(X, return_std=True))
 
 
 def test_an_ensembles_spread_is_its_scale_when_the_score_wants_one():
     forest = RandomForestRegressor(7, random_state=0).fit(X, y)
-    outputs = adapt(forest).outputs(X, "regression", score="normalized")
+    outputs = adapt(forest, REGRESSION).outputs(X, score="normalized")
     np.testing.assert_allclose(
         outputs.scale, np.std([tree.predict(X) for tree in forest], axis=0), atol=1e-12
     )
-    assert adapt(forest).outputs(X, "regression").scale is None
+    assert adapt(forest, REGRESSION).outputs(X).scale is None
     bagging = BaggingRegressor(LinearRegression(), max_features=2, random_state=0).fit(X, y)
-    outputs = adapt(bagging).outputs(X, "regression", score="normalized")
+    outputs = adapt(bagging, REGRESSION).outputs(X, score="normalized")
     np.testing.assert_allclose(outputs.prediction, bagging.predict(X))
 
 
 def test_a_pair_of_estimators_gives_a_band():
     pair = tuple(QuantileRegressor(quantile=level, alpha=0) for level in (0.1, 0.9))
-    lower, upper = fitted = adapt(pair).fit(X, y, "regression", seed=0)
-    outputs = adapt(fitted).outputs(X, "regression")
+    lower, upper = fitted = adapt(pair, REGRESSION).fit(Rows(X, y), seed=0).estimator
+    outputs = adapt(fitted, REGRESSION).outputs(X)
     np.testing.assert_array_equal([outputs.lower, outputs.upper], [lower.predict(X), upper.predict(X)])
 
 
@@ -142,26 +146,44 @@ def test_a_multilabel_forest_gives_the_chance_of_each_label_even_a_constant_one(
     labels = np.column_stack([y > 0, np.zeros(60), np.ones(60)]).astype(int)
     model = RandomForestClassifier(5, random_state=0).fit(X, labels)
     expected = np.column_stack([model.predict_proba(X)[0][:, 1], labels[:, 1:]])
-    np.testing.assert_array_equal(adapt(model).outputs(X, "multilabel").probabilities, expected)
+    np.testing.assert_array_equal(adapt(model, MULTILABEL).outputs(X).probabilities, expected)
 
 
 def test_fitting_seeds_a_clone_and_keeps_a_seed_that_the_user_set():
     model = make_pipeline(StandardScaler(), RandomForestRegressor(3)).fit(X, -y)
     before = model.predict(X)
-    first, again, other = (adapt(model).fit(X, y, "regression", seed=seed).predict(X) for seed in (1, 1, 2))
+    first, again, other = (
+        adapt(model, REGRESSION).fit(Rows(X, y), seed=seed).estimator.predict(X) for seed in (1, 1, 2)
+    )
     assert (first == again).all() and (first != other).any() and (model.predict(X) == before).all()
-    assert adapt(RandomForestRegressor(3, random_state=7)).fit(X, y, "regression", seed=1).random_state == 7
+    assert (
+        adapt(RandomForestRegressor(3, random_state=7), REGRESSION)
+        .fit(Rows(X, y), seed=1)
+        .estimator.random_state
+        == 7
+    )
 
 
 def test_frozen_models_are_not_fitted():
     for model in ("precomputed", "logits", FrozenEstimator(LinearRegression().fit(X, y))):
-        assert adapt(model).is_frozen and adapt(model).fit(X, y, "regression", seed=0) is model
-    assert not adapt("auto").is_frozen and not adapt(LinearRegression().fit(X, y)).is_frozen
+        assert (
+            adapt(model, REGRESSION).is_frozen
+            and adapt(model, REGRESSION).fit(Rows(X, y), seed=0).estimator is model
+        )
+    assert (
+        not adapt("auto", REGRESSION).is_frozen
+        and not adapt(LinearRegression().fit(X, y), REGRESSION).is_frozen
+    )
 
 
 def test_the_task_follows_from_the_model_where_it_can():
     models = [LinearRegression(), make_pipeline(StandardScaler(), LinearSVC()), "logits", "auto"]
-    assert [adapt(model).task for model in models] == ["regression", "classification", "classification", None]
+    assert [adapt(model, REGRESSION).declared_task for model in models] == [
+        "regression",
+        "classification",
+        "classification",
+        None,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -169,16 +191,17 @@ def test_the_task_follows_from_the_model_where_it_can():
     [
         ("auto", "regression", NotFittedError, "call fit"),
         ("precomputd", "regression", ValueError, "'precomputed'"),
-        ("logits", "regression", ValueError, "for classification"),
+        ("logits", "regression", TypeError, "is a classifier"),
         (RandomForestRegressor(), "regression", NotFittedError, "not fitted"),
         (LogisticRegression().fit(X, y > 0), "regression", TypeError, "is a classifier"),
-        (LinearRegression().fit(X, y), "classification", TypeError, "predict_proba"),
+        (LinearRegression().fit(X, y), "classification", TypeError, "is a regressor"),
+        (SimpleNamespace(predict=len), "classification", TypeError, "predict_proba"),
         (LinearRegression().fit(X, X), "regression", ValueError, "one number a row"),
     ],
 )
 def test_a_model_that_does_not_suit_the_task_is_refused(model, task, error, message):
     with pytest.raises(error, match=message):
-        adapt(model).outputs(X, task, score="normalized")
+        (ConformalRegressor if task == "regression" else ConformalClassifier)(model).predict(X)
 
 
 def test_classes_are_matched_by_name_and_an_unseen_one_has_probability_zero():
@@ -189,5 +212,5 @@ def test_classes_are_matched_by_name_and_an_unseen_one_has_probability_zero():
 
 
 def test_reading_outputs_loads_neither_torch_nor_lightgbm():
-    code = "import sys, bqcp.models.adapt; assert not {'torch', 'lightgbm'} & {*sys.modules}"
+    code = "import sys, bqcp.models.model; assert not {'torch', 'lightgbm'} & {*sys.modules}"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

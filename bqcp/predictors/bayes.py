@@ -1,8 +1,9 @@
 """Sets from a posterior predictive with no held-out rows: full conformal Bayes, and credible sets."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -21,34 +22,31 @@ from bqcp.conformal.scores import resolve_score
 from bqcp.conformal.sets import LabelSets, Sets
 from bqcp.conformal.targets import encode_targets
 from bqcp.conformal.threshold import checked_rank
-from bqcp.models.adapt import adapt
-from bqcp.predictors.arguments import rows_hash
-from bqcp.predictors.fitted_model import FittedModel
-from bqcp.predictors.parts import Batch, Parts
+from bqcp.models.model import Model
+from bqcp.models.protocols import HasLikelihoods, implements
+from bqcp.predictors.correction import Correction
+from bqcp.predictors.parts import Calibrator, Parts, rows_hash
+from bqcp.tables.rows import Rows
 
 
 @dataclass(frozen=True, eq=False)
-class FullBayesCalibrator:
+class FullBayesCalibrator(Calibrator):
     """Full conformal prediction on the rows that the posterior was fitted on, by reweighting its draws."""
 
-    name: ClassVar[str] = "full"
-    supports: ClassVar[frozenset[str]] = frozenset()
-    calibration: ClassVar[None] = None
+    correction = Correction.FULL
 
     fitted: FittedRows
 
     @classmethod
-    def calibrate(cls, parts: Parts, batch: Batch) -> Parts:
-        model, outputs, score = _posterior_predictive(cls.name, parts, batch)
-        posterior = adapt(model.estimator).with_likelihoods
-        if posterior is None:
+    def calibrate(cls, parts: Parts, rows: Rows, folds: Any) -> Parts:
+        model, outputs, score = _posterior_predictive(cls.correction.value, parts, rows)
+        if not implements(model.estimator, HasLikelihoods):
             kind = type(model.estimator).__name__
             raise TypeError(f"method='full' needs posterior draws, as a PyroPosterior has; got {kind}")
-        if model.fitted_on is not None and model.fitted_on != rows_hash(
-            model.arrange(batch.X), batch.y, parts.task
-        ):
+        X = model.arrange(rows.X)
+        if model.fitted_on is not None and model.fitted_on != rows_hash(X, rows.targets):
             raise ValueError("method='full' needs the very rows that the model was fitted on")
-        targets, likelihoods = encode_targets(batch.y, outputs), posterior.likelihoods(model.arrange(batch.X))
+        targets, likelihoods = encode_targets(rows.y, outputs), model.estimator.likelihoods(X)
         parts.guarantee.support_of(outputs).check(targets)
         if not likelihoods.exact:
             warnings.warn(
@@ -57,21 +55,21 @@ class FullBayesCalibrator:
                 stacklevel=3,
             )
         fitted = FittedRows.of(likelihoods, targets, checked_rank(len(targets), parts.guarantee.confidence))
-        return parts.calibrated(model, score, cls(fitted), batch.X, outputs)
+        return parts.calibrated(model, score, cls(fitted), rows.X, outputs)
 
-    def sets(self, parts: Parts, batch: Batch) -> list[Sets]:
-        outputs = parts.outputs(batch.X)
-        likelihoods = parts.model.estimator.likelihoods(parts.model.arrange(batch.X))
-        return [self._sets(parts.guarantee, outputs, likelihoods, level) for level in batch.confidences]
+    def sets(self, parts: Parts, rows: Rows, confidences: Sequence[float]) -> list[Sets]:
+        outputs = parts.outputs(rows.X)
+        likelihoods = parts.model.estimator.likelihoods(parts.model.arrange(rows.X))
+        return [self._sets(parts.guarantee, outputs, likelihoods, level) for level in confidences]
 
-    def p_values(self, parts: Parts, batch: Batch) -> np.ndarray:
-        outputs = parts.outputs(batch.X)
-        likelihoods = parts.model.estimator.likelihoods(parts.model.arrange(batch.X))
-        if batch.y is None:
+    def p_values(self, parts: Parts, rows: Rows) -> np.ndarray:
+        outputs = parts.outputs(rows.X)
+        likelihoods = parts.model.estimator.likelihoods(parts.model.arrange(rows.X))
+        if rows.y is None:
             return self.fitted.p_values(
                 likelihoods, np.tile(np.arange(len(outputs.labels)), (len(outputs), 1))
             )
-        y = encode_targets(batch.y, outputs)
+        y = encode_targets(rows.y, outputs)
         return parts.guarantee.rule_out(self.fitted.p_values(likelihoods, y[:, None])[:, 0], outputs, y)
 
     def _sets(
@@ -101,39 +99,30 @@ class FullBayesCalibrator:
 
 
 @dataclass(frozen=True)
-class CredibleCalibrator:
+class CredibleCalibrator(Calibrator):
     """The model's own credible sets. They learn nothing from the rows, and carry no guarantee."""
 
-    name: ClassVar[str] = "credible"
-    supports: ClassVar[frozenset[str]] = frozenset()
-    calibration: ClassVar[None] = None
+    correction = Correction.CREDIBLE
 
     @classmethod
-    def calibrate(cls, parts: Parts, batch: Batch) -> Parts:
-        model, outputs, score = _posterior_predictive(cls.name, parts, batch)
-        return parts.calibrated(model, score, cls(), batch.X, outputs)
+    def calibrate(cls, parts: Parts, rows: Rows, folds: Any) -> Parts:
+        model, outputs, score = _posterior_predictive(cls.correction.value, parts, rows)
+        return parts.calibrated(model, score, cls(), rows.X, outputs)
 
-    def sets(self, parts: Parts, batch: Batch) -> list[Sets]:
-        outputs = parts.outputs(batch.X)
+    def sets(self, parts: Parts, rows: Rows, confidences: Sequence[float]) -> list[Sets]:
+        outputs = parts.outputs(rows.X)
         support = parts.guarantee.support_of(outputs)
-        return [support.cut(credible_sets(outputs, confidence)) for confidence in batch.confidences]
-
-    def to_state(self) -> dict[str, Any]:
-        return {}
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
-        return cls()
+        return [support.cut(credible_sets(outputs, confidence)) for confidence in confidences]
 
 
-def _posterior_predictive(method: str, parts: Parts, batch: Batch) -> tuple[FittedModel, Outputs, Score]:
+def _posterior_predictive(method: str, parts: Parts, rows: Rows) -> tuple[Model, Outputs, Score]:
     """The model, its outputs, and the score that ranks targets by their predictive density."""
-    name = "density" if parts.task == "regression" else "lac"
+    name = "density" if parts.task.is_real else "lac"
     if parts.conformity_score not in ("auto", name):
         raise ValueError(
             f"method={method!r} ranks targets by the posterior predictive: leave out conformity_score"
         )
-    model, outputs = parts.model.on_calibration_rows(batch.X, batch.y, parts.guarantee.confidence, name)
+    model, outputs = parts.model.on_calibration_rows(rows, parts.guarantee.confidence, name)
     if outputs.density is None and outputs.probabilities is None:
         raise TypeError(f"method={method!r} needs a model with a predictive density, such as a PyroPosterior")
     return model, outputs, resolve_score(name, outputs)

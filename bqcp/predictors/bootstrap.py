@@ -5,10 +5,10 @@ that score as its threshold gives each new row one set. As in CV+, the result is
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any
 
 import numpy as np
 from sklearn.exceptions import NotFittedError
@@ -18,95 +18,91 @@ from bqcp.conformal.outputs import Outputs, concatenate, row_blocks
 from bqcp.conformal.sets import IntervalSets, LabelSets, Sets
 from bqcp.conformal.targets import encode_targets
 from bqcp.conformal.threshold import check_scores, checked_rank, conformal_rank
-from bqcp.models.adapt import adapt
-from bqcp.models.estimators import SCORES_WITH_A_SCALE, is_bagged, last_step, member_predictions, out_of_bag
+from bqcp.models.estimators import (
+    SCORES_WITH_A_SCALE,
+    fitted_classes,
+    is_bagged,
+    last_step,
+    members_with_rows,
+)
+from bqcp.models.model import Model
 from bqcp.models.precomputed import complete_outputs
 from bqcp.models.protocols import UserModel
-from bqcp.predictors.arguments import rows_hash, table_length
-from bqcp.predictors.fitted_model import FittedModel
-from bqcp.predictors.parts import Batch, Parts
-from bqcp.tables.containers import TableLike, take_rows
+from bqcp.predictors.correction import Correction
+from bqcp.predictors.parts import Calibrator, Parts, rows_hash
+from bqcp.tables.containers import TableLike, count_rows, take_rows
+from bqcp.tables.rows import Rows
 
 _PREDICTIONS_AT_ONCE = 1 << 22  # rows times members times classes
 _PAIRS_AT_ONCE = 1 << 18  # new rows times fitted rows times classes
+_OTHER_ROWS = "these are not the rows that the model was fitted on, in the same order"
 
 
 @dataclass(frozen=True, eq=False)
-class BootstrapCalibrator:
-    name: ClassVar[str] = "jackknife+ab"
-    supports: ClassVar[frozenset[str]] = frozenset()
-    calibration: ClassVar[None] = None
+class BootstrapCalibrator(Calibrator):
+    correction = Correction.BOOTSTRAP
 
     unseen: np.ndarray  # (n, B) whether each member was fitted without each scored row
     scores: np.ndarray  # (n,)
 
     @classmethod
-    def calibrate(cls, parts: Parts, batch: Batch) -> Parts:
-        model = _fitted_on(parts, batch)
-        ensemble, rows = last_step(model.estimator, model.arrange(batch.X))
+    def calibrate(cls, parts: Parts, rows: Rows, folds: Any) -> Parts:
+        model = _fitted_on(parts, rows)
+        ensemble, X = last_step(model.estimator, model.arrange(rows.X))
         if not is_bagged(ensemble):
             raise TypeError(
-                f"method={cls.name!r} needs scikit-learn's random forest, extra trees or bagging, got "
+                "method='jackknife+ab' needs scikit-learn's random forest, extra trees or bagging, got "
                 f"{type(ensemble).__name__}; wrap it in a BaggingRegressor or BaggingClassifier, or use 'cv+'"
             )
         _warn_if_wrapped(model.estimator, ensemble)
-        unseen = out_of_bag(ensemble, rows)
+        unseen = out_of_bag(ensemble, X)
         is_scored = _rows_left_out(unseen)
         parts = replace(parts, model=model)
         outputs = concatenate(
             [
                 _outputs(parts, np.einsum("nb,nbk->nk", _shares(unseen[block]), moments), centre)
-                for block, moments, centre in _member_moments(parts, ensemble, rows)
+                for block, moments, centre in _member_moments(parts, ensemble, X)
             ]
         )
-        targets, score = encode_targets(batch.y, outputs), parts.resolve_score(outputs)
+        targets, score = encode_targets(rows.y, outputs), parts.resolve_score(outputs)
         scores = check_scores(score.scores(outputs[is_scored], targets[is_scored], parts.guarantee.seed))
         checked_rank(len(scores), parts.guarantee.confidence)
-        return parts.calibrated(model, score, cls(unseen[is_scored], scores), batch.X)
+        return parts.calibrated(model, score, cls(unseen[is_scored], scores), rows.X)
 
-    def sets(self, parts: Parts, batch: Batch) -> list[Sets]:
+    def sets(self, parts: Parts, rows: Rows, confidences: Sequence[float]) -> list[Sets]:
         count, own = len(self.scores), parts.guarantee.confidence
-        ranks = [
-            (conformal_rank if level == own else checked_rank)(count, level) for level in batch.confidences
-        ]
+        ranks = [(conformal_rank if level == own else checked_rank)(count, level) for level in confidences]
         each: list[Sets]
         if parts.classes is None:
-            each = [IntervalSets(bounds) for bounds in self._bounds(parts, batch.X, ranks)]
+            each = [IntervalSets(bounds) for bounds in self._bounds(parts, rows.X, ranks)]
         else:
-            below = self._count_below_labels(parts, batch.X)
+            below = self._count_below_labels(parts, rows.X)
             each = [LabelSets(below < rank, parts.classes) for rank in ranks]
 
-        def best(rows: np.ndarray) -> np.ndarray:
-            return parts.score.best(parts.outputs(take_rows(batch.X, rows)), parts.guarantee.seed)
+        def best(empty: np.ndarray) -> np.ndarray:
+            return parts.score.best(parts.outputs(take_rows(rows.X, empty)), parts.guarantee.seed)
 
         return [parts.guarantee.finish(sets, Outputs(), best) for sets in each]
 
-    def p_values(self, parts: Parts, batch: Batch) -> np.ndarray:
-        count, rows = len(self.scores), table_length(batch.X)
+    def p_values(self, parts: Parts, rows: Rows) -> np.ndarray:
+        count, new = len(self.scores), count_rows(rows.X)
         if parts.classes is not None:
-            table = (count + 1 - self._count_below_labels(parts, batch.X)) / (count + 1)
-            if batch.y is None:
+            table = (count + 1 - self._count_below_labels(parts, rows.X)) / (count + 1)
+            if rows.y is None:
                 return table
             return table[
-                np.arange(rows), encode_targets(batch.y, Outputs(probabilities=table, classes=parts.classes))
+                np.arange(new), encode_targets(rows.y, Outputs(probabilities=table, classes=parts.classes))
             ]
-        y, below = encode_targets(batch.y, Outputs(prediction=np.zeros(rows))), np.empty(rows)
-        for block, outputs in self._pairs(parts, batch.X):
+        y, below = encode_targets(rows.y, Outputs(prediction=np.zeros(new))), np.empty(new)
+        for block, outputs in self._pairs(parts, rows.X):
             scores = parts.score.scores(outputs, np.repeat(y[block], count), parts.guarantee.seed)
             below[block] = np.count_nonzero(self.scores < scores.reshape(-1, count), axis=1)
         return parts.guarantee.rule_out((count + 1 - below) / (count + 1), Outputs(), y)
 
-    def to_state(self) -> dict[str, Any]:
-        return dict(vars(self))
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
-        return cls(**state)
-
     def _bounds(self, parts: Parts, X: TableLike, ranks: list[int]) -> np.ndarray:
         """(ranks, m, 2) the rank-th highest of each new row's n lower ends, and lowest of its upper ends."""
         count, signs = len(self.scores), np.array([-1, 1])
-        bounds = np.empty((len(ranks), table_length(X), 2))
+        bounds = np.empty((len(ranks), count_rows(X), 2))
         for block, outputs in self._pairs(parts, X):
             sets: Any = parts.score.sets(outputs, np.resize(self.scores, len(outputs)))
             reach = np.full((len(block), count + 1, 2), np.inf)  # the last is for a rank past n
@@ -120,7 +116,7 @@ class BootstrapCalibrator:
         """(m, K) how many fitted rows score below each label, each judged by the members without it."""
         score: Any = parts.score
         assert parts.classes is not None
-        below = np.empty((table_length(X), len(parts.classes)), dtype=np.intp)
+        below = np.empty((count_rows(X), len(parts.classes)), dtype=np.intp)
         for block, outputs in self._pairs(parts, X):
             table = score.label_scores(outputs, parts.guarantee.seed).reshape(
                 len(block), len(self.scores), -1
@@ -130,7 +126,7 @@ class BootstrapCalibrator:
 
     def _pairs(self, parts: Parts, X: TableLike) -> Iterator[tuple[np.ndarray, Outputs]]:
         """A few new rows' positions at a time, and each one's n outputs: one without each fitted row."""
-        if not table_length(X):
+        if not count_rows(X):
             return
         features, shares = parts.model.features, _shares(self.unseen)
         with nullcontext(X) if features is None else features.matched(X) as arranged:
@@ -141,19 +137,19 @@ class BootstrapCalibrator:
                     yield positions, _outputs(parts, means, np.repeat(centre[few], len(shares)))
 
 
-def _fitted_on(parts: Parts, batch: Batch) -> FittedModel:
+def _fitted_on(parts: Parts, rows: Rows) -> Model:
     """The model as it is if it is fitted, and otherwise a clone that is fitted on these rows."""
-    model, guarantee, task = parts.model, parts.guarantee, parts.task
-    if model.fitted_on not in (None, rows_hash(model.arrange(batch.X), batch.y, task)):
+    model = parts.model
+    if model.fitted_on not in (None, rows_hash(model.arrange(rows.X), rows.targets)):
         raise ValueError("method='jackknife+ab' needs the very rows that the model was fitted on")
     if not model.is_users:
         raise TypeError("method='jackknife+ab' needs a bagged scikit-learn model; use method='cv+'")
     try:
-        adapt(model.estimator).outputs(take_rows(model.arrange(batch.X), slice(1)), task)
+        replace(model, classes=None).outputs(take_rows(rows.X, slice(1)))
     except NotFittedError:
-        estimator = adapt(model.estimator).fit(batch.X, batch.y, task, seed=guarantee.seed)
-        model = FittedModel(estimator, task, fitted_on=rows_hash(batch.X, batch.y, task))
-    return replace(model, classes=adapt(model.estimator).classes)
+        model = parts.template.fit(rows, parts.guarantee.seed)
+        model = replace(model, fitted_on=rows_hash(rows.X, rows.targets))
+    return replace(model, classes=fitted_classes(model.estimator))
 
 
 def _warn_if_wrapped(estimator: UserModel, ensemble: UserModel) -> None:
@@ -192,8 +188,8 @@ def _member_moments(
     They are probabilities, or else each prediction's offset from the centre and its square.
     """
     width = len(ensemble.estimators_) * (2 if parts.classes is None else len(parts.classes))
-    for block in row_blocks(table_length(X), width, _PREDICTIONS_AT_ONCE):
-        table = member_predictions(ensemble, take_rows(X, block))
+    for block in row_blocks(count_rows(X), width, _PREDICTIONS_AT_ONCE):
+        table = _member_predictions(ensemble, take_rows(X, block))
         centre = table[:, :, 0].mean(axis=1)
         if parts.classes is None:
             table = (table - centre[:, None, None]) ** [1, 2]
@@ -210,3 +206,42 @@ def _outputs(parts: Parts, means: np.ndarray, centre: np.ndarray) -> Outputs:
     return complete_outputs(
         Outputs(centre + offset, scale), confidence=parts.guarantee.confidence, score=name
     )
+
+
+def _member_predictions(model: UserModel, X: TableLike) -> np.ndarray:
+    """(n, B, 1) predictions of B members, or their (n, B, K) probabilities of the ensemble's classes."""
+    is_classifier = hasattr(model, "classes_")
+    table = np.zeros((count_rows(X), len(model.estimators_), len(model.classes_) if is_classifier else 1))
+    for index, (member, rows) in enumerate(members_with_rows(model, X)):
+        # A member knows the classes by their positions, and may have seen only some of them.
+        if not is_classifier:
+            table[:, index, 0] = member.predict(rows)
+        elif hasattr(member, "predict_proba"):
+            table[:, index, member.classes_.astype(int)] = member.predict_proba(rows)
+        else:
+            table[np.arange(len(table)), index, member.predict(rows).astype(int)] = 1
+    return table
+
+
+def out_of_bag(model: UserModel, X: TableLike) -> np.ndarray:
+    """(n, B) whether each member was fitted without each row of X, which must be the fitting rows."""
+    samples, count = model.estimators_samples_, count_rows(X)
+    draws_all = model.max_samples is None or (isinstance(model.max_samples, float) and model.max_samples == 1)
+    if max(map(np.max, samples)) >= count or (draws_all and len(samples[0]) != count):
+        raise ValueError(_OTHER_ROWS)
+    member, rows = next(members_with_rows(model, X))
+    if hasattr(member, "tree_") and not _fills_leaves(member, rows, samples[0]):
+        raise ValueError(_OTHER_ROWS)
+    unseen = np.ones((count, len(samples)), dtype=bool)
+    for index, sample in enumerate(samples):
+        unseen[sample, index] = False
+    return unseen
+
+
+def _fills_leaves(tree: UserModel, rows: TableLike, sample: np.ndarray) -> bool:
+    """Whether the sampled rows put as many into each leaf as the fit did, with or without their repeats."""
+    leaves, sizes = tree.apply(rows), tree.tree_.n_node_samples
+    is_leaf = tree.tree_.children_left < 0
+    counts = (np.bincount(leaves[drawn], minlength=len(sizes)) for drawn in (np.unique(sample), sample))
+    # Rows of no weight reach a leaf without having been counted in it.
+    return any((found[is_leaf] >= sizes[is_leaf]).all() for found in counts)

@@ -1,120 +1,117 @@
 """CV+: one model for each fold, each of which scores the rows that it was not fitted on."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any
 
 import numpy as np
 from sklearn.base import clone
+from sklearn.model_selection import KFold
 
+from bqcp.checks import check_count, name_rows
 from bqcp.conformal.calibration import lacking, signed_residuals
 from bqcp.conformal.distributions import CrossSystem, Distributions, count_below, cross_bounds
 from bqcp.conformal.nested import ResidualMap, Score
-from bqcp.conformal.outputs import Outputs, row_blocks
+from bqcp.conformal.outputs import Outputs, concatenate, row_blocks
 from bqcp.conformal.sets import IntervalSets, LabelSets, Sets, join_intervals
 from bqcp.conformal.targets import check_targets, encode_targets
 from bqcp.conformal.threshold import check_scores, checked_rank
-from bqcp.models.adapt import adapt
-from bqcp.models.protocols import UserModel
-from bqcp.predictors.arguments import table_length
-from bqcp.predictors.calibrators.folds import assign_folds
-from bqcp.predictors.fitted_model import FittedModel, FoldModels
-from bqcp.predictors.parts import Batch, Parts
-from bqcp.tables.containers import TableLike, take_rows
+from bqcp.models.estimators import seed_model
+from bqcp.models.model import FoldModels
+from bqcp.predictors.correction import Correction
+from bqcp.predictors.parts import Calibrator, Parts
+from bqcp.streaming.scoring import EarlierScores
+from bqcp.tables.containers import TableLike, count_rows, take_rows
+from bqcp.tables.rows import Rows
 
 _OUTPUTS_AT_ONCE = 1 << 18  # new rows times folds
 
 
 @dataclass(frozen=True, eq=False)
-class CrossCalibrator:
-    name: ClassVar[str] = "cv+"
-    supports: ClassVar[frozenset[str]] = frozenset({"clusters"})
-    calibration: ClassVar[None] = None
+class CrossCalibrator(Calibrator):
+    correction = Correction.CROSS
 
     held_out: list[np.ndarray]  # the sorted scores of each fold's rows
     rank: int  # the conformal rank among all of them
     residuals: list[np.ndarray] | None  # the sorted signed residuals of each fold, for a real target
 
     @classmethod
-    def calibrate(cls, parts: Parts, batch: Batch) -> Parts:
-        template = adapt(parts.template)
-        if template.is_frozen:
+    def calibrate(cls, parts: Parts, rows: Rows, folds: Any) -> Parts:
+        if parts.template.is_frozen:
             raise ValueError("method='cv+' fits the model once a fold, so it cannot be frozen or precomputed")
         task, seed, confidence = parts.task, parts.guarantee.seed, parts.guarantee.confidence
-        X, y = batch.X, check_targets(batch.y, task)
-        classes = np.unique(y) if task == "classification" else None
-        estimators: list[UserModel] = []
+        template = replace(parts.template, classes=None if task.is_real else np.unique(rows.y))
+        fold_of, scored = _assign_folds(rows, folds, seed), rows.scored(seed)
+        rows = replace(rows, clusters=None)
+        estimators: list = []
         held_out, residuals = [], []
-        for fitting, scored in assign_folds(batch, y, seed):
-            estimator = template.fit(
-                take_rows(X, fitting), y[fitting], task, seed=seed, confidence=confidence
-            )
+        for fold in np.unique(fold_of):
+            model = template.fit(rows.take(np.flatnonzero(fold_of != fold)), seed)
             if not estimators:
                 # A fitted "auto" picks its score by its rows, which the other folds are about to score.
-                chooser = clone(estimator) if template.is_builtin else estimator
-                parts = replace(parts, model=FittedModel(chooser, task))
-            model = FittedModel(estimator, task, classes)
-            outputs = model.outputs(take_rows(X, scored), confidence, parts.score_name)
+                chooser = model.holding(clone(model.estimator)) if model.is_builtin else model
+                parts = replace(parts, model=chooser)
+            held = rows.take(scored[fold_of[scored] == fold])
+            outputs = model.outputs(held.X, confidence, parts.score_name)
             parts = replace(parts, resolved_score=parts.resolve_score(outputs))
-            targets = encode_targets(y[scored], outputs)
+            targets = encode_targets(held.y, outputs)
             parts.guarantee.support_of(outputs).check(targets)
             scores = parts.score.scores(outputs, targets, seed)
-            estimators.append(estimator)
+            estimators.append(model.estimator)
             held_out.append(np.sort(check_scores(scores)))
             if (signed := signed_residuals(parts.score, outputs, targets)) is not None:
                 residuals.append(np.sort(signed))
         calibrator = cls(held_out, checked_rank(sum(map(len, held_out)), confidence), residuals or None)
-        return parts.calibrated(FoldModels(estimators, task, classes), parts.score, calibrator, X)
+        return parts.calibrated(
+            FoldModels(estimators, task, template.classes), parts.score, calibrator, rows.X
+        )
 
-    def sets(self, parts: Parts, batch: Batch) -> list[Sets]:
+    def sets(self, parts: Parts, rows: Rows, confidences: Sequence[float]) -> list[Sets]:
         own, count = parts.guarantee.confidence, sum(map(len, self.held_out))
-        ranks = [self.rank if level == own else checked_rank(count, level) for level in batch.confidences]
+        ranks = [self.rank if level == own else checked_rank(count, level) for level in confidences]
         if parts.classes is not None:
-            below, outputs = self._count_below_labels(parts, batch.X)
+            below, outputs = self._count_below_labels(parts, rows.X)
             likeliest = np.argmax(outputs.probabilities, axis=1)
             each = [LabelSets(below < rank, parts.classes) for rank in ranks]
             return [parts.guarantee.finish(sets, outputs, likeliest.take) for sets in each]
-        blocks = row_blocks(table_length(batch.X), len(self.held_out), _OUTPUTS_AT_ONCE)
-        found = [self._intervals(parts, take_rows(batch.X, rows), ranks) for rows in blocks]
+        blocks = row_blocks(count_rows(rows.X), len(self.held_out), _OUTPUTS_AT_ONCE)
+        found = [self._intervals(parts, take_rows(rows.X, block), ranks) for block in blocks]
         return [join_intervals([block[level] for block in found]) for level in range(len(ranks))]
 
-    def p_values(self, parts: Parts, batch: Batch) -> np.ndarray:
+    def p_values(self, parts: Parts, rows: Rows) -> np.ndarray:
         count = sum(map(len, self.held_out))
         if parts.classes is not None:
-            below, outputs = self._count_below_labels(parts, batch.X)
+            below, outputs = self._count_below_labels(parts, rows.X)
             table = (count + 1 - below) / (count + 1)
-            return (
-                table if batch.y is None else table[np.arange(len(table)), encode_targets(batch.y, outputs)]
-            )
-        y, possible = check_targets(batch.y, parts.task), np.ones(table_length(batch.X))
+            return table if rows.y is None else table[np.arange(len(table)), encode_targets(rows.y, outputs)]
+        y, possible = check_targets(rows.y, parts.task.name), np.ones(count_rows(rows.X))
 
         def scores(outputs: Outputs) -> np.ndarray:
             possible[:] = parts.guarantee.rule_out(possible, outputs, encode_targets(y, outputs))
             return parts.score.scores(outputs, y, parts.guarantee.seed)
 
-        below = count_below(self.held_out, map(scores, _each_fold(parts, batch.X)))
+        below = count_below(self.held_out, map(scores, _each_fold(parts, rows.X)))
         return possible * (count + 1 - below) / (count + 1)
 
-    def distributions(self, parts: Parts, batch: Batch) -> Distributions:
+    def distributions(self, parts: Parts, rows: Rows) -> Distributions:
         if self.residuals is None:
             raise lacking("signed residuals", "distributions")
-        stacked, count = parts.member_outputs(batch.X), table_length(batch.X)
+        stacked, count = concatenate(list(_each_fold(parts, rows.X))), count_rows(rows.X)
         system = CrossSystem(self.residuals, partial(_residual_map, parts.score, stacked), count)
         return Distributions(system, count, parts.guarantee.support_of(stacked))
 
-    def to_state(self) -> dict[str, Any]:
-        return dict(vars(self))
-
-    @classmethod
-    def from_state(cls, state: dict[str, Any]) -> Self:
-        return cls(**state)
+    def earlier_scores(self, parts: Parts) -> EarlierScores:
+        """Each fold's scores are kept sorted, so they are shuffled."""
+        values = np.concatenate((self.residuals if parts.task.is_real else self.held_out) or [np.empty(0)])
+        return EarlierScores(np.random.default_rng(parts.guarantee.seed).permutation(values))
 
     def _count_below_labels(self, parts: Parts, X: TableLike) -> tuple[np.ndarray, Any]:
         """(n, K) how many rows score below each label, and outputs with the sums of the probabilities."""
         score: Any = parts.score
         assert parts.classes is not None
-        total = np.zeros((table_length(X), len(parts.classes)))
+        total = np.zeros((count_rows(X), len(parts.classes)))
 
         def label_scores(outputs: Outputs) -> np.ndarray:
             assert outputs.probabilities is not None
@@ -125,8 +122,8 @@ class CrossCalibrator:
         return below, Outputs(probabilities=total, classes=parts.classes)
 
     def _intervals(self, parts: Parts, X: TableLike, ranks: list[int]) -> list[Any]:
-        stacked: Any = parts.member_outputs(X)
-        count = table_length(X)
+        stacked: Any = concatenate(list(_each_fold(parts, X)))
+        count = count_rows(X)
 
         def hulls(folds: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
             sets: Any = parts.score.sets(_under_folds(stacked, folds), thresholds)
@@ -137,6 +134,39 @@ class CrossCalibrator:
 
         each = [IntervalSets(cross_bounds(self.held_out, hulls, count, rank)) for rank in ranks]
         return [parts.guarantee.finish(sets, stacked, mean_prediction) for sets in each]
+
+
+def _assign_folds(rows: Rows, folds: Any, seed: int) -> np.ndarray:
+    """(n,) the fold of each row, from a number of folds or a splitter. A cluster lies in one fold."""
+    if hasattr(folds, "get_n_splits"):
+        splitter, units = copy.deepcopy(folds), rows.units
+        seed_model(splitter, seed)
+        pairs = splitter.split(np.empty((len(rows), 0)), rows.y, None if rows.clusters is None else units)
+        fold_of = _fold_of_each(pairs, len(rows), name := type(folds).__name__)
+        if (fold_of[np.unique(units, return_index=True)[1]][units] != fold_of).any():
+            raise ValueError(
+                f"{name} puts rows of one cluster into several folds; use GroupKFold, or a number"
+            )
+        return fold_of
+    if check_count("folds", folds, 2) > (count := rows.unit_count):
+        raise ValueError(
+            f"{folds} folds need as many {'rows' if rows.clusters is None else 'clusters'}, got {count}"
+        )
+    pairs = KFold(folds, shuffle=True, random_state=seed % 2**32).split(np.empty(count))
+    return _fold_of_each(pairs, count, "KFold")[rows.units]
+
+
+def _fold_of_each(pairs: Iterator[tuple], count: int, name: str) -> np.ndarray:
+    fold_of, times_held = np.zeros((2, count), dtype=np.intp)
+    for fold, (fitting, held) in enumerate(pairs):
+        fold_of[held] = fold
+        times_held[held] += 1 if len(fitting) + len(held) == count else 2
+    if (times_held != 1).any():
+        raise ValueError(
+            "CV+ needs folds that hold out each row once and fit on all the others, as KFold's do, but "
+            f"{name} does not do so for {name_rows(times_held != 1)}"
+        )
+    return fold_of
 
 
 def _each_fold(parts: Parts, X: TableLike) -> Iterator[Outputs]:

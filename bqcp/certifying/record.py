@@ -1,3 +1,0 @@
-"""The former home of `PathRecord`."""
-
-from bqcp.certifying.result import PathRecord as PathRecord

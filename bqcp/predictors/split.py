@@ -1,0 +1,145 @@
+"""Thresholds from rows that the model has not seen: split conformal prediction, and risk control."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from bqcp.conformal.box_score import BoxScore
+from bqcp.conformal.calibration import Calibration, at_confidence, calibrate, distributions, p_values
+from bqcp.conformal.distributions import Distributions
+from bqcp.conformal.guarantee import Guarantee
+from bqcp.conformal.interval_scores import TwoTailed
+from bqcp.conformal.nested import Score
+from bqcp.conformal.outputs import Outputs
+from bqcp.conformal.sets import Sets
+from bqcp.conformal.targets import encode_targets
+from bqcp.conformal.tasks import REGRESSION
+from bqcp.predictors.correction import Correction
+from bqcp.predictors.parts import Calibrator, Parts, rows_hash
+from bqcp.streaming.scoring import EarlierScores
+from bqcp.tables.containers import TableLike
+from bqcp.tables.rows import Rows
+
+# The share of the rows that find the proportions of a box, and the number past which more would gain little.
+_SHAPING_SHARE, _MOST_SHAPING_ROWS = 0.25, 500
+
+
+@dataclass(frozen=True, eq=False)
+class SplitCalibrator(Calibrator):
+    """Each threshold is an order statistic of the calibration scores."""
+
+    correction = Correction.SPLIT
+
+    calibration: Calibration
+    had_quantiles: bool | None
+
+    @classmethod
+    def calibrate(cls, parts: Parts, rows: Rows, folds: Any) -> Parts:
+        guarantee = parts.guarantee
+        model, outputs = parts.model.on_calibration_rows(rows, guarantee.confidence, parts.score_name)
+        targets, score = encode_targets(rows.y, outputs), parts.resolve_score(outputs)
+        if model.fitted_on is not None and model.fitted_on == rows_hash(model.arrange(rows.X), rows.targets):
+            warnings.warn(
+                "these are the rows that the model was fitted on, or the score tuned on, so the sets will be "
+                "too small and have no guarantee; conformalize on other rows, or use method='cv+'",
+                stacklevel=3,
+            )
+        scored = replace(rows, X=None, y=targets, outputs=outputs)
+        scored = scored if rows.clusters is None else scored.take(rows.scored(guarantee.seed))
+        if isinstance(score, BoxScore) and not score.is_anchored:
+            score, scored = _shape_box(score, replace(scored, clusters=None), guarantee)
+        calibration = calibrate(
+            score,
+            scored.outputs,
+            scored.y,
+            guarantee,
+            groups=scored.groups,
+            per_class=scored.by_class,
+            weights=scored.weights,
+        )
+        return parts.calibrated(model, score, cls(calibration, outputs.lower is not None), rows.X, outputs)
+
+    def sets(self, parts: Parts, rows: Rows, confidences: Sequence[float]) -> list[Sets]:
+        score, guarantee = parts.score, parts.guarantee
+        each = [at_confidence(self.calibration, score, guarantee, c) for c in confidences]
+        outputs = self._outputs(parts, rows)
+        thresholds = [found.thresholds_for(outputs, rows.groups, rows.weights) for found in each]
+        return guarantee.nested_sets(score, outputs, thresholds)
+
+    def p_values(self, parts: Parts, rows: Rows) -> np.ndarray:
+        outputs = self._outputs(parts, rows)
+        y = None if rows.y is None else encode_targets(rows.y, outputs)
+        found = p_values(
+            self.calibration, parts.score, outputs, y, parts.guarantee.seed, rows.groups, rows.weights
+        )
+        return parts.guarantee.rule_out(found, outputs, y)
+
+    def distributions(self, parts: Parts, rows: Rows) -> Distributions:
+        outputs = self._outputs(parts, rows)
+        return distributions(
+            self.calibration, parts.score, outputs, parts.guarantee, rows.groups, rows.weights
+        )
+
+    def earlier_scores(self, parts: Parts) -> EarlierScores:
+        calibration, ranked = self.calibration, self.calibration.ranked
+        if ranked is None:
+            return EarlierScores()
+        # Where labels share a correction, scores are stored less their label's offset, and without the label.
+        values = (
+            calibration.residuals if parts.task == REGRESSION else ranked.scores[:, 0] + ranked.offsets.mean()
+        )
+        if values is None:
+            return EarlierScores()
+        places = np.zeros(len(values), dtype=np.intp) if calibration.by is None else ranked.codes
+        return EarlierScores(values, places, is_held_out=calibration.weighted is None)
+
+    def to_state(self) -> dict[str, Any]:
+        return self.calibration.to_state() | {"had_quantiles": self.had_quantiles}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        return cls(Calibration.from_state(state), state["had_quantiles"])
+
+    def _outputs(self, parts: Parts, rows: Rows) -> Outputs:
+        if rows.by_class and self.calibration.by != "class":
+            raise ValueError("by='class' must be given to conformalize, which sets the thresholds")
+        outputs = parts.outputs(rows.X)
+        if isinstance(parts.score, TwoTailed) and self.had_quantiles == (outputs.lower is None):
+            raise ValueError("X must have the columns lower and upper if, and only if, conformalize had them")
+        return outputs
+
+
+class RiskCalibrator(SplitCalibrator):
+    """Each threshold is the smallest whose calibration losses show the guarantee's loss to be controlled."""
+
+    correction = Correction.RISK
+
+
+def with_thresholds(
+    parts: Parts, score: Score, calibration: Calibration, X: TableLike, outputs: Outputs
+) -> Parts:
+    """Parts with thresholds that a workflow found. The score becomes their choice, knobs and all.
+
+    X is best the calibration rows, of which a few are kept to recognise the model. It gave them `outputs`.
+    """
+    # A later `fit` drops a learned scale, so "auto" does not become the score that reads one.
+    if parts.model.scale is None or parts.conformity_score != "auto":
+        parts = replace(parts, conformity_score=score)
+    kind = SplitCalibrator if Correction.held_out(parts.guarantee) is Correction.SPLIT else RiskCalibrator
+    calibrator = kind(calibration, outputs.lower is not None)
+    return parts.calibrated(replace(parts.model, classes=outputs.classes), score, calibrator, X, outputs)
+
+
+def _shape_box(score: BoxScore, rows: Rows, guarantee: Guarantee) -> tuple[Score, Rows]:
+    """The score with each target's unit from a random few of the rows, and the others, which calibrate.
+
+    Units from the calibration rows themselves would make those rows' scores lower than a new row's.
+    """
+    count = min(int(_SHAPING_SHARE * len(rows)), _MOST_SHAPING_ROWS, len(rows) - guarantee.rows_needed)
+    if count < 1:
+        return score, rows
+    is_shaping = rows.split(count, guarantee.seed)
+    return score.anchored(rows.outputs[is_shaping], rows.y[is_shaping]), rows.take(~is_shaping)
