@@ -2,27 +2,28 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import numpy as np
 
-from bqcp.conformal.outputs import Outputs, concatenate
+from bqcp.conformal.outputs import Outputs, concatenate, row_blocks
 from bqcp.limits import check_limit
 from bqcp.models.base import BuiltinModel, check_class_cells
-from bqcp.models.blocks import row_slices
 from bqcp.models.encoding import TableEncoder
-from bqcp.models.stack import version1
+from bqcp.models.gp import GPModel
 from bqcp.models.stack.classification import ClassificationStack, fit_classification
-from bqcp.models.stack.regression import RegressionStack, fit_regression
-from bqcp.models.stack.target_encoding import apply_level_means, fit_level_means
-from bqcp.models.stack.training import TrainingSet
+from bqcp.models.stack.forest import Forest
+from bqcp.models.stack.members import GPMember, Linear, members_from_state
+from bqcp.models.stack.regression import PowerWarp, RegressionStack, fit_regression
+from bqcp.models.stack.shape import DensityShape
+from bqcp.models.stack.training import Member, TrainingSet, apply_level_means, fit_level_means
 from bqcp.tables.containers import TableLike
 from bqcp.tables.labels import factorize
 
 _PREDICTED_ROWS = 4_096  # at a time
 
-Stack = RegressionStack | ClassificationStack | version1.ClassificationStackV1
+Stack = RegressionStack | ClassificationStack
 
 
 class AutoModel(BuiltinModel):
@@ -81,7 +82,7 @@ class AutoModel(BuiltinModel):
         for level_means, stack in zip(self.level_means_, self.stacks_, strict=True):
             parts = [
                 stack.predict(np.hstack([dense[rows], apply_level_means(codes[rows], level_means)]))
-                for rows in row_slices(len(dense), _PREDICTED_ROWS)
+                for rows in row_blocks(len(dense) or 1, cells=_PREDICTED_ROWS)
             ]
             outputs.append(concatenate(parts))
         return self._join(outputs)
@@ -99,7 +100,8 @@ class AutoModel(BuiltinModel):
         model.classes_ = None if state["classes"] is None else _label_array(state["classes"])
         model.level_means_ = state["level_means"]
         if state["version"] == 1:
-            model.stacks_ = [version1.stack_from_state(stack, model.task) for stack in state["stacks"]]
+            width = model.encode([]).shape[1] + sum(table.shape[1] for table in model.level_means_[0])
+            model.stacks_ = [_from_version_1(stack, model.task, width) for stack in state["stacks"]]
             model._version1_state = state
         else:
             kind = RegressionStack if model.task == "regression" else ClassificationStack
@@ -129,3 +131,48 @@ def _label_array(labels: list) -> np.ndarray:
     """The labels as an array, of objects unless all are numbers of one type."""
     is_numeric = {type(label) for label in labels} in ({int}, {float}, {bool})
     return np.array(labels) if is_numeric else np.fromiter(labels, object)
+
+
+def _from_version_1(old: dict[str, Any], task: str, width: int) -> Stack:
+    """The stack that gives the outputs of one that version 1 stored, for rows of `width` encoded columns."""
+    members = dict(_member_from_version_1(name, fields) for name, fields in old["members"].items())
+    if task == "regression":
+        shape = old["shape"]
+        bin_forest = shape["forest"] and Forest(**shape["forest"])
+        density = DensityShape(shape["errors"], shape["bins"], bin_forest, shape["share"], shape["pays"])
+        warp, error_forest = PowerWarp(**old["warp"]), Forest(**old["misses"])
+        return RegressionStack(
+            members, old["weights"], 1.0, warp, error_forest, old["signal_weights"], density
+        )
+    # The logits had two more terms: the classes' log frequencies, and the forest's probabilities as they are.
+    weights = {name.replace("kernel", "isotropic_gp"): part for name, part in old["weights"].items()}
+    members["prior"] = Linear(np.zeros((width, len(old["log_prior"]))), old["log_prior"])
+    if "forest" in members:
+        members["shares"] = members["forest"]
+        weights["forest"], weights["shares"] = np.split(weights["forest"], 2)
+    return ClassificationStack(members, weights)
+
+
+def _member_from_version_1(name: str, old: dict[str, Any]) -> tuple[str, Member]:
+    if name == "gp":
+        return name, _GPWithStd(old["columns"], GPModel.from_state(old["model"]["model"]))
+    if name != "kernel":
+        return name, members_from_state({name: old})[name]
+    # Kernel ridge regression is the mean of a GP, here with a Matérn 3/2 kernel.
+    columns = np.arange(len(old["stretch"]))
+    kernel = {"lengthscales": np.full(len(columns), np.sqrt(3)), "variance": 1, "noise": 0, "smoothness": 1.5}
+    return "isotropic_gp", GPMember(
+        columns, old["stretch"], kernel, old["centres"], old["weights"], old["mean"]
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class _GPWithStd:
+    """A member of version 1, whose standard deviation is a feature of the scale."""
+
+    columns: np.ndarray
+    model: GPModel
+
+    def predict(self, X: np.ndarray) -> np.ndarray:
+        outputs = self.model.predict_outputs(X[:, self.columns])
+        return np.column_stack([np.asarray(outputs.prediction), np.asarray(outputs.scale)])

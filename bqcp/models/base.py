@@ -1,5 +1,6 @@
 """What the built-in models share: checked input, an encoded table, held-out outputs and a versioned state."""
 
+from collections.abc import Callable
 from numbers import Real
 from typing import Any, ClassVar, Self
 
@@ -137,6 +138,11 @@ class BayesianModel(BuiltinModel):
         # The standard deviation is found before rescaling, since its square could overflow afterwards.
         scale = spread * NormalMixture(weights, means, scales).std()
         return Outputs(prediction=density.mean(), scale=scale, density=density)
+
+
+def in_blocks(function: Callable[[np.ndarray], np.ndarray], rows: np.ndarray, size: int) -> np.ndarray:
+    """A function of rows, applied to at most `size` at a time to bound its memory."""
+    return np.concatenate([function(rows[start : start + size]) for start in range(0, len(rows) or 1, size)])
 
 
 def is_regression(model: BuiltinModel) -> bool:

@@ -1,4 +1,8 @@
-"""The built-in conditional density: normal components whose weights, means and scales depend on x."""
+"""The built-in conditional density: normal components whose weights, means and scales depend on x.
+
+It is a Pyro mixture density network on top of a linear trend, fitted by minibatch Adam as an ensemble in
+which each member leaves out one fold.
+"""
 
 import numpy as np
 import pyro
@@ -15,8 +19,6 @@ from bqcp.models.base import BayesianModel, check_prior_scale
 from bqcp.models.torch_state import LOCK
 from bqcp.quadrature.measures import Indices
 from bqcp.tables.containers import TableLike
-
-# A Pyro mixture density network, fitted as an ensemble in which each member leaves out one fold.
 
 Weights = dict[str, Tensor]
 Priors = dict[str, dist.Distribution]
@@ -40,7 +42,65 @@ _PATIENCE = 15  # validations
 _MIN_LOG_PROB = -10  # This floor keeps one stray row from deciding when a member stops.
 
 
-def network(weights: Weights, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+class MixtureModel(BayesianModel):
+    """Five small mixture density networks, each a posterior mode given four fifths of the rows.
+
+    The ensemble stands for the posterior: θ is a member, and the predictive is their average. A smaller
+    `prior_scale` gives a density that changes more slowly with x.
+    """
+
+    TASKS = ("regression",)
+
+    def __init__(
+        self,
+        task: str = "regression",
+        *,
+        components: int = 4,
+        hidden: int = 32,
+        prior_scale: float = 1.0,
+        seed: int = 0,
+    ) -> None:
+        self.task = task
+        self.components = components
+        self.hidden = hidden
+        self.prior_scale = prior_scale
+        self.seed = seed
+
+    def fit_posterior(self, rows: np.ndarray, targets: np.ndarray) -> Outputs:
+        components, hidden = check_count("components", self.components), check_count("hidden", self.hidden)
+        check_limit("components", components)
+        check_limit("hidden units", hidden)
+        prior_scale = check_prior_scale(self.prior_scale)
+        self.posterior_, folds = _fit_ensemble(rows, targets, components, hidden, prior_scale, self.seed)
+        parts = [self._outputs(rows[fold], [member]) for member, fold in enumerate(folds)]
+        return concatenate(parts)[np.argsort(np.concatenate(folds))]
+
+    def predict_outputs(self, X: TableLike) -> Outputs:
+        return self._outputs(self.encode(X), list(range(len(self.posterior_["trend"]))))
+
+    def theta_measure(self) -> Indices:
+        """θ is a member of the ensemble."""
+        return Indices(len(self.posterior_["trend"]))
+
+    def outputs_at(self, theta: int, X: TableLike) -> Outputs:
+        """One member's density."""
+        rows, members = self.encode(X), len(self.posterior_["trend"])
+        if check_count("theta", theta, minimum=0) >= members:
+            raise ValueError(f"theta must be a member from 0 to {members - 1}, got {theta}")
+        return self._outputs(rows, [theta])
+
+    def _outputs(self, rows: np.ndarray, members: list[int]) -> Outputs:
+        """The average of these members' densities."""
+        weights = {name: torch.from_numpy(values[members]) for name, values in self.posterior_.items()}
+        tables = np.empty((3, len(rows), len(members) * weights["output"].shape[2] // 3))
+        for block in row_blocks(len(rows), weights["hidden"].shape[1]):
+            logits, means, scales = _network(weights, torch.from_numpy(rows[block]))
+            parts = torch.stack([logits.softmax(dim=2), means, scales])
+            tables[:, block] = parts.transpose(1, 2).flatten(2).numpy()
+        return self.mixture_outputs(*tables)
+
+
+def _network(weights: Weights, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """(n, d) or (members, n, d) rows -> logits, means and scales, each (members, n, components)."""
     first = silu(rows @ weights["input"] + weights["input_bias"])
     second = first + silu(torch.baddbmm(weights["hidden_bias"], first, weights["hidden"]))
@@ -48,14 +108,14 @@ def network(weights: Weights, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return logits, means + rows @ weights["trend"], softplus(widths) + _MIN_SCALE
 
 
-def mixture_model(priors: Priors, rows: Tensor, y: Tensor, scale: float) -> None:
+def _mixture_model(priors: Priors, rows: Tensor, y: Tensor, scale: float) -> None:
     """One network a member. `rows` is a (members, batch, d) sample of `scale` times as many rows."""
     weights = {name: pyro.sample(name, prior) for name, prior in priors.items()}
     with pyro.poutine.scale(scale=scale):
         pyro.sample("obs", _likelihood(weights, rows), obs=y)
 
 
-def fit_ensemble(
+def _fit_ensemble(
     rows: np.ndarray, targets: np.ndarray, components: int, hidden: int, prior_scale: float, seed: int
 ) -> tuple[dict[str, np.ndarray], list[np.ndarray]]:
     """Each member's weights at the step that predicted its own fold best, and the folds."""
@@ -72,7 +132,7 @@ def fit_ensemble(
 
     weights = _initial_weights(rows, targets, training, components, hidden, rng)
     priors = _priors(weights, prior_scale)
-    model = pyro.poutine.trace(pyro.poutine.condition(mixture_model, weights))
+    model = pyro.poutine.trace(pyro.poutine.condition(_mixture_model, weights))
     optimizer = torch.optim.Adam(weights.values(), _LEARNING_RATE, betas=(0.9, 0.99), fused=True)
     best = {name: value.detach().clone() for name, value in weights.items()}
     best_fit, waited = torch.full((len(folds),), -torch.inf, dtype=torch.float32), 0
@@ -106,7 +166,7 @@ def _learning_rate(step: int, steps: int) -> float:
 
 
 def _likelihood(weights: Weights, rows: Tensor) -> dist.MixtureSameFamily:
-    logits, means, scales = network(weights, rows)
+    logits, means, scales = _network(weights, rows)
     choice = dist.Categorical(logits=logits, validate_args=False)
     return dist.MixtureSameFamily(
         choice, dist.Normal(means, scales, validate_args=False), validate_args=False
@@ -155,61 +215,3 @@ def _initial_weights(
         "trend": np.stack(trends),
     }
     return {name: torch.tensor(a, dtype=torch.float32, requires_grad=True) for name, a in arrays.items()}
-
-
-class MixtureModel(BayesianModel):
-    """Five small mixture density networks, each a posterior mode given four fifths of the rows.
-
-    The ensemble stands for the posterior: θ is a member, and the predictive is their average. A smaller
-    `prior_scale` gives a density that changes more slowly with x.
-    """
-
-    TASKS = ("regression",)
-
-    def __init__(
-        self,
-        task: str = "regression",
-        *,
-        components: int = 4,
-        hidden: int = 32,
-        prior_scale: float = 1.0,
-        seed: int = 0,
-    ) -> None:
-        self.task = task
-        self.components = components
-        self.hidden = hidden
-        self.prior_scale = prior_scale
-        self.seed = seed
-
-    def fit_posterior(self, rows: np.ndarray, targets: np.ndarray) -> Outputs:
-        components, hidden = check_count("components", self.components), check_count("hidden", self.hidden)
-        check_limit("components", components)
-        check_limit("hidden units", hidden)
-        prior_scale = check_prior_scale(self.prior_scale)
-        self.posterior_, folds = fit_ensemble(rows, targets, components, hidden, prior_scale, self.seed)
-        parts = [self._outputs(rows[fold], [member]) for member, fold in enumerate(folds)]
-        return concatenate(parts)[np.argsort(np.concatenate(folds))]
-
-    def predict_outputs(self, X: TableLike) -> Outputs:
-        return self._outputs(self.encode(X), list(range(len(self.posterior_["trend"]))))
-
-    def theta_measure(self) -> Indices:
-        """θ is a member of the ensemble."""
-        return Indices(len(self.posterior_["trend"]))
-
-    def outputs_at(self, theta: int, X: TableLike) -> Outputs:
-        """One member's density."""
-        rows, members = self.encode(X), len(self.posterior_["trend"])
-        if check_count("theta", theta, minimum=0) >= members:
-            raise ValueError(f"theta must be a member from 0 to {members - 1}, got {theta}")
-        return self._outputs(rows, [theta])
-
-    def _outputs(self, rows: np.ndarray, members: list[int]) -> Outputs:
-        """The average of these members' densities."""
-        weights = {name: torch.from_numpy(values[members]) for name, values in self.posterior_.items()}
-        tables = np.empty((3, len(rows), len(members) * weights["output"].shape[2] // 3))
-        for block in row_blocks(len(rows), weights["hidden"].shape[1]):
-            logits, means, scales = network(weights, torch.from_numpy(rows[block]))
-            parts = torch.stack([logits.softmax(dim=2), means, scales])
-            tables[:, block] = parts.transpose(1, 2).flatten(2).numpy()
-        return self.mixture_outputs(*tables)

@@ -5,8 +5,7 @@ import torch
 from bqcp.gp.kernels import ARDKernel, ManhattanKernel, RegressionKernel, normal_prior
 from bqcp.gp.posterior import ExactGP
 from bqcp.gp.sparse import select_inducing_points
-from bqcp.models.gp import GPModel
-from bqcp.models.gp_fit import condition_exact, condition_sparse
+from bqcp.models.gp import GPModel, condition
 
 RNG = np.random.default_rng(0)
 X, NEW = RNG.normal(size=(40, 2)), RNG.normal(size=(5, 2))
@@ -21,6 +20,10 @@ def kernel(smoothness=2.5):
 
 def covariance(left, right):
     return kernel().forward(torch.tensor(left), torch.tensor(right)).numpy()
+
+
+def condition_exact(kernel, rows, targets):
+    return condition(kernel, rows, targets, None, RNG)
 
 
 def wave(n, seed):
@@ -56,7 +59,7 @@ def test_leave_one_out_moments_equal_refits():
 
 
 def test_the_sparse_posterior_equals_the_dense_formulas_of_fitc():
-    gp, held_out_means, held_out_variances = condition_sparse(kernel(), X, Y, 10, RNG, with_variance=True)
+    gp, held_out_means, held_out_variances = condition(kernel(), X, Y, 10, RNG)
     assert len(gp.centres) == 10
     rows = np.vstack([X, NEW])
     cross = covariance(rows, gp.centres)

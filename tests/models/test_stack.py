@@ -1,18 +1,21 @@
 import numpy as np
 import pytest
 from scipy.special import softmax
-from sklearn.linear_model import ElasticNet, LogisticRegression
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics.pairwise import cosine_similarity
 from sklearn.tree import ExtraTreeClassifier, ExtraTreeRegressor
 
-from bqcp.models.stack import forest, gp
-from bqcp.models.stack.linear import elastic_net_path, logistic_regression, nearest_centroid
-from bqcp.models.stack.members import fit_members
-from bqcp.models.stack.network import fit_networks
-from bqcp.models.stack.pooling import pool_logits, pool_predictions, pool_scales
-from bqcp.models.stack.target_encoding import fit_level_means
-from bqcp.models.stack.training import TrainingSet
-from bqcp.models.stack.warp import choose_warp
+from bqcp.models.stack import forest, members
+from bqcp.models.stack.classification import pool_logits
+from bqcp.models.stack.members import (
+    fit_linear,
+    fit_members,
+    fit_networks,
+    logistic_regression,
+    nearest_centroid,
+)
+from bqcp.models.stack.regression import choose_warp, pool_predictions, pool_scales
+from bqcp.models.stack.training import TrainingSet, fit_level_means
 
 
 def test_folds_hold_out_each_row_once_and_keep_clusters_whole():
@@ -38,14 +41,13 @@ def test_flat_trees_predict_as_scikit_learn_does():
     np.testing.assert_allclose(shares, np.insert(expected, 1, 0, axis=1), atol=1e-6)
 
 
-@pytest.mark.parametrize("columns", [8, 150])
-def test_the_elastic_net_agrees_with_scikit_learns(columns):
+def test_the_linear_member_adds_up_many_weak_columns():
     rng = np.random.default_rng(0)
-    X = rng.normal(size=(100, columns)) + 0.5 * rng.normal(size=(100, 1))
-    y = 3 + X[:, 0] - X[:, 1] + 0.5 * rng.normal(size=100)
-    path = elastic_net_path(TrainingSet(X, y, 0, 0), np.array([0.3, 0.05]))
-    expected = [ElasticNet(alpha, l1_ratio=0.9).fit(X, y).predict(X) for alpha in (0.3, 0.05)]
-    np.testing.assert_allclose(path.predict(X).T, expected, atol=0.02)
+    X = rng.normal(size=(1_120, 100))
+    y = 3 + X @ rng.normal(size=100) / 5 + 0.5 * rng.normal(size=len(X))
+    member, held_out = fit_linear(TrainingSet(X[:120], y[:120], 0, 0))
+    assert np.std(member.predict(X[120:])[:, 0] - y[120:]) < 0.6 * y.std()
+    assert 0.5 < np.std(held_out[:, 0] - y[:120]) < 0.7 * y.std()
 
 
 def test_logistic_regression_agrees_with_scikit_learns():
@@ -67,10 +69,10 @@ def test_centroids_rank_classes_by_cosine_and_give_an_absent_class_no_score():
 def test_a_gp_member_on_many_rows_is_sparse_and_as_good(monkeypatch):
     X = np.random.default_rng(0).uniform(-2, 2, (400, 2))
     data = TrainingSet(X, np.sin(2 * X[:, 0]) + np.random.default_rng(1).normal(0, 0.1, 400), 0, 0)
-    exact = gp.fit_ard_gp(data, np.ones(2))
-    monkeypatch.setattr(gp, "_MAX_EXACT_ROWS", 100)
-    monkeypatch.setattr(gp, "_INDUCING_POINTS", 50)
-    sparse = gp.fit_ard_gp(data, np.ones(2))
+    exact = members.fit_ard_gp(data, np.ones(2))
+    monkeypatch.setattr(members, "_MAX_EXACT_ROWS", 100)
+    monkeypatch.setattr(members, "_INDUCING_POINTS", 50)
+    sparse = members.fit_ard_gp(data, np.ones(2))
     assert len(sparse.member.centres) <= 50
     np.testing.assert_allclose(sparse.held_out, exact.held_out, atol=0.02)
     np.testing.assert_allclose(sparse.member.predict(X), exact.member.predict(X), atol=0.02)
@@ -80,17 +82,19 @@ def test_the_gp_on_ranks_ignores_the_skew_of_a_column_and_follows_a_step():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(400, 2))
     y = (X[:, 0] > 0) + np.tanh(X[:, 1])
-    plain, skewed = (gp.fit_rank_gp(TrainingSet(rows[:150], y[:150], 0, 0)) for rows in (X, np.exp(3 * X)))
+    plain, skewed = (
+        members.fit_rank_gp(TrainingSet(rows[:150], y[:150], 0, 0)) for rows in (X, np.exp(3 * X))
+    )
     np.testing.assert_array_equal(plain.held_out, skewed.held_out)
     assert np.abs(skewed.member.predict(np.exp(3 * X[150:]))[:, 0] - y[150:]).mean() < 0.05
 
 
-@pytest.mark.parametrize("classes, columns, members", [(0, 4, 5), (2, 4, 4), (3, 100, 5)])
-def test_no_member_predicts_noise_on_its_held_out_rows(classes, columns, members):
+@pytest.mark.parametrize("classes, columns, count", [(0, 4, 5), (2, 4, 4), (3, 100, 5)])
+def test_no_member_predicts_noise_on_its_held_out_rows(classes, columns, count):
     rng = np.random.default_rng(classes)
     y = rng.integers(classes, size=200) if classes else rng.normal(size=200)
     fits = fit_members(TrainingSet(rng.normal(size=(200, columns)), y, classes, 0))
-    assert len(fits) == members
+    assert len(fits) == count
     for name, (_, output) in fits.items():
         guess, truth = (output[:, -1], y == classes - 1) if classes else (output[:, 0], y)
         assert np.corrcoef(guess, truth)[0, 1] < 3.5 / np.sqrt(200), name

@@ -1,19 +1,22 @@
-"""The stack for classes, whose logits are a weighted sum of the members' scores."""
+"""The stack for classes, whose logits are a weighted sum of the members' scores.
+
+The weights are few, so the stack can be judged on the held-out outputs that fitted them.
+"""
 
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from scipy import special
+from scipy import optimize, special
 
 from bqcp.conformal.outputs import Outputs
-from bqcp.models.stack.linear import Linear
-from bqcp.models.stack.members import fit_members, members_from_state
-from bqcp.models.stack.pooling import pool_logits
+from bqcp.models.stack.members import Linear, fit_members, members_from_state
 from bqcp.models.stack.training import Member, TrainingSet
 
 _MAX_POOLED_CELLS = 1_500_000  # The weights are fitted on at most this many rows × classes.
+_LOGIT_PENALTY = 1  # The rows that a ridge penalty is worth. It keeps weights finite on separable classes.
+_MIN_LOGIT_SHARE = 0.01  # A member with less of the weight is dropped, and so is neither saved nor run.
 # These amounts of probability are spread over the classes, so that no member alone can rule one out.
 _SHARE_FLOOR = 0.1
 _LOGIT_FLOOR = 0.01
@@ -49,11 +52,11 @@ def logit_terms(name: str, outputs: np.ndarray) -> np.ndarray:
     if name.endswith("_gp"):  # A GP estimates class indicators, and its estimates can be negative.
         positive_part = np.logaddexp(0, _SOFTPLUS_SHARPNESS * outputs) / _SOFTPLUS_SHARPNESS
         return np.stack([outputs, np.log(positive_part + _SHARE_FLOOR / classes)])
-    if name == "centroids":
-        return outputs[None]
     if name == "forest":
         return np.log(outputs + _SHARE_FLOOR / classes)[None]
-    return np.log(special.softmax(outputs, axis=1) + _LOGIT_FLOOR / classes)[None]
+    if name in ("linear", "boosting", "networks"):
+        return np.log(special.softmax(outputs, axis=1) + _LOGIT_FLOOR / classes)[None]
+    return outputs[None]
 
 
 def fit_classification(data: TrainingSet, executor: Executor | None) -> tuple[ClassificationStack, Outputs]:
@@ -72,3 +75,23 @@ def fit_classification(data: TrainingSet, executor: Executor | None) -> tuple[Cl
     weights = {name: part for name, part in found.items() if part.any()} or {"forest": np.zeros(1)}
     stack = ClassificationStack({name: fits[name].member for name in weights}, weights)
     return stack, stack.combine({name: fits[name].held_out for name in weights})
+
+
+def pool_logits(scores: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Scores (m, n, K) -> weights (m,), none negative, whose weighted sum has the least log loss."""
+    scores = scores - scores.mean(axis=2, keepdims=True)
+    spreads = scores.std(axis=(1, 2)) + 1e-9
+    scores /= spreads[:, None, None]
+    truth, flat = scores[:, np.arange(len(y)), y].mean(axis=1), scores.reshape(len(scores), -1)
+    penalty = _LOGIT_PENALTY / len(y)
+
+    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        logits = (weights @ flat).reshape(len(y), -1)
+        totals = special.logsumexp(logits, axis=1, keepdims=True)
+        gradient = flat @ np.exp(logits - totals).ravel() / len(y) - truth
+        value = totals.mean() - weights @ truth
+        return value + penalty * weights @ weights, gradient + 2 * penalty * weights
+
+    start = np.full(len(scores), 1 / len(scores))
+    weights = optimize.minimize(loss, start, jac=True, bounds=[(0, None)] * len(scores)).x
+    return np.where(weights > _MIN_LOGIT_SHARE * weights.sum(), weights, 0) / spreads

@@ -8,7 +8,7 @@ from scipy import sparse
 from sklearn import config_context
 from sklearn.tree import ExtraTreeClassifier, ExtraTreeRegressor
 
-from bqcp.models.blocks import row_slices
+from bqcp.models.base import in_blocks
 from bqcp.models.stack.training import MemberFit, TrainingSet
 
 _FOLDS = 6  # Each tree leaves out one fold, so a sixth of the trees give a row's held-out output.
@@ -31,13 +31,15 @@ class Forest:
 
     def predict(self, X: np.ndarray) -> np.ndarray:
         """(n, 2) the trees' mean and spread, or (n, K) probabilities."""
-        parts = [self._leaves(X[rows]) for rows in row_slices(len(X), _PREDICTED_ROWS)]
+        return in_blocks(self._average, X, _PREDICTED_ROWS)
+
+    def _average(self, X: np.ndarray) -> np.ndarray:
+        leaves, trees = self._leaves(X), len(self.roots)
         if self.shares is None:
-            values = (self.number[leaves].astype(float) for leaves in parts)
-            return np.vstack([np.column_stack([part.mean(axis=1), part.std(axis=1)]) for part in values])
+            values = self.number[leaves].astype(float)
+            return np.column_stack([values.mean(axis=1), values.std(axis=1)])
         table = sparse.csr_array(tuple(self.shares), shape=(len(self.shares[2]) - 1, self.classes))
-        leaves, trees = self.right[np.vstack(parts)].ravel(), len(self.roots)
-        votes = (np.full(len(leaves), 1 / trees), leaves, np.arange(len(X) + 1) * trees)
+        votes = (np.full(leaves.size, 1 / trees), self.right[leaves].ravel(), np.arange(len(X) + 1) * trees)
         return (sparse.csr_array(votes, shape=(len(X), table.shape[0])) @ table).toarray()
 
     def _leaves(self, X: np.ndarray) -> np.ndarray:
