@@ -79,14 +79,8 @@ def calibrate(
     )
     if guarantee.loss is not None:
         table = ranked.shift(_control_risk(score, outputs, y, guarantee, ranked, by, codes))
-    elif weights is None:  # Partitioning is quicker than the sort that `ranked.table` keeps.
-        tails = list(zip(ranked.scores.T, confidences, strict=True))
-        table = ranked.shift(
-            [
-                [order_statistic(tail[part], level, assurance) for tail, level in tails]
-                for part in ranked.members()
-            ]
-        )
+    elif weights is None:
+        table = ranked.shift(_cover(ranked, confidences, assurance))
     else:
         table = ranked.table(assurance)
     counts = np.bincount(codes, minlength=len(labels)) if by else np.array([len(y)])
@@ -168,6 +162,16 @@ def _scores(
         return check_scores(table[y] if shifts is None else worst_true(table - shifts, y))[:, None]
     scores = check_scores(score.scores(outputs, y, seed))
     return (scores if shifts is None else scores - shifts[codes])[:, None]
+
+
+def _cover(ranked: RankedScores, confidences: list, assurance: float | None) -> np.ndarray:
+    """(L, tails) corrections, or (1, tails) if one is shared. Unlike `ranked.table`, this needs no sort."""
+    found = [
+        order_statistic(ranked.scores[members, tail], confidence, assurance)
+        for members in ranked.members()
+        for tail, confidence in enumerate(confidences)
+    ]
+    return np.reshape(found, (-1, len(confidences)))
 
 
 def _control_risk(
