@@ -132,15 +132,16 @@ class CoverageTable:
         interval, as Kish's effective sample size.
         """
         covered, size = self.covered[rows], self.size[rows]
-        weights = np.ones(len(size)) if self.weights is None else self.weights[rows]
-        if not (counted := weights > 0).any():
-            return Coverage(len(size), np.nan, (0.0, 1.0), np.nan)
-        weights = weights[counted] / weights.max()
+        count = len(size)
+        if self.weights is None and count:
+            hits = float(covered.sum())
+            return Coverage(count, hits / count, coverage_interval(hits, count, tail), float(size.mean()))
+        if self.weights is None or not (counted := self.weights[rows] > 0).any():
+            return Coverage(count, np.nan, (0.0, 1.0), np.nan)
+        weights = self.weights[rows][counted] / self.weights[rows].max()
         coverage, mean_size = (float(np.average(each[counted], weights=weights)) for each in (covered, size))
         effective = weights.sum() ** 2 / (weights**2).sum()
-        return Coverage(
-            len(size), coverage, coverage_interval(coverage * effective, effective, tail), mean_size
-        )
+        return Coverage(count, coverage, coverage_interval(coverage * effective, effective, tail), mean_size)
 
     def by(self, parts: Iterable[tuple[Any, np.ndarray]]) -> dict[Any, Coverage]:
         """A line for each named part, such as a slice. Parts may overlap."""
