@@ -49,7 +49,7 @@ def test_rows_needed_is_the_first_count_with_a_finite_rank(thousandths, assuranc
     assert conformal_rank(n - 1, confidence, assurance) > n - 1
 
 
-def test_many_scores_give_the_same_order_statistic_even_if_a_sample_of_them_misleads():
+def test_many_scores_give_the_exact_order_statistic():
     scores = ranks(199_999).astype(float)
     assert conformal_threshold(scores) == 180_000
     scores[::199] = 1e9
