@@ -25,6 +25,7 @@ SELF_CONTAINED = [
     "conformal_bayes --nuts",
     "calibration_speed",
     "calibration_speed --growth",
+    "model_check",
     "labelling_speed",
     "certify_validity",
 ]

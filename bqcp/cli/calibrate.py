@@ -123,7 +123,7 @@ def _summary(predictor: "ConformalPredictor", task: str, sets: "Sets") -> dict[s
     """What `--json` prints, under the names that the report of `tune` has."""
     from bqcp.conformal.threshold import conformal_rank, coverage_range
 
-    calibration = predictor.calibration_
+    calibration = predictor.parts.calibration
     assert calibration is not None
     counts = calibration.counts
     fewest = min(counts.values()) if isinstance(counts, dict) else counts

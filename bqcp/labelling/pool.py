@@ -186,7 +186,7 @@ def _usable_parts(predictor: ConformalPredictor) -> Parts:
             "predictor must be a ConformalClassifier or a ConformalRegressor, "
             f"got {type(predictor).__name__}; wrap the model in one"
         )
-    parts = predictor.parts
+    parts = predictor.current_parts()
     is_new_multilabel = predictor.loss == "false_negative_rate" and not hasattr(predictor, "model_")
     task = MULTILABEL if is_new_multilabel and not parts.task.is_real else parts.task
     Correction.BETTING.check(task, parts.guarantee, None)

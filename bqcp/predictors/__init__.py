@@ -1,1 +1,1 @@
-"""A model, a score and a threshold."""
+"""A model, a score and a calibrator. Start reading at `parts.py`, then `correction.py` and `split.py`."""

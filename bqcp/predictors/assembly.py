@@ -1,4 +1,4 @@
-"""Whole predictors from parts that were found elsewhere: by tuning, by labelling, or in a saved folder."""
+"""Predictors from parts that were made elsewhere: by tuning, by labelling, or in a saved folder."""
 
 from collections.abc import Mapping
 from os import PathLike

@@ -13,7 +13,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags, get_tags
 
 from bqcp.checks import check_option, check_probability
-from bqcp.conformal.calibration import Calibration, Guarantee
+from bqcp.conformal.guarantee import Guarantee
 from bqcp.conformal.nested import Score
 from bqcp.conformal.scores import shown_thresholds
 from bqcp.conformal.tasks import REGRESSION, Task
@@ -66,7 +66,25 @@ class ConformalPredictor(BaseEstimator):
 
     @property
     def parts(self) -> Parts:
-        """The model, the score and any calibration, as one value that never changes."""
+        """The model, the score and the calibration, as one value that never changes."""
+        if self._calibrated is None:
+            raise NotFittedError(
+                f"this {type(self).__name__} is not calibrated: call conformalize first, and again after "
+                "fit or a change of parameters"
+            )
+        return self._calibrated
+
+    def current_parts(self) -> Parts:
+        """The parts as they are now, for workflows that take a predictor whether calibrated or not.
+
+        Returns:
+            `parts` after calibration, and before it the parts that calibration would start from.
+
+        Example:
+            >>> from bqcp import ConformalRegressor
+            >>> ConformalRegressor("precomputed").current_parts().calibrator is None
+            True
+        """
         return self._calibrated or self._uncalibrated(
             self._fitted.task if self._fitted else self._default_task
         )
@@ -247,7 +265,7 @@ class ConformalPredictor(BaseEstimator):
             0.5
         """
         knobs = self.notes.get(KNOBS_NOTE)
-        return self._calibrated_parts().stream(storage, StreamKnobs(**knobs) if knobs else None)
+        return self.parts.stream(storage, StreamKnobs(**knobs) if knobs else None)
 
     def save(self, folder: str | PathLike) -> None:
         """Write what `bqcp.load` reads. A user's model, score object and loss are not saved.
@@ -263,7 +281,7 @@ class ConformalPredictor(BaseEstimator):
             >>> load("saved").threshold_
             9.0
         """
-        with self._calibrated_parts().request():
+        with self.parts.request():
             write_folder(folder, self.parts, self.notes, self.report, self._study)
 
     def set_params(self, **params: Any) -> Self:
@@ -288,7 +306,7 @@ class ConformalPredictor(BaseEstimator):
     @property
     def threshold_(self) -> float | dict:
         """The split threshold on the score: a float, or a dict with one for each group or class."""
-        parts = self._calibrated_parts()
+        parts = self.parts
         if parts.calibration is None:
             assert parts.calibrator is not None
             raise AttributeError(f"method={parts.calibrator.correction.value!r} has no single threshold")
@@ -303,7 +321,7 @@ class ConformalPredictor(BaseEstimator):
 
     @model_.setter
     def model_(self, estimator: Any) -> None:
-        self._fitted = self.parts.model.holding(estimator)
+        self._fitted = self.current_parts().model.holding(estimator)
         self._calibrated = self._calibrated and replace(self._calibrated, model=self._fitted)
 
     @property
@@ -316,12 +334,7 @@ class ConformalPredictor(BaseEstimator):
     @property
     def score_(self) -> Score:
         """The score that was calibrated."""
-        return self._calibrated_parts().score
-
-    @property
-    def calibration_(self) -> Calibration | None:
-        """The thresholds and the calibration scores, or None for a method that has no threshold."""
-        return self._calibrated_parts().calibration
+        return self.parts.score
 
     def __setattr__(self, name: str, value: Any) -> None:
         # A threshold must not outlive the settings that it was computed for.
@@ -341,7 +354,7 @@ class ConformalPredictor(BaseEstimator):
 
     def _new_rows(self, X: TableLike, by: Any, weights: Any, *needs: str) -> tuple[Parts, Rows]:
         """What every question about new rows starts with: checked rows, and a correction that can answer."""
-        parts = self._calibrated_parts()
+        parts = self.parts
         rows = parts.task.new_rows(X, by=by, weights=weights)
         assert parts.calibrator is not None
         for need in [
@@ -373,14 +386,6 @@ class ConformalPredictor(BaseEstimator):
         names = {field.name for field in fields(Guarantee)}
         guarantee = Guarantee(**{name: value for name, value in vars(self).items() if name in names})
         return Parts(template, model, guarantee, self.conformity_score)
-
-    def _calibrated_parts(self) -> Parts:
-        if self._calibrated is None:
-            raise NotFittedError(
-                f"this {type(self).__name__} is not calibrated: call conformalize first, and again after "
-                "fit or a change of parameters"
-            )
-        return self._calibrated
 
 
 def _labelled_rows(parts: Parts, X: TableLike, y: Any, **columns: Any) -> Rows:

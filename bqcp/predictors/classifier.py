@@ -103,7 +103,7 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor):
             [[0.66, 0.34]]
         """
         if not calibrated:
-            return cast(np.ndarray, self.parts.outputs(X).probabilities)
+            return cast(np.ndarray, self.current_parts().outputs(X).probabilities)
         parts, rows = self._new_rows(X, None, None, "probabilities")
         with parts.request():
             return _venn_abers(parts).predict(cast(np.ndarray, parts.outputs(rows.X).probabilities))
@@ -121,7 +121,7 @@ class ConformalClassifier(ClassifierMixin, ConformalPredictor):
             >>> ConformalClassifier("precomputed").predict([[0.2, 0.8]]).tolist()
             [1]
         """
-        outputs = self.parts.outputs(X)
+        outputs = self.current_parts().outputs(X)
         probabilities = cast(np.ndarray, outputs.probabilities)
         if outputs.multilabel:
             return (probabilities > 0.5).astype(int)

@@ -100,7 +100,7 @@ class ConformalRegressor(RegressorMixin, ConformalPredictor):
             >>> ConformalRegressor("precomputed").predict({"lower": [1.0], "upper": [3.0]}).tolist()
             [2.0]
         """
-        parts = self.parts
+        parts = self.current_parts()
         prediction, support = parts.outputs(X).prediction, parts.guarantee.support_of()
         if prediction is None:
             raise ValueError("the model gives no point prediction; use predict_set")

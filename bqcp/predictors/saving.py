@@ -66,9 +66,8 @@ class SavedStudy:
         """A copy in memory. Nothing that is done with it changes the folder."""
         from bqcp.search.reopen import read_study
 
-        return read_study(
-            self.contents, None if self.model is None else self.model.theta_measure(), self.origin
-        )
+        measure = None if self.model is None else self.model.theta_measure()
+        return read_study(self.contents, measure, self.origin)
 
 
 def write_folder(

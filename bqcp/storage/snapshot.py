@@ -172,7 +172,9 @@ class _Walk:
         if isinstance(obj, BuiltinFunctionType | np.ufunc):
             return obj.__name__, [("self", getattr(obj, "__self__", None))]
         if isinstance(obj, ModuleType):
-            return _library(obj.__name__), ()
+            # A library is known by its version. Of a user's module that is held, any part may be read.
+            own = vars(obj).items() if _is_users_module(obj) else ()
+            return _library(obj.__name__), [(name, part) for name, part in own if not name.startswith("__")]
         if isinstance(obj, type):
             return self._class(obj)
         if isinstance(obj, PurePath):
@@ -208,9 +210,14 @@ class _Walk:
         if not _is_users_file(function.__code__.co_filename):
             return (code.digest, _library(function.__module__ or "")), values.items()
         values |= {name: function.__globals__[name] for name in code.names if name in function.__globals__}
+        if "globals" in code.names:
+            raise LookupError("it may read any global")
         for name, module in list(values.items()):
-            if isinstance(module, ModuleType) and _is_users_file(getattr(module, "__file__", None)):
-                values |= {f"{name}.{key}": vars(module)[key] for key in code.names if key in vars(module)}
+            if _is_users_module(module):  # Only the parts of it that the code names are read.
+                keys = [key for key in (*code.names, *code.texts) if key in vars(module)]
+                values |= {name: module.__name__} | {f"{name}.{key}": vars(module)[key] for key in keys}
+        if "param" in code.names and "pyro" in sys.modules:
+            values["<pyro's parameters>"] = sys.modules["pyro"].get_param_store()
         for name in code.imports:  # inside the function, so that the module may not be loaded yet
             origin = getattr(name not in ("", "__main__") and find_spec(name), "origin", None)
             values[f"import {name}"] = (
@@ -277,7 +284,7 @@ class _QuickWalk(_Walk):
         summary, children = super()._open(obj, path)
         mark = (
             _mark
-            if _is_container(obj) or isinstance(obj, FunctionType | type) or _is_plain(obj)
+            if _is_container(obj) or isinstance(obj, FunctionType | ModuleType | type) or _is_plain(obj)
             else _deep_mark
         )
         return path in self._volatile or summary, [
@@ -326,7 +333,7 @@ def _data_reader(obj: Any) -> tuple[Callable[[], object], object, Children] | No
     if _is_tensor(obj):
         read = partial(_glance_at_tensor, obj)
     elif isinstance(obj, PurePath):
-        read = partial(_file, str(obj), -1)
+        read = partial(_glance_at_path, str(obj))
     elif isinstance(obj, pd.Index) or kind.__module__ == "pyarrow.lib":  # which never change
         return int, id(obj), ()
     elif (glance := _glance_of_library(kind)) is not None:
@@ -353,6 +360,14 @@ def _glance_at_tensor(tensor: Any) -> object:
     step = 1 if tensor.numel() <= _WHOLE_CELLS else tensor.numel() // _SAMPLE | 1
     writes = 0 if tensor.is_inference() else tensor._version
     return tensor.shape, step > 1 and tensor.data_ptr(), writes, zlib.crc32(_bytes_of(tensor, step))
+
+
+def _glance_at_path(name: str) -> object:
+    """Code that holds a folder puts the names of its files together as it runs."""
+    if len(name) < 3 or not os.path.isdir(name):
+        return _file(name, -1)
+    with os.scandir(name) as entries:
+        return name, tuple(_file(entry.path, -1) for entry in islice(entries, _MANY_SCALARS))
 
 
 def _glance_at_tree(tree: Any) -> object:
@@ -436,6 +451,10 @@ def _items(container: Any) -> list[tuple[Any, Any]]:
         (repr(key), value) if type(key) in _SCALARS else (place, (key, value))
         for place, (key, value) in enumerate(list(container.items()))
     ]
+
+
+def _is_users_module(obj: object) -> bool:
+    return isinstance(obj, ModuleType) and _is_users_file(vars(obj).get("__file__"))
 
 
 def _is_container(obj: object) -> bool:

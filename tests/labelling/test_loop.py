@@ -313,7 +313,7 @@ def test_the_result_is_a_saveable_predictor_and_the_original_is_untouched(tmp_pa
     threshold = first.threshold_
     assert label(loop, names[y]).predictor.threshold_ <= threshold == first.threshold_
     assert (load(tmp_path).predict_set(frame).mask == first.predict_set(frame).mask).all()
-    assert (first.assurance, original.assurance, hasattr(original, "calibration_")) == (0.95, None, False)
+    assert (first.assurance, original.assurance, hasattr(original, "parts")) == (0.95, None, False)
 
 
 @pytest.mark.parametrize("kind", ["text", "sparse", "tensor"])

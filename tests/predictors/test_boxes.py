@@ -29,7 +29,7 @@ def test_boxes_cover_all_targets_at_once_at_the_rank_of_the_rows_that_calibrate(
         y = rng.standard_t(3, size=zeros.shape) * 10.0 ** np.arange(8)
         sets = predictor.conformalize(zeros[:12], y[:12]).predict_set(zeros[12:])
         coverages.append(sets.contains(y[12:]).mean())
-    assert predictor.calibration_.counts == 9
+    assert predictor.parts.calibration.counts == 9
     assert abs(np.mean(coverages) - 0.8) < 3 * np.std(coverages) / np.sqrt(runs)
 
 
@@ -68,7 +68,7 @@ def test_a_loaded_box_never_calibrates_on_the_rows_that_found_its_units(tmp_path
     load(tmp_path).save(tmp_path)
     assert load(tmp_path).predict_set(ZEROS)[0] == first.predict_set(ZEROS)[0]
     again = load(tmp_path).conformalize(ZEROS, Y)
-    assert again.calibration_.counts == first.calibration_.counts == 300
+    assert again.parts.calibration.counts == first.parts.calibration.counts == 300
     assert again.predict_set(ZEROS)[0] == first.predict_set(ZEROS)[0]
 
 
@@ -76,7 +76,9 @@ def test_a_loaded_box_keeps_the_units_that_tuning_found(tmp_path):
     tuned = tune("precomputed", ZEROS[:200], Y[:200], space={}).conformalize(ZEROS[200:], Y[200:])
     tuned.save(tmp_path)
     again = load(tmp_path).conformalize(ZEROS[200:], Y[200:])
-    assert again.calibration_.counts == 200 and again.predict_set(ZEROS)[0] == tuned.predict_set(ZEROS)[0]
+    assert (
+        again.parts.calibration.counts == 200 and again.predict_set(ZEROS)[0] == tuned.predict_set(ZEROS)[0]
+    )
 
 
 def test_a_fitted_model_needs_no_fit_and_is_checked_for_changes():

@@ -62,7 +62,7 @@ def test_calibration_repairs_a_model_that_is_too_sure_even_from_a_thinned_table(
     monkeypatch.setattr(venn_abers, "KEPT_PROBABILITIES", 3000)
     p, labels, true = too_sure(np.random.default_rng(0), 6000, 3)
     predictor = ConformalClassifier("precomputed").conformalize(p[:2000], labels[:2000])
-    assert predictor.calibration_.venn_abers.probabilities.shape == (1000, 3)
+    assert predictor.parts.calibration.venn_abers.probabilities.shape == (1000, 3)
     best, own, ours = (
         log_loss(labels[2000:], each[2000:])
         for each in (true, p, predictor.predict_proba(p, calibrated=True))

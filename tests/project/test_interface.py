@@ -38,8 +38,8 @@ RETURNED = [
 ]
 # What the layers call on each other's objects. The manual leaves these out.
 INTERNAL = {
-    "ConformalClassifier": {"calibration_", "from_parts", "notes", "parts"},
-    "ConformalRegressor": {"calibration_", "from_parts", "notes", "parts"},
+    "ConformalClassifier": {"current_parts", "from_parts", "notes", "parts"},
+    "ConformalRegressor": {"current_parts", "from_parts", "notes", "parts"},
     "Score": {
         "anchored",
         "best",

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from functools import lru_cache, partial
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import pandas as pd
@@ -155,6 +156,30 @@ def test_a_part_that_reads_differently_each_time_is_never_trusted(recognise):
     for _ in range(5):
         assert asks(identity := recognise(), subject)
         identity.note_call(subject, is_last=True)
+
+
+def test_a_held_module_of_the_users_and_pyros_parameters_count(recognise, tmp_path):
+    import pyro
+    import torch
+
+    settings = ModuleType("settings")
+    settings.__file__, settings.shift = str(tmp_path / "settings.py"), 0
+    subject = [settings, lambda: pyro.param("slope")]
+    with pyro.get_param_store().scope():
+        for change in (
+            lambda: None,
+            lambda: setattr(settings, "shift", 1),
+            lambda: pyro.param("slope", torch.ones(1)),
+        ):
+            change()
+            assert asks(recognise(), subject) and not asks(recognise(), subject)
+
+
+def test_between_requests_the_files_of_a_held_folder_count(tmp_path):
+    identity, subject = Identity(), [tmp_path]
+    for text in ("1", "22"):
+        (tmp_path / "weights").write_text(text)
+        assert asks(identity, subject) and not asks(identity, subject)
 
 
 def test_a_copy_asks_once():
