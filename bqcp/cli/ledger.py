@@ -24,7 +24,7 @@ from bqcp.predictors.base import KNOBS_NOTE
 from bqcp.storage import STREAM
 from bqcp.storage.journal import Format
 from bqcp.streaming.store import FileStore
-from bqcp.streaming.stream import stored_labels, stream_state
+from bqcp.streaming.stream import Stream, stored_labels
 from bqcp.tables.spelling import match_labels
 from bqcp.tables.table import Table, read_times, time_kind
 
@@ -94,7 +94,7 @@ def read_new_times(predictor: Predictor, table: Table, column: str) -> np.ndarra
 class Ledger:
     def __init__(self, predictor: Predictor, folder: Path) -> None:
         try:
-            self.stream = predictor.stream(folder / STREAM)
+            self._state = predictor.parts.open_stream(folder / STREAM, predictor.notes.get(KNOBS_NOTE))
         except ValueError as error:
             if "for another job" not in str(error):
                 raise
@@ -102,7 +102,7 @@ class Ledger:
                 f"{folder / STREAM} was begun with another predictor than the one in {folder}; move it away "
                 "to begin a new stream"
             ) from error
-        self._state = stream_state(self.stream)
+        self.stream = Stream(self._state)
         assert isinstance(self._state.store, FileStore)
         self._database = self._state.store.database
         self._database.open(Format("ledger", VERSION, _SCHEMA), {})

@@ -126,11 +126,9 @@ def tune(
     else:
         click.echo(predictor.report)
 
-    from bqcp.search.study import state_of
-
     is_page_missing = any(text.startswith(str(out / REPORT)) for text in later)  # the user's file was kept
     note(f"Saved in {out}" + ("" if is_page_missing else f"; the plots are in {out / REPORT}"))
-    if state_of(predictor.study).interrupted:
+    if predictor.study.interrupted:
         raise click.exceptions.Exit(130)
 
 

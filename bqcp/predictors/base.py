@@ -26,7 +26,6 @@ from bqcp.predictors.correction import METHODS, Correction
 from bqcp.predictors.parts import Parts, ScoreChoice, rows_hash
 from bqcp.predictors.saving import CALIBRATORS, SavedStudy, write_folder
 from bqcp.streaming.stream import Stream
-from bqcp.streaming.track import StreamKnobs
 from bqcp.tables.containers import TableLike, column_names
 from bqcp.tables.rows import Rows
 from bqcp.tables.suspects import find_time_order
@@ -264,8 +263,7 @@ class ConformalPredictor(BaseEstimator):
             >>> stream.status.coverage
             0.5
         """
-        knobs = self.notes.get(KNOBS_NOTE)
-        return self.parts.stream(storage, StreamKnobs(**knobs) if knobs else None)
+        return Stream(self.parts.open_stream(storage, self.notes.get(KNOBS_NOTE)))
 
     def save(self, folder: str | PathLike) -> None:
         """Write what `bqcp.load` reads. A user's model, score object and loss are not saved.

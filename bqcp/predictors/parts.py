@@ -26,7 +26,7 @@ from bqcp.predictors.correction import Correction
 from bqcp.predictors.probe import Recogniser, recognise
 from bqcp.storage.fingerprint import fingerprint
 from bqcp.streaming.scoring import EarlierScores, StreamSetup, is_standardised
-from bqcp.streaming.stream import Stream
+from bqcp.streaming.stream import StreamState
 from bqcp.streaming.track import StreamKnobs
 from bqcp.tables.containers import TableLike
 from bqcp.tables.rows import Rows
@@ -144,7 +144,7 @@ class Parts:
         yield self.calibrator
         self.recogniser.identity.note_call(self.model.estimator)
 
-    def stream(self, storage: str | os.PathLike | None, knobs: StreamKnobs | None) -> Stream:
+    def open_stream(self, storage: str | os.PathLike | None, knobs: dict[str, Any] | None) -> StreamState:
         """A stream that starts from the calibration scores. It keeps to no assurance that those had."""
         assert self.calibrator is not None
         calibration, task = self.calibration, self.task
@@ -159,12 +159,12 @@ class Parts:
             labels=[None] if calibration is None else calibration.labels,
             earlier=self.calibrator.earlier_scores(self),
             standardised=is_standardised(task.kind, self.score, bool(self.calibrator.had_quantiles)),
-            chosen_knobs=knobs,
+            chosen_knobs=StreamKnobs(**knobs) if knobs else None,
         )
         # The folds of CV+ have a mean prediction, but no mean scale or density. One fold gives those.
         needs_one = task.is_real and not isinstance(self.score, Absolute)
         source = replace(self, model=self.model.members[0]) if needs_one else self
-        return Stream(source.outputs, setup, storage)
+        return StreamState(source.outputs, setup, storage)
 
 
 def rows_hash(X: TableLike, targets: np.ndarray) -> str:

@@ -87,15 +87,6 @@ class StreamSetup:
         }
 
 
-def check_streamable(guarantee: Guarantee, task: str, by: str | None) -> None:
-    if guarantee.loss is not None:
-        raise ValueError("a stream bounds the miss rate and no other loss; calibrate without a loss")
-    if task == "multilabel" and by == "class":
-        raise ValueError(
-            "a stream cannot track each label of a multilabel task; calibrate without by='class'"
-        )
-
-
 def is_standardised(task: str, score: Score, has_quantiles: bool) -> bool:
     """Whether scores have a centre and a spread to follow. Residuals from two quantiles mix two units."""
     has_band = isinstance(score, Quantile) or (isinstance(score, TwoTailed) and has_quantiles)

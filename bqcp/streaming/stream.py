@@ -47,20 +47,8 @@ class Stream:
         (True, True)
     """
 
-    def __init__(
-        self, outputs: Callable[[TableLike], Outputs], setup: StreamSetup, storage: str | os.PathLike | None
-    ) -> None:
-        if storage is not None and not isinstance(storage, str | os.PathLike):
-            raise TypeError(f"storage must be the path of a file, got {storage!r}")
-        self._state = StreamState(outputs, setup, storage)
-        with self._state.store.transaction(write=False):
-            known = len(setup.earlier.values) + self._state.store.head.history.count
-        if known < (fewest := fewest_scores(setup.alpha, setup.task == "regression")):
-            warnings.warn(
-                f"the predictor kept {len(setup.earlier.values)} calibration scores and a stream needs "
-                f"{fewest}, so its sets are full until that many labels have come",
-                stacklevel=4,
-            )
+    def __init__(self, state: "StreamState") -> None:
+        self._state = state
 
     def predict_set(self, X: TableLike, *, by: ArrayLike | None = None) -> Any:
         """Issue a set for each new row. The stream remembers it until the row's label comes.
@@ -215,9 +203,19 @@ class StreamState:
     def __init__(
         self, outputs: Callable[[TableLike], Outputs], setup: StreamSetup, storage: str | os.PathLike | None
     ) -> None:
+        if storage is not None and not isinstance(storage, str | os.PathLike):
+            raise TypeError(f"storage must be the path of a file, got {storage!r}")
         self.outputs, self.setup, self.scoring = outputs, setup, scoring_for(setup)
         self.store = MemoryStore(setup) if storage is None else FileStore(setup, storage)
         self._tickets = len(setup.labels) if setup.by == "class" else 1
+        with self.store.transaction(write=False):
+            known = len(setup.earlier.values) + self.store.head.history.count
+        if known < (fewest := fewest_scores(setup.alpha, setup.task == "regression")):
+            warnings.warn(
+                f"the predictor kept {len(setup.earlier.values)} calibration scores and a stream needs "
+                f"{fewest}, so its sets are full until that many labels have come",
+                stacklevel=4,
+            )
 
     def issue(self, outputs: Outputs, groups: ArrayLike | None) -> Sets:
         """The sets of new rows, with their numbers as `rows`."""
@@ -334,11 +332,6 @@ class StreamState:
 def stored_labels(targets: np.ndarray) -> list[bytes]:
     """Encoded targets, as a store keeps them."""
     return list(map(to_blob, targets))
-
-
-def stream_state(stream: Stream) -> StreamState:
-    """What is behind a stream, for the command line."""
-    return stream._state
 
 
 def _check_rows(rows: ArrayLike, count: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 from importlib import import_module
 from pathlib import Path
 
@@ -11,30 +12,31 @@ import bqcp
 from bqcp.cli import main
 
 PINNED = Path(__file__).with_name("interface.txt")
+# The classes that public calls return, wherever they are defined.
 RETURNED = [
-    "certifying.result.PathRecord",
-    "certifying.result.Certificate",
-    "conformal.diagnostics.Coverage",
-    "conformal.diagnostics.Diagnostics",
-    "conformal.diagnostics.Slab",
-    "conformal.distributions.Distributions",
-    "conformal.nested.Score",
-    "conformal.outputs.Outputs",
-    "conformal.risk.LossPosterior",
-    "conformal.sets.BoxSets",
-    "conformal.sets.IntervalSets",
-    "conformal.sets.LabelSets",
-    "labelling.forecast.Forecast",
-    "labelling.status.Status",
-    "models.simulators.usage.Usage",
-    "quadrature.curve.RiskCurve",
-    "quadrature.result.Integral",
-    "quadrature.result.LogIntegral",
-    "report.report.Report",
-    "search.trials.Best",
-    "search.trials.Trial",
-    "streaming.status.StreamStatus",
-    "streaming.stream.Stream",
+    "Best",
+    "BoxSets",
+    "Certificate",
+    "Coverage",
+    "Diagnostics",
+    "Distributions",
+    "Forecast",
+    "Integral",
+    "IntervalSets",
+    "LabelSets",
+    "LogIntegral",
+    "LossPosterior",
+    "Outputs",
+    "PathRecord",
+    "Report",
+    "RiskCurve",
+    "Score",
+    "Slab",
+    "Status",
+    "Stream",
+    "StreamStatus",
+    "Trial",
+    "Usage",
 ]
 # What the layers call on each other's objects. The manual leaves these out.
 INTERNAL = {
@@ -52,6 +54,7 @@ INTERNAL = {
         "sizes",
         "to_state",
     },
+    "Report": {"untuned_is_estimate"},
     "Usage": {"add_rows"},
     "Outputs": {"labels", "to_state", "from_state"},
 }
@@ -99,14 +102,20 @@ def command_lines(name, command):
         yield from command_lines(f"{name} {child}", command.get_command(context, child))
 
 
+def find_class(name):
+    root = Path(bqcp.__file__).parents[1]
+    definition = re.compile(rf"^class {name}\b", re.MULTILINE)
+    [path] = [path for path in root.glob("bqcp/**/*.py") if definition.search(path.read_text("utf-8"))]
+    return getattr(import_module(".".join(path.relative_to(root).with_suffix("").parts)), name)
+
+
 def interface():
     for name in bqcp.__all__:
         value = getattr(bqcp, name)
         yield from function_lines(name, value)
         yield from member_lines(name, value) if inspect.isclass(value) else ()
-    for path in RETURNED:
-        module, _, name = path.rpartition(".")
-        yield from member_lines(name, getattr(import_module(f"bqcp.{module}"), name))
+    for name in RETURNED:
+        yield from member_lines(name, find_class(name))
     yield from command_lines("bqcp", main)
 
 

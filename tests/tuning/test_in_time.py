@@ -9,7 +9,6 @@ from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
 
 import bqcp
 from bqcp.streaming.scoring import Schedule, replay
-from bqcp.streaming.stream import stream_state
 from bqcp.tuning.in_time.schedule import check_schedule
 
 RNG = np.random.default_rng(0)
@@ -66,7 +65,7 @@ def test_the_search_finds_that_errors_grow_with_the_prediction(tuned):
 def test_the_knobs_are_saved_with_the_predictor(tuned, tmp_path):
     tuned.save(tmp_path)
     loaded = bqcp.load(tmp_path)
-    knobs, params = stream_state(loaded.stream()).setup.knobs, tuned.report.params
+    knobs, params = loaded.parts.open_stream(None, loaded.notes["stream"]).setup.knobs, tuned.report.params
     assert (knobs.window, knobs.step, knobs.batch) == (params["stream__window"], params["stream__step"], 5)
     assert (loaded.stream().predict_interval(X[:3, 0]) == tuned.stream().predict_interval(X[:3, 0])).all()
     assert repr(loaded.report) == repr(tuned.report)
@@ -98,7 +97,8 @@ def test_a_replay_issues_what_the_stream_would(by):
         issued += stream.predict_set(rows[day == DAY], by=groups[day == DAY] if by == "group" else None)
     schedule, outputs = Schedule(DAY[:300], labelled[:300]), predictor.parts.outputs(rows[:300])
     places = groups[:300] * (by is not None)
-    assert list(replay(stream_state(stream).setup, outputs, y[:300], places, schedule)) == issued
+    setup = predictor.parts.open_stream(None, None).setup
+    assert list(replay(setup, outputs, y[:300], places, schedule)) == issued
 
 
 def test_a_stored_search_resumes_as_an_unbroken_one_and_refuses_other_times(tmp_path):
