@@ -18,7 +18,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import bqcp
-from bqcp.conformal.calibration import Guarantee
+from bqcp.conformal.guarantee import Guarantee
 from bqcp.tables.rows import Rows
 from bqcp.tuning.split import CALIBRATION, assign_folds, least_rounded_count
 from experiments.common import options, publish, read_table

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bqcp.conformal.distributions import Distributions, SplitSystem
-from bqcp.conformal.fitted import Calibration, RankedScores
+from bqcp.conformal.fitted import Calibration, RankedScores, VennAbers
 from bqcp.conformal.guarantee import Guarantee
 from bqcp.conformal.interval_scores import TwoTailed
 from bqcp.conformal.label_scores import LabelScore, worst_true
@@ -28,7 +28,6 @@ from bqcp.conformal.threshold import (
     rows_needed,
     too_few_rows,
 )
-from bqcp.conformal.venn_abers import VennAbers
 from bqcp.limits import check_limit
 from bqcp.tables.labels import factorize, name_labels, plain_list, positions
 
@@ -46,7 +45,7 @@ def calibrate(
     floor: float | Mapping | None = None,
     warn: bool = True,
 ) -> Calibration:
-    """Thresholds with which the score's sets meet the guarantee.
+    """Thresholds with which the score's sets meet the guarantee, for a job that `Correction.check` allows.
 
     Args:
         y: (n,) encoded targets, or the (n, K) table of a multilabel task.
@@ -57,16 +56,12 @@ def calibrate(
         floor: a number, or one for each label, that thresholds are raised to.
         warn: whether to warn of an infinite threshold.
     """
-    if len(y) != len(outputs):
-        raise ValueError(f"X has {len(outputs):,} rows but y has {len(y):,}")
     guarantee.support_of(outputs).check(y)
     by, labels, codes, rows = _strata(outputs, y, groups, per_class, offsets or ())
     shifts = _shifts(offsets, labels) if by and offsets is not None else None
     is_shared = shifts is not None
     is_separate = by is not None and not is_shared
     if weights is not None:
-        if guarantee.assurance is not None or guarantee.loss is not None:
-            raise ValueError("weights cannot be combined with an assurance or a loss")
         weights = np.array(check_calibration_weights(weights, len(y))[rows if is_separate else slice(None)])
     confidences, assurance = tail_levels(score, guarantee, is_shared)
     ranked = RankedScores(
@@ -186,8 +181,6 @@ def _control_risk(
     """(L, 1) smallest corrections that control the loss, or (1, 1) if one is shared."""
     is_separate = ranked.codes is not None
     if by == "class":
-        if is_separate and (callable(guarantee.loss) or outputs.multilabel):
-            raise ValueError("a loss cannot be controlled by class, since it depends on the whole set")
         # With a threshold a class, filling only the empty sets is not nested. Leaving them is the safe side.
         guarantee = replace(guarantee, allow_empty=True)
     shifts: Any = 0.0

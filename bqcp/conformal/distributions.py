@@ -1,10 +1,9 @@
 """Conformal predictive distributions (Vovk, Shen, Manokhin and Xie 2019), from a split or from CV+.
 
 A new row's distribution is that of the calibration rows' signed residuals, mapped back to its own target.
-Under CV+ each fold's model maps its own rows, and the same ranks over the folds give CV+'s sets.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Protocol
@@ -16,10 +15,6 @@ from bqcp.checks import to_numpy
 from bqcp.conformal.fitted import RankedScores
 from bqcp.conformal.nested import ResidualMap
 from bqcp.conformal.support import Support
-from bqcp.conformal.threshold import conformal_rank
-
-# (m,) folds and (m,) thresholds -> (m, 2) hulls of each test row's set under that fold's model, NaN if empty
-Hulls = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 class PredictiveSystem(Protocol):
@@ -124,89 +119,6 @@ class SplitSystem:
         for tails, rows in self.ranked.strata(self.codes) if confidence < 1 else ():
             found[rows] = tails[is_upper].thresholds(self.weights[rows], float(confidence))
         return self.residual_map.targets(found if is_upper else -found)
-
-
-@dataclass(frozen=True, eq=False)
-class CrossSystem:
-    """From CV+, where each held-out residual is mapped back by the model of the fold that left it out."""
-
-    held_out: Sequence[np.ndarray]  # the sorted residuals of each fold
-    map_of: Callable[[np.ndarray], ResidualMap]  # (n,) a fold for each new row -> the map under those folds
-    count: int
-
-    def cdf(self, y: np.ndarray) -> np.ndarray:
-        below = [
-            np.searchsorted(residuals, self.map_of(np.full(len(y), fold)).residuals(y), side="right")
-            for fold, residuals in enumerate(self.held_out)
-        ]
-        return np.sum(below, axis=0) / sum(map(len, self.held_out))
-
-    def bound(self, confidence: Fraction, is_upper: bool) -> np.ndarray:
-        sign = 1 if is_upper else -1
-
-        def ends(folds: np.ndarray, reach: np.ndarray) -> np.ndarray:
-            return self.map_of(folds).targets(sign * reach)
-
-        held_out = [np.sort(sign * residuals) for residuals in self.held_out]
-        rank = conformal_rank(sum(map(len, held_out)), confidence)
-        return _cross_end(held_out, ends, self.count, rank, sign)
-
-
-def count_below(held_out: Sequence[np.ndarray], scores: Iterable[np.ndarray]) -> np.ndarray:
-    """How many rows score below each candidate, given the candidates' scores under each fold's model.
-
-    `held_out[k]` holds the sorted scores of the rows of fold k. A candidate is in the cross-conformal set if
-    the count is below the conformal rank among all rows (Barber, Candès, Ramdas and Tibshirani 2021).
-    """
-    return np.asarray(sum(np.searchsorted(fold, found) for fold, found in zip(held_out, scores, strict=True)))
-
-
-def cross_bounds(held_out: Sequence[np.ndarray], hulls: Hulls, rows: int, rank: int) -> np.ndarray:
-    """(m, 2) intervals for m test `rows`; crossed where the set is empty.
-
-    Each held-out score, as a threshold for its own fold's model, gives a test row one interval. The result
-    runs from the `rank`-th highest of their lower ends to the `rank`-th lowest of their upper ends.
-    """
-    lower = _cross_end(held_out, lambda folds, scores: hulls(folds, scores)[:, 0], rows, rank, -1)
-    upper = _cross_end(held_out, lambda folds, scores: hulls(folds, scores)[:, 1], rows, rank, 1)
-    return np.column_stack([lower, upper])
-
-
-def _cross_end(held_out: Sequence[np.ndarray], ends: Hulls, rows: int, rank: int, sign: int) -> np.ndarray:
-    """(m,) the `rank`-th lowest of the (m,) upper `ends` if `sign` is 1, or highest of lower ones if -1."""
-    counts = np.array([len(fold) for fold in held_out])
-    if rank > counts.sum():
-        return np.full(rows, sign * np.inf)
-    scores, stops = np.concatenate(held_out), np.cumsum(counts)
-
-    def reach(folds: np.ndarray, depths: np.ndarray) -> np.ndarray:
-        values = sign * ends(folds, scores[np.maximum(stops[folds] - 1 - depths, 0)])
-        return np.where((depths >= counts[folds]) | np.isnan(values), -np.inf, values)
-
-    return sign * _nth_largest(reach, rows, len(counts), len(scores) + 1 - rank)
-
-
-def _nth_largest(
-    item: Callable[[np.ndarray, np.ndarray], np.ndarray], rows: int, lists: int, nth: int
-) -> np.ndarray:
-    """For each row, the nth largest in several falling lists, of which `item(list, depth)` reads one item.
-
-    It reads about 2 * lists * log2(nth) items a row, and never forms the table of test rows by held-out rows.
-    """
-    everyone = np.arange(rows)
-    dropped = np.zeros((rows, lists), dtype=np.intp)
-    step = 1 << max(1, nth // lists).bit_length() - 1
-    while True:
-        ahead = np.column_stack([item(np.full(rows, k), dropped[:, k] + step - 1) for k in range(lists)])
-        # The list that is highest `step` items ahead has those among the top lists * (step - 1) + 1.
-        while nth > lists * (step - 1) + 1:
-            highest = ahead.argmax(axis=1)
-            dropped[everyone, highest] += step
-            ahead[everyone, highest] = item(highest, dropped[everyone, highest] + step - 1)
-            nth -= step
-        if step == 1:
-            return ahead.max(axis=1)
-        step //= 2
 
 
 def _numbers(name: str, values: ArrayLike) -> np.ndarray:

@@ -7,8 +7,8 @@ import numpy as np
 from sklearn.base import ClassifierMixin
 
 from bqcp.conformal.calibration import lacking
+from bqcp.conformal.fitted import KEPT_PROBABILITIES, VennAbers
 from bqcp.conformal.tasks import CLASSIFICATION
-from bqcp.conformal.venn_abers import KEPT_PROBABILITIES, VennAbers
 from bqcp.models.protocols import UserModel
 from bqcp.predictors.base import ConformalPredictor
 from bqcp.predictors.parts import Parts, ScoreChoice

@@ -46,10 +46,11 @@ class Correction(Enum):
             "loss": guarantee.loss is not None,
             task.kind: not task.is_single,
         } | asked
+        is_of_whole_set = callable(guarantee.loss) or (asked["loss"] and not task.is_single)
         asked |= {
             "weights and assurance": asked.get("weights", False) and asked["assurance"],
             "each label": by == "class" and not task.is_single,
-            "own loss by class": by == "class" and callable(guarantee.loss) and not asked.get("pooled"),
+            "loss by class": by == "class" and is_of_whole_set and not asked.get("pooled"),
         }
         for need in filter(asked.get, asked):
             self.require(need, called)
@@ -73,7 +74,7 @@ _TABLE: dict[str, tuple[set[Correction], str]] = {
     "weights": ({_SPLIT}, "{lacks} weights"),
     "weights and assurance": (set(), "{lacks} both weights and an assurance"),
     "each label": ({_SPLIT, _RISK}, "cannot follow each label of a multilabel task; leave out by='class'"),
-    "own loss by class": (set(), "cannot be controlled by class, since it depends on the whole set"),
+    "loss by class": (set(), "cannot be controlled by class, since it depends on the whole set"),
     # What `tune` may ask of the thresholds.
     "pooled": ({_SPLIT, _RISK}, "{lacks} pooled=True"),
     "widen": ({_SPLIT, _RISK}, "{lacks} correction='widen'"),

@@ -13,8 +13,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from bqcp.conformal.calibration import Calibration, Guarantee
 from bqcp.conformal.distributions import Distributions
+from bqcp.conformal.fitted import Calibration
+from bqcp.conformal.guarantee import Guarantee
 from bqcp.conformal.interval_scores import Absolute
 from bqcp.conformal.nested import Score
 from bqcp.conformal.outputs import Outputs

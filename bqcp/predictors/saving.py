@@ -13,7 +13,7 @@ import numpy as np
 
 import bqcp
 from bqcp.conformal.box_score import BoxScore
-from bqcp.conformal.calibration import Guarantee
+from bqcp.conformal.guarantee import Guarantee
 from bqcp.conformal.nested import Score
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.scores import CustomScore, resolve_score, score_from_state

@@ -8,8 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from bqcp.conformal.box_score import BoxScore
-from bqcp.conformal.calibration import Calibration, at_confidence, calibrate, distributions, p_values
+from bqcp.conformal.calibration import at_confidence, calibrate, distributions, p_values
 from bqcp.conformal.distributions import Distributions
+from bqcp.conformal.fitted import Calibration
 from bqcp.conformal.guarantee import Guarantee
 from bqcp.conformal.interval_scores import TwoTailed
 from bqcp.conformal.nested import Score

@@ -6,7 +6,9 @@ import pytest
 from scipy import stats
 
 from bqcp import conformal_threshold, make_score, risk_threshold
-from bqcp.conformal.calibration import Calibration, Guarantee, calibrate
+from bqcp.conformal.calibration import calibrate
+from bqcp.conformal.fitted import Calibration
+from bqcp.conformal.guarantee import Guarantee
 from bqcp.conformal.outputs import NormalMixture, Outputs
 from bqcp.conformal.risk import RISK_METHODS
 from bqcp.storage.state import pack, unpack

@@ -14,7 +14,7 @@ from sklearn.model_selection import GroupKFold, KFold, RepeatedKFold, ShuffleSpl
 from sklearn.neighbors import KNeighborsRegressor
 
 from bqcp import ConformalClassifier, ConformalRegressor
-from bqcp.conformal.distributions import cross_bounds
+from bqcp.predictors.cross import cross_bounds
 
 X, Y = make_regression(140, 4, noise=20, random_state=0)
 X_CLASSES, LABELS = make_classification(300, 6, n_informative=4, n_classes=4, random_state=0)

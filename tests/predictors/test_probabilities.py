@@ -8,8 +8,8 @@ from sklearn.metrics import log_loss
 from venn_abers import VennAbers as PublicVennAbers
 
 from bqcp import ConformalClassifier, load
-from bqcp.conformal import venn_abers
-from bqcp.conformal.venn_abers import VennAbers
+from bqcp.conformal import fitted
+from bqcp.conformal.fitted import VennAbers
 
 
 def too_sure(rng, rows, classes):
@@ -59,7 +59,7 @@ def test_the_bound_that_goes_with_the_true_label_is_calibrated_with_few_rows():
 
 
 def test_calibration_repairs_a_model_that_is_too_sure_even_from_a_thinned_table(monkeypatch):
-    monkeypatch.setattr(venn_abers, "KEPT_PROBABILITIES", 3000)
+    monkeypatch.setattr(fitted, "KEPT_PROBABILITIES", 3000)
     p, labels, true = too_sure(np.random.default_rng(0), 6000, 3)
     predictor = ConformalClassifier("precomputed").conformalize(p[:2000], labels[:2000])
     assert predictor.parts.calibration.venn_abers.probabilities.shape == (1000, 3)
@@ -81,7 +81,7 @@ def test_each_label_of_a_multilabel_task_is_calibrated_on_its_own():
 
 def test_a_calibration_that_cannot_give_probabilities_says_why(monkeypatch):
     p, labels, _ = too_sure(np.random.default_rng(0), 100, 3)
-    monkeypatch.setattr(venn_abers, "KEPT_PROBABILITIES", 200)
+    monkeypatch.setattr(fitted, "KEPT_PROBABILITIES", 200)
     for model, options, message in [
         ("precomputed", {"weights": np.ones(100)}, "without weights"),
         (LogisticRegression(), {"method": "cv+"}, "method='split'"),
