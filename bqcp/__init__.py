@@ -20,8 +20,7 @@ if TYPE_CHECKING:
     from bqcp.predictors.classifier import ConformalClassifier
     from bqcp.predictors.regressor import ConformalRegressor
     from bqcp.quadrature.curve import risk_curve
-    from bqcp.quadrature.integrate import integrate
-    from bqcp.quadrature.integrator import Integrator
+    from bqcp.quadrature.integrate import Integrator, integrate
     from bqcp.quadrature.measures import Empirical, Gaussian, GaussianMixture, Indices, Uniform
     from bqcp.search.space import Choice, Integer, Real
     from bqcp.search.study import Study
@@ -70,8 +69,7 @@ _MODULES = {
     "predictors.regressor": ["ConformalRegressor"],
     "predictors.assembly": ["load"],
     "quadrature.curve": ["risk_curve"],
-    "quadrature.integrate": ["integrate"],
-    "quadrature.integrator": ["Integrator"],
+    "quadrature.integrate": ["Integrator", "integrate"],
     "quadrature.measures": ["Empirical", "Gaussian", "GaussianMixture", "Indices", "Uniform"],
     "search.space": ["Choice", "Integer", "Real"],
     "search.study": ["Study"],

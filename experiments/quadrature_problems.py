@@ -67,9 +67,8 @@ def product_peak(d: int, rng: np.random.Generator) -> Problem:
 
 def corner_peak(d: int, rng: np.random.Generator) -> Problem:
     a, _ = _genz(d, rng, 1.85)
-    s, weights = np.polynomial.laguerre.laggauss(
-        100
-    )  # (1+x)^-(d+1) is the Laplace transform of s^d e^-s / d!
+    # (1+x)^-(d+1) is the Laplace transform of s^d e^-s / d!
+    s, weights = np.polynomial.laguerre.laggauss(100)
     truth = weights @ np.prod(-np.expm1(-s[:, None] * a) / (a * np.arange(1, d + 1)), axis=1)
     return Problem(lambda t: (1 + t @ a) ** -(d + 1.0), truth, d, False)
 
@@ -85,6 +84,12 @@ def cut_exponential(d: int, rng: np.random.Generator) -> Problem:
     ends = np.where(np.arange(d) < 2, rng.uniform(0.35, 0.9, d), 1.0)
     truth = np.prod(np.expm1(a * ends) / a)
     return Problem(lambda t: np.exp(t @ a) * (t <= ends).all(1), truth, d, False)
+
+
+def sparse_peak(d: int, rng: np.random.Generator) -> Problem:
+    """A peak in two of the coordinates. The others have no effect."""
+    peak, columns = gaussian_peak(2, rng), rng.permutation(d)[:2]
+    return Problem(lambda t: peak.f(t[:, columns]), peak.truth, d, False)
 
 
 def bell(d: int, rng: np.random.Generator) -> Problem:

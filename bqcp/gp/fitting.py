@@ -1,4 +1,9 @@
-"""Fitting a kernel's hyperparameters: the mode of their posterior, by L-BFGS."""
+"""Fitting a kernel's hyperparameters: the mode of their posterior.
+
+`fit` takes any kernel, and runs L-BFGS with autograd. `LaplaceApproximation` is for choosing among kernels,
+which needs the curvature too: the average information (Gilmour, Thompson and Cullis, 1995). With that and
+derivatives written by hand, Fisher scoring finds the mode of a small GP in about a quarter of the time.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -14,6 +19,13 @@ from bqcp.gp.posterior import DiffusePosterior, ExactPosterior
 
 _PRIOR_RANGE = 6.0  # Hyperparameters stay within this many prior standard deviations of the prior mean.
 _FAILED = 1e12  # The loss where the covariance cannot be factorised, which makes the line search step back.
+# Fisher scoring stops when a step is expected to gain less than this in log posterior, or has gained less.
+_NEGLIGIBLE_GAIN, _SMALLEST_STEP_GAIN = 0.3, 0.1
+# These are tried in turn: Levenberg-Marquardt damping, and the longest move in prior standard deviations.
+_ATTEMPTS = ((1, 1.0), (10, 0.5), (100, 0.15))
+# Rival kernels are compared after every few steps. The evidence of one that is still moving is rough, so it
+# is dropped only if it would lag by this much after gaining twice what it expects.
+_ROUNDS, _STEPS, _LAG = 10, 2, 8.0
 
 
 @contextmanager
@@ -25,12 +37,7 @@ def gp_mode(device: torch.device | str = "cpu") -> Iterator[None]:
 
 
 def fit(
-    kernel: NoisyKernel,
-    blocks: Sequence[tuple[Tensor, Tensor]],
-    *,
-    iterations: int,
-    tolerance: float = 1e-4,
-    posterior: type[ExactPosterior] = ExactPosterior,
+    kernel: NoisyKernel, blocks: Sequence[tuple[Tensor, Tensor]], *, iterations: int, tolerance: float = 1e-4
 ) -> None:
     """Move the kernel's hyperparameters from where they are towards their posterior mode.
 
@@ -52,14 +59,16 @@ def fit(
             with torch.enable_grad():
                 covariance = kernel.gram(x)
             try:
-                conditioned = posterior(covariance.detach(), targets)
+                posterior = ExactPosterior(covariance.detach(), targets)
             except torch.linalg.LinAlgError:
                 return _FAILED, np.zeros(len(vector))
-            log_posterior += conditioned.log_marginal_likelihood()
+            log_posterior += posterior.log_marginal_likelihood()
             # The gradient with respect to the covariance is known, so autograd skips the factorisation.
-            parts = torch.autograd.grad(
-                covariance, hyperparameters.tensors, conditioned.likelihood_gradient(), materialize_grads=True
+            weights = posterior.weights.reshape(len(x), -1)
+            slope = torch.addmm(
+                posterior.precision.T, weights, weights.T, beta=-weights.shape[1] / 2, alpha=0.5
             )
+            parts = torch.autograd.grad(covariance, hyperparameters.tensors, slope, materialize_grads=True)
             gradient += torch.cat(parts)
         return -log_posterior / size, -gradient.cpu().numpy() / size
 
@@ -74,29 +83,6 @@ def fit(
     hyperparameters.set(found.x)
 
 
-# Laplace's approximation to the posterior of a kernel's hyperparameters, for averaging over kernels.
-#
-# `fitting.fit` finds only the mode. Here the curvature is needed too, and once it is known, Fisher scoring
-# finds the mode in a few steps. The curvature is the average information (Gilmour, Thompson and Cullis,
-# 1995).
-
-_NEGLIGIBLE_GAIN = 0.3  # The search stops when Newton's step expects less than this in log posterior.
-_SMALLEST_STEP_GAIN = 0.1  # It also stops after a step that gained less than this.
-# These are tried in turn: Levenberg-Marquardt damping, and the longest move in prior standard deviations.
-_ATTEMPTS = ((1, 1.0), (10, 0.5), (100, 0.15))
-# In successive halving, each round gives every kernel this many steps, and drops those that lag the best by
-# this much in log evidence. A kernel that far behind would have a weight below 1 in 2,000.
-_ROUNDS, _STEPS, _LAG = 10, 2, 8.0
-
-
-class DifferentiableKernel(NoisyKernel):
-    """A kernel with derivatives written by hand. Autograd would need one pass for each hyperparameter."""
-
-    def linearize(self, x: Tensor) -> tuple[Tensor, RowDerivatives]:
-        """`gram(x)`, and its derivatives at the present hyperparameters."""
-        raise NotImplementedError
-
-
 class LaplaceApproximation:
     """A Gaussian around the best hyperparameters so far, for targets (n,) at x (n, d).
 
@@ -105,15 +91,13 @@ class LaplaceApproximation:
     of the kernel's own prior probability. A start that cannot be factorised raises `LinAlgError`.
     """
 
-    def __init__(
-        self, kernel: DifferentiableKernel, x: Tensor, targets: Tensor, log_prior: float = 0.0
-    ) -> None:
+    def __init__(self, kernel: NoisyKernel, x: Tensor, targets: Tensor, log_prior: float = 0.0) -> None:
         self.kernel, self.x, self.targets, self.log_prior = kernel, x, targets, log_prior
         self.hyperparameters = Hyperparameters(kernel)
         start = self.hyperparameters.get_standardized()
-        self._move_to(start, *self.evaluate(start))
+        self._move_to(start, *self._evaluate(start))
 
-    def evaluate(self, point: Tensor) -> tuple[float, DiffusePosterior, RowDerivatives]:
+    def _evaluate(self, point: Tensor) -> tuple[float, DiffusePosterior, RowDerivatives]:
         """Set the hyperparameters. Gives their unnormalised log posterior, the GP and its derivatives."""
         self.hyperparameters.set_standardized(point)
         covariance, derivatives = self.kernel.linearize(self.x)
@@ -151,7 +135,7 @@ class LaplaceApproximation:
             step = self._axes @ (self._slopes / (self._curvatures + damping))
             point = self.mode + step * (length / max(1, 1.2 * float(step.abs().max())))
             try:
-                log_posterior, posterior, derivatives = self.evaluate(point)
+                log_posterior, posterior, derivatives = self._evaluate(point)
             except torch.linalg.LinAlgError:
                 continue
             if (gain := log_posterior - self.log_posterior) > 0:
@@ -165,23 +149,12 @@ class LaplaceApproximation:
         """How many hyperparameters the targets determined, as opposed to the prior."""
         return float((1 - 1 / self._curvatures).sum())
 
-    def sample(self, normal: Tensor) -> tuple[Tensor, float]:
-        """The point for a standard normal vector, and the Gaussian's estimate of its log posterior."""
-        offset = self._axes @ (normal * self._curvatures.rsqrt())
-        return self.mode + offset, self.log_posterior - 0.5 * float(normal @ normal)
 
-
-def successive_halving(
-    fits: list[LaplaceApproximation], *, best_only: bool = False
-) -> list[LaplaceApproximation]:
-    """Optimise in rounds, and drop the kernels that cannot catch up with the best. The best comes first.
-
-    With `best_only`, one that is behind is dropped as soon as its next step is not expected to catch up.
-    """
+def race(fits: list[LaplaceApproximation]) -> list[LaplaceApproximation]:
+    """Optimise rival kernels, and drop those that cannot catch up. The one with most evidence comes first."""
     for _ in range(_ROUNDS):
         for fit in fits:
             fit.optimize(_STEPS)
         best = max(fit.log_evidence for fit in fits)
-        hope, lag = (1, 0.0) if best_only else (2, _LAG)
-        fits = [fit for fit in fits if fit.log_evidence + hope * fit.expected_gain >= best - lag]
+        fits = [fit for fit in fits if fit.log_evidence + 2 * fit.expected_gain >= best - _LAG]
     return sorted(fits, key=lambda fit: -fit.log_evidence)

@@ -1,6 +1,7 @@
 """GPyTorch's RBF and Matérn kernels, with the ways of scaling their inputs that bqcp uses.
 
-Call `kernel.forward(a, b)` for a dense matrix. Calling the kernel itself gives GPyTorch's lazy operator.
+Every hyperparameter is an unconstrained float64 vector, usually a logarithm, with a Gaussian prior. Call
+`kernel.forward(a, b)` for a dense matrix. Calling the kernel itself gives GPyTorch's lazy operator.
 """
 
 import math
@@ -16,12 +17,12 @@ from gpytorch.kernels import Kernel, MaternKernel, RBFKernel
 from gpytorch.priors import MultivariateNormalPrior, NormalPrior
 from torch import Tensor
 
-# Hyperparameters and their priors.
-#
-# Every hyperparameter is an unconstrained float64 vector, usually a logarithm, with a Gaussian prior.
-
 GaussianPrior: TypeAlias = NormalPrior | MultivariateNormalPrior
 Vector: TypeAlias = Sequence[float] | np.ndarray | Tensor
+RBF = math.inf  # The RBF kernel is the Matérn kernel of infinite smoothness.
+BLOCK_ENTRIES = 2**18  # Large kernel matrices are computed in blocks of this size, which stay in the cache.
+# Maps weights (W, n, n) to Σⱼ weights[i, j]·∂matrix[i, j]/∂hyperparameter, which is (W, n, P).
+RowDerivatives = Callable[[Tensor], Tensor]
 
 
 def normal_prior(mean: Vector, std: Vector | float, *, shared_std: float = 0.0) -> GaussianPrior:
@@ -89,12 +90,6 @@ def _root(prior: GaussianPrior) -> Tensor:
     return torch.diag(prior.scale) if isinstance(prior, NormalPrior) else prior.scale_tril
 
 
-RBF = math.inf  # The RBF kernel is the Matérn kernel of infinite smoothness.
-BLOCK_ENTRIES = 2**18  # Large kernel matrices are computed in blocks of this size, which stay in the cache.
-# Maps weights (W, n, n) to Σⱼ weights[i, j]·∂matrix[i, j]/∂hyperparameter, which is (W, n, P).
-RowDerivatives = Callable[[Tensor], Tensor]
-
-
 @cache
 def _unit_kernel(smoothness: float, device: torch.device) -> Kernel:
     with torch.device(device), torch.inference_mode(False):
@@ -138,12 +133,7 @@ class StationaryKernel(Kernel):
         b = a if x2 is x1 else self.scale(x2)
         if not self.product:
             return correlation(self.smoothness, a, b, diag)
-        by_axis = correlation(self.smoothness, a.mT[..., None], b.mT[..., None], diag)
-        return by_axis.prod(-2 if diag else -3)
-
-    def linearize(self, x: Tensor) -> tuple[Tensor, RowDerivatives]:
-        """The matrix (n, n) at x (n, d), and its derivatives. Kernels with hyperparameters have this."""
-        raise NotImplementedError
+        return correlation(self.smoothness, a.mT[..., None], b.mT[..., None], diag).prod(-2 if diag else -3)
 
 
 def value_and_log_slope(smoothness: float, distances: Tensor) -> tuple[Tensor, Tensor | float]:
@@ -189,6 +179,7 @@ class ARDKernel(StationaryKernel):
         return torch.exp(-self.log_lengthscale)[self.groups]
 
     def linearize(self, x: Tensor) -> tuple[Tensor, RowDerivatives]:
+        """The matrix (n, n) at x (n, d), and its derivatives."""
         x = self.scale(x)
         if self.product:
             distances = (x.T[:, :, None] - x.T[:, None, :]).abs()
@@ -206,6 +197,17 @@ class ARDKernel(StationaryKernel):
             return by_group.index_add_(-1, self.groups, by_column, alpha=-2)
 
         return matrix, derivatives
+
+
+class ManhattanKernel(ARDKernel):
+    """The product of Matérn 1/2 kernels. As exp(−Manhattan distance), it needs no matrix for each column."""
+
+    def __init__(self, prior: GaussianPrior, groups: Tensor | None = None) -> None:
+        super().__init__(0.5, prior, groups, product=True)
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: object) -> Tensor:
+        a, b = self.scale(x1), self.scale(x2)
+        return torch.exp(-((a - b).abs().sum(-1) if diag else torch.cdist(a, b, p=1)))
 
 
 class ProjectionKernel(StationaryKernel):
@@ -228,7 +230,7 @@ class ProjectionKernel(StationaryKernel):
 
 
 class NoisyKernel(Kernel):
-    """The kernel of a function that is observed with independent noise. This is what `fit` takes."""
+    """The kernel of a function that is observed with independent noise. This is what is fitted."""
 
     @property
     def noise(self) -> Tensor:
@@ -242,6 +244,10 @@ class NoisyKernel(Kernel):
             return covariance + torch.diag(self.noise.expand(len(x)))
         covariance.diagonal().add_(self.noise)
         return covariance
+
+    def linearize(self, x: Tensor) -> tuple[Tensor, RowDerivatives]:
+        """`gram(x)` and its derivatives, for Fisher scoring. Autograd would need a pass for each of them."""
+        raise NotImplementedError
 
 
 class RegressionKernel(NoisyKernel):
@@ -278,20 +284,3 @@ def kernel_matrix(kernel: Kernel, a: Tensor, b: Tensor) -> Tensor:
     for block, rows in zip(blocks, row_blocks(result, len(b)), strict=True):
         rows.copy_(kernel.forward(block, b))
     return result
-
-
-# A rough product kernel that is cheap enough for the rows of a table.
-
-
-class ManhattanKernel(ARDKernel):
-    """The product of one Matérn 1/2 kernel for each column, which is exp(−Manhattan distance).
-
-    It equals `ARDKernel(0.5, product=True)` without holding a matrix for each column, so it suits many rows.
-    """
-
-    def __init__(self, prior: GaussianPrior, groups: Tensor | None = None) -> None:
-        super().__init__(0.5, prior, groups, product=True)
-
-    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: object) -> Tensor:
-        a, b = self.scale(x1), self.scale(x2)
-        return torch.exp(-((a - b).abs().sum(-1) if diag else torch.cdist(a, b, p=1)))

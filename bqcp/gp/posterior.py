@@ -67,16 +67,11 @@ class ExactPosterior:
         misfit = float((self.targets * self.weights).sum())
         return -0.5 * misfit - columns * float(self.factor.diagonal().log().sum())
 
-    def likelihood_gradient(self) -> Tensor:
-        """(n, n), the derivative of the log marginal likelihood with respect to the covariance."""
-        weights = self.weights.reshape(len(self.weights), -1)
-        return torch.addmm(self.precision.T, weights, weights.T, beta=-weights.shape[1] / 2, alpha=0.5)
-
 
 class DiffusePosterior(ExactPosterior):
     """A GP whose constant mean and overall variance σ² have flat priors and are integrated out.
 
-    Targets are (n,). Variances are in units of σ², of which `misfit / (n − 1)` is the estimate. This is
+    Targets are (n,). Variances are in units of σ², of which `signal` is the estimate. This is
     ordinary kriging, and its marginal likelihood is the restricted likelihood (REML).
     """
 
@@ -88,6 +83,7 @@ class DiffusePosterior(ExactPosterior):
         self.constant = float(ones @ white) / self._constant_precision
         self._white_ones, self.white_residuals = ones, white.add(ones, alpha=-self.constant)
         self.misfit = max(float(self.white_residuals @ self.white_residuals), 1e-300)
+        self.signal = self.misfit / max(len(targets) - 1, 1)
 
     @cached_property
     def _constant_weights(self) -> Tensor:
@@ -137,18 +133,16 @@ class DiffusePosterior(ExactPosterior):
         volume = float(self.factor.diagonal().log().sum()) + 0.5 * math.log(self._constant_precision)
         return -volume - 0.5 * (len(self.targets) - 1) * math.log(self.misfit)
 
-    def likelihood_gradient(self) -> Tensor:
-        gain = 0.5 * (len(self.targets) - 1) / self.misfit
-        return torch.addr(self.precision, self.weights, self.weights, beta=-0.5, alpha=gain)
-
 
 class ExactGP:
     """GP regression of targets (n,) or (n, K) on inputs x (n, d), at the kernel's present hyperparameters."""
 
-    def __init__(self, kernel: NoisyKernel, x: Tensor, targets: Tensor) -> None:
+    def __init__(
+        self, kernel: NoisyKernel, x: Tensor, targets: Tensor, kind: type[ExactPosterior] = ExactPosterior
+    ) -> None:
         self.kernel, self.x = kernel, x
         with torch.no_grad():
-            self.posterior = ExactPosterior(kernel.gram(x), targets)
+            self.posterior = kind(kernel.gram(x), targets)
 
     def predict(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The function's mean (m,) or (m, K) and variance (m,) at x (m, d). The noise is not included."""

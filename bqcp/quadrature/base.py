@@ -17,14 +17,14 @@ from torch import Tensor
 from bqcp.checks import name_rows, to_numpy
 from bqcp.gp.kernels import StationaryKernel
 
-# The affine map between a user's θ and nodes, which are centred, uncorrelated and of unit variance.
-
+Theta = np.ndarray | int  # What a function of one θ is given: a vector, or the index of a category.
+FAR = 9.0  # A Gaussian has under 1e-17 of its mass this many standard deviations past its usual radius.
 _DRAWS_PER_COORDINATE = 10  # Fewer effective draws than this cannot give correlations.
 
 
 @dataclass(frozen=True, eq=False)
 class Whitening:
-    """θ = centre + scale · (node @ root), in the coordinates that vary."""
+    """The map from nodes to θ = centre + scale · (node @ root), in the coordinates that vary."""
 
     centre: Tensor  # (D,)
     scale: Tensor  # (D,) zero where θ is constant
@@ -82,10 +82,6 @@ class Whitening:
             return torch.zeros_like(offsets[..., :1])
         standard = offsets[..., live].div_(self.scale[live])
         return standard if self.inverse is None else standard @ self.inverse
-
-
-Theta = np.ndarray | int  # What a function of one θ is given: a vector, or the index of a category.
-FAR = 9.0  # A Gaussian has under 1e-17 of its mass this many standard deviations past its usual radius.
 
 
 def sobol(count: int, dimension: int, seed: int) -> Tensor:

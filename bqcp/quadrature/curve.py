@@ -3,24 +3,25 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol, runtime_checkable
+from functools import partial
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
-from scipy.special import stdtrit
 from torch import Tensor
 
-from bqcp.checks import check_count, check_probability, to_numpy
+from bqcp.checks import check_count, to_numpy
 from bqcp.gp.fitting import gp_mode
 from bqcp.gp.kernels import Hyperparameters
 from bqcp.limits import check_limit
-from bqcp.quadrature.averaging import effective_freedom
 from bqcp.quadrature.base import Measure, Theta, sobol
-from bqcp.quadrature.evaluations import attach_on_error, standardize
+from bqcp.quadrature.evaluations import attach_on_error
 from bqcp.quadrature.integrated import IntegratedGP, JointKernel
 from bqcp.quadrature.kernels import default_theta_kernel, informative_columns
 from bqcp.quadrature.measures import AnyMeasure, Array, as_measure, as_tensor
-from bqcp.quadrature.result import plot_curve
+from bqcp.quadrature.output_model import effective_freedom, standardize
+from bqcp.quadrature.result import StudentT, axes_or_new
+from bqcp.runner import Call, Runner
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -28,14 +29,6 @@ if TYPE_CHECKING:
 
 _FEWEST = 8
 _FITTING_ROWS = 256  # Hyperparameters are fitted on at most this many evaluations.
-_NEIGHBOURHOOD = 0.12  # Leave-one-out errors are pooled over this share of the range of λ.
-
-
-@runtime_checkable
-class HasMeasure(Protocol):
-    """A fitted Bayesian model."""
-
-    def theta_measure(self) -> AnyMeasure: ...
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,7 +46,7 @@ class RiskCurve:
     std: np.ndarray
     evaluated: np.ndarray
     values: np.ndarray
-    _freedom: np.ndarray = field(kw_only=True)  # (T,), of each Student t
+    _posterior: StudentT = field(kw_only=True)
 
     def interval(self, level: float = 0.95) -> tuple[np.ndarray, np.ndarray]:
         """A credible band. It holds at each threshold, not at all of them at once.
@@ -70,9 +63,7 @@ class RiskCurve:
             >>> high.round(1)
             array([1.1, 0.6])
         """
-        quantile = stdtrit(self._freedom, (1 + check_probability("level", level)) / 2)
-        reach = quantile * self.std * np.sqrt(1 - 2 / self._freedom)
-        return self.mean - reach, self.mean + reach
+        return self._posterior.interval(level)
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
         """Draw the curve, its 95% band and the evaluations.
@@ -87,7 +78,13 @@ class RiskCurve:
             >>> from bqcp import Indices
             >>> figure = risk_curve(lambda fold, t: fold / 10 + 1 / t, Indices(3), [1, 1.5, 2]).plot()
         """
-        return plot_curve(self.thresholds, self.mean, self.interval(0.95), (self.evaluated, self.values), ax)
+        ax = axes_or_new(ax)
+        ax.fill_between(self.thresholds, *self.interval(0.95), alpha=0.25, label="95% credible band")
+        ax.plot(self.thresholds, self.mean, label="risk, averaged over θ")
+        ax.plot(self.evaluated, self.values, ".", color="0.4", markersize=4, label="risk at one θ")
+        ax.set(xlabel="threshold λ", ylabel="risk", title=f"Risk curve from {len(self.values)} evaluations")
+        ax.legend()
+        return cast("Figure", ax.figure)
 
     def __repr__(self) -> str:
         return f"RiskCurve({len(self.thresholds)} thresholds, from {len(self.values)} evaluations)"
@@ -95,7 +92,7 @@ class RiskCurve:
 
 def risk_curve(
     risk: Callable[..., Array],
-    measure: AnyMeasure | HasMeasure,
+    measure: AnyMeasure,
     thresholds: Array,
     *,
     budget: int = 64,
@@ -134,7 +131,7 @@ def risk_curve(
             "thresholds must have shape (T,) and hold two different values; for one, use integrate"
         )
     check_limit("rows", len(grid))
-    over = as_measure(measure.theta_measure() if isinstance(measure, HasMeasure) else measure)
+    over = as_measure(measure.theta_measure() if hasattr(measure, "theta_measure") else measure)
 
     logarithmic = bool(grid.min() > 0) and _widest_gap(grid.log()) < _widest_gap(grid) / 2
     axis = grid.log() if logarithmic else grid
@@ -150,12 +147,12 @@ def risk_curve(
         return {"nodes": thetas, "evaluated": evaluated[: len(values)], "values": np.array(values)}
 
     with attach_on_error(completed):
-        for node, threshold in zip(nodes, evaluated.tolist(), strict=True):
-            values.append(_evaluate(risk, over.theta(node), threshold))
+        pairs = zip(map(over.theta, nodes), evaluated.tolist(), strict=True)
+        Runner().run([Call(partial(_evaluate, risk, *pair)) for pair in pairs], lambda _, y: values.append(y))
         with gp_mode():
             y = torch.tensor(values, dtype=torch.float64)
-            mean, std, freedom = _estimate(over, nodes, x, y, (axis - low) / (high - low))
-    return RiskCurve(to_numpy(grid), mean, std, evaluated, np.array(values), _freedom=freedom)
+            curve = _estimate(over, nodes, x, y, (axis - low) / (high - low))
+    return RiskCurve(to_numpy(grid), curve.mean, curve.std, evaluated, np.array(values), _posterior=curve)
 
 
 def _widest_gap(axis: Tensor) -> float:
@@ -182,18 +179,16 @@ def _evaluate(risk: Callable[..., Array], theta: Theta, threshold: float) -> flo
     return float(value)
 
 
-def _estimate(
-    measure: Measure, nodes: Tensor, x: Tensor, values: Tensor, grid: Tensor
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The mean, standard deviation and degrees of freedom at places `grid` (T,) in [0, 1]."""
+def _estimate(measure: Measure, nodes: Tensor, x: Tensor, values: Tensor, grid: Tensor) -> StudentT:
+    """The posterior at places `grid` (T,) in [0, 1]."""
     y, centre, unit = standardize(values)
     if not unit:
-        return np.full(len(grid), centre), np.zeros(len(grid)), np.full(len(grid), len(y) - 1.0)
+        return StudentT(np.full(len(grid), centre), np.zeros(len(grid)), np.full(len(grid), len(y) - 1.0))
     spread = float(y.std(correction=0))
     gps = _fit(measure, nodes, x, y / spread)
     blocks = [_summarize(*gps, block) for block in grid.split(1_024)]
-    mean, std, freedom = (to_numpy(torch.cat(part)) for part in zip(*blocks, strict=True))
-    return centre + unit * (spread * mean), unit * (spread * std), freedom
+    mean, scale, freedom = (to_numpy(torch.cat(part)) for part in zip(*blocks, strict=True))
+    return StudentT(centre + unit * (spread * mean), unit * (spread * scale), freedom)
 
 
 def _fit(measure: Measure, nodes: Tensor, x: Tensor, y: Tensor) -> tuple[IntegratedGP, IntegratedGP]:
@@ -214,16 +209,12 @@ def _fit(measure: Measure, nodes: Tensor, x: Tensor, y: Tensor) -> tuple[Integra
 def _summarize(fitted: IntegratedGP, rougher: IntegratedGP, grid: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """As `_estimate`, in standard units.
 
-    A risk varies more with θ where it is large, which a stationary kernel cannot know. So the variance at
-    each λ is scaled by the standardized leave-one-out errors near it, and their jackknife is added, as is
-    the disagreement between the two GPs. The tails are heavier where a few evaluations hold the error.
+    A risk varies more with θ where it is large, which a stationary kernel cannot know. So the jackknife's
+    variance at each λ is added, as is the disagreement between the two GPs.
     """
     mean, variance = (part.flatten() for part in fitted.integrated(grid[:, None, None]))
     other = rougher.integrated(grid[:, None, None])[0].flatten()
-    errors, variances = fitted.posterior.leave_one_out()
-    near = (-0.5 * ((grid[:, None] - fitted.x[:, 0]) / _NEIGHBOURHOOD).square()).softmax(1)
-    scale = (near @ (errors.square() / variances)).clamp_min(1)
-    moves = (fitted.integral_cross(grid[:, None]) @ fitted.posterior.precision * errors).square()
-    variance = variance.clamp_min(0) * scale + moves.sum(1) + (mean - other).square()
-    freedom = effective_freedom(moves).minimum(0.5 / near.square().sum(1)).clamp_min(3)
-    return (mean + other) / 2, (variance * freedom / (freedom - 2)).sqrt(), freedom
+    errors = fitted.posterior.leave_one_out()[0]
+    moves = fitted.integral_cross(grid[:, None]) @ fitted.posterior.precision * errors
+    variance = variance.clamp_min(0) + moves.square().sum(1) + (mean - other).square()
+    return (mean + other) / 2, variance.sqrt(), effective_freedom(moves)

@@ -144,9 +144,8 @@ class EmpiricalMeasure(DiscreteMeasure):
 
     def __init__(self, draws: Tensor, weights: Tensor) -> None:
         whitening = Whitening.of_draws(draws, weights)
-        super().__init__(
-            torch.cat([whitening.nodes(block) for block in draws.split(4_096)]), weights, whitening
-        )
+        points = torch.cat([whitening.nodes(block) for block in draws.split(4_096)])
+        super().__init__(points, weights, whitening)
         self.draws = draws
 
     def thetas(self, nodes: Tensor) -> Tensor:

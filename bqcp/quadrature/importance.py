@@ -15,7 +15,6 @@ from torch import Tensor
 
 from bqcp.quadrature.base import Measure, sobol
 from bqcp.quadrature.continuous import normal_log_densities
-from bqcp.quadrature.discrete import DiscreteMeasure
 
 LogFunction = Callable[[Tensor], Tensor]  # It maps nodes (m, d) to (m,) logs, which may be −∞.
 
@@ -25,41 +24,9 @@ _KEPT_SHARE = 0.3  # A step raises the power until this share of the effective s
 _WIDENING = 1.15  # Proposals are this much wider than the mass, which keeps the weights bounded.
 _FITTING_POINTS = 2_048
 _REPLICATES = 8  # The final sample is this many independent ones, whose spread gives its error.
-
-
-@dataclass(frozen=True)
-class WeightedNodes:
-    """Nodes (m, d) with log weights (m,), whose weighted sum of a function is its mean under a measure."""
-
-    nodes: Tensor
-    log_weights: Tensor
-
-    def log_mean(self, logs: Tensor) -> tuple[float, float, float]:
-        """From a function's logs (m,): the log of its mean, that log's error, and the error's freedom."""
-        return float((self.log_weights + logs).logsumexp(0)), 0.0, math.inf
-
-
-@dataclass(frozen=True)
-class ImportanceSample(WeightedNodes):
-    """Independent replicates, one after another. `points` are the nodes before `Measure.constrain`."""
-
-    points: Tensor
-    log_densities: Tensor  # (m,), the measure's at the points
-
-    def log_mean(self, logs: Tensor) -> tuple[float, float, float]:
-        """The Gaussian that best fits the mass has a known integral, and so serves as a control variate."""
-        total = super().log_mean(logs)[0]
-        shares = (self.log_weights + logs - total).exp()
-        rows = systematic_sample(shares, _FITTING_POINTS)
-        if (
-            gaussian := _fit_gaussian(self.points[rows], (self.log_densities + logs - total)[rows])
-        ) is not None:
-            own = (self.log_weights - self.log_densities + gaussian.log_densities(self.points)[0]).exp()
-            own -= 1 / len(own)
-            shares = shares - own * float((shares @ own / (own @ own)).clamp(0, 1))
-        parts = shares.view(_REPLICATES, -1).sum(1) * _REPLICATES
-        correction = max(float(parts.mean()), 0.5)
-        return total + math.log(correction), float(parts.std()) / math.sqrt(_REPLICATES), _REPLICATES - 1.0
+# Each has this many points for each component. In up to three dimensions their error is larger than the GP's,
+# and so there are more.
+_SAMPLE, _SAMPLE_IN_FEW = 128, 512
 
 
 def systematic_sample(shares: Tensor, count: int) -> Tensor:
@@ -127,7 +94,7 @@ class ImportanceSampler:
     """
 
     def __init__(self, measure: Measure, log_function: LogFunction, seed: int) -> None:
-        self.measure, self.seed, d = measure, seed, measure.dimension
+        self.measure, self.log_function, self.seed, d = measure, log_function, seed, measure.dimension
         self.proposal = MixtureProposal(
             0.5 * torch.special.ndtri(sobol(_COMPONENTS, d, seed)),
             torch.eye(d, dtype=torch.float64).expand(_COMPONENTS, d, d),
@@ -158,19 +125,25 @@ class ImportanceSampler:
         log_ratios = self.measure.log_density(points) - proposal.log_densities(points).logsumexp(0)
         return points, log_ratios - math.log(len(points))
 
-    def sample(self, count: int) -> ImportanceSample:
-        """`count` points for each component and replicate. Wider copies of the components guard the tails."""
-        means, roots = self.proposal.means, self.proposal.roots
-        wide = MixtureProposal(
-            means.repeat(2, 1), torch.cat([roots, roots * (1 + self.measure.dimension**-0.5)])
-        )
+    def integrate(self) -> tuple[Tensor, Tensor, float, float, float]:
+        """Nodes (m, d), their shares (m,) of the integral, its log, and that log's error and freedom."""
+        d, means, roots = self.measure.dimension, self.proposal.means, self.proposal.roots
+        # Wider copies of the components guard the tails.
+        wide = MixtureProposal(means.repeat(2, 1), torch.cat([roots, roots * (1 + d**-0.5)]))
         seeds = range(_REPLICATES * self.seed + 1, _REPLICATES * (self.seed + 1) + 1)
+        count = _SAMPLE if d > 3 else _SAMPLE_IN_FEW
         parts = [self._propose(wide, self._normals(count, seed, len(wide.means))) for seed in seeds]
         points, log_weights = (torch.cat(each) for each in zip(*parts, strict=True))
         nodes, log_densities = self.measure.constrain(points), self.measure.log_density(points)
-        return ImportanceSample(nodes, log_weights - math.log(_REPLICATES), points, log_densities)
+        logs, log_weights = self.log_function(nodes), log_weights - math.log(_REPLICATES)
+        total = float((log_weights + logs).logsumexp(0))
+        corrected = shares = (log_weights + logs - total).exp()
 
-
-def all_points(measure: DiscreteMeasure) -> WeightedNodes:
-    """A discrete measure needs no sampler."""
-    return WeightedNodes(measure.points.cpu(), measure.weights.log().cpu())
+        # The Gaussian that best fits the mass has a known integral, and so serves as a control variate.
+        rows = systematic_sample(shares, _FITTING_POINTS)
+        if (gaussian := _fit_gaussian(points[rows], (log_densities + logs - total)[rows])) is not None:
+            own = (log_weights - log_densities + gaussian.log_densities(points)[0]).exp() - 1 / len(points)
+            corrected = shares - own * float((shares @ own / (own @ own)).clamp(0, 1))
+        sums = corrected.view(_REPLICATES, -1).sum(1) * _REPLICATES
+        total += math.log(max(float(sums.mean()), 0.5))
+        return nodes, shares, total, float(sums.std()) / math.sqrt(_REPLICATES), _REPLICATES - 1.0

@@ -1,23 +1,42 @@
-"""Bayesian quadrature: the mean of a function under a measure, with an error bar."""
+"""Bayesian quadrature: the mean of a function under a measure, with an error bar.
 
+`integrate` runs rounds of three steps: evaluate the pending nodes, fit a GP to each output and integrate it,
+and choose the next nodes. `Integrator` leaves the first step to the user.
+"""
+
+import math
 import os
 import warnings
-from collections.abc import Callable
-from concurrent.futures import Executor, Future, as_completed
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
+from contextlib import contextmanager
 from functools import partial
 from numbers import Real
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from bqcp.checks import check_count, check_executor
+from bqcp.checks import check_count, check_option, to_numpy
+from bqcp.gp.fitting import gp_mode
 from bqcp.limits import check_limit
-from bqcp.quadrature.evaluations import attach_on_error, export
-from bqcp.quadrature.integrator import IntegralState
-from bqcp.quadrature.measures import AnyMeasure, Array
-from bqcp.quadrature.result import Integral
+from bqcp.quadrature.base import Measure
+from bqcp.quadrature.continuous import GaussianMeasure
+from bqcp.quadrature.evaluations import Evaluations, NodeStore, attach_on_error, export
+from bqcp.quadrature.kernels import equal
+from bqcp.quadrature.log_model import AS_ZERO, LogModel
+from bqcp.quadrature.measures import AnyMeasure, Array, as_measure, as_tensor, check_measure
+from bqcp.quadrature.output_model import FEWEST_SAMPLED, OutputModel
+from bqcp.quadrature.result import Integral, LogIntegral, StudentT
+from bqcp.quadrature.value_model import SMOOTHNESS, ValueModel
+from bqcp.runner import Call, Runner
+from bqcp.storage.identity import Identity, stored_difference
 
 _RESULT = "the result of f"
+_FEWEST = 16  # No tolerance is believed on fewer values, and `ask` chooses no node before it has so many.
+_SPARE_CANDIDATES = 192  # A round is chosen among this many nodes, and two more for each of its own.
+_MOST_LOG_DIMENSIONS = 30  # The quadratic in a log integrand then has 496 coefficients.
+_MATCHED_DIMENSIONS = range(9, 129)  # With fewer, a GP learns a quadratic from the first nodes.
 
 
 def integrate(
@@ -53,10 +72,11 @@ def integrate(
         nodes, values: evaluations already made, (n, d) and (n,) or (n, m). Nodes without values are
             evaluated first.
         noisy: whether two calls at one θ may differ. The mean of their expectation is then estimated.
-        kernel: "auto" averages over "rbf", "matern52", "matern32" and "matern12". Naming one is quicker.
+        kernel: "rbf", "matern52", "matern32" or "matern12", from smooth to rough. "auto" picks one.
         log: whether `f` returns the log of a positive integrand, such as a log likelihood. It may be −inf.
             Use it for any integrand that is sharply peaked, since the nodes then seek the peak.
-        storage: a SQLite file that keeps each value as it arrives. The same call resumes from it.
+        storage: a SQLite file that keeps each value as it arrives. The same call resumes from it. If `f`
+            was edited, it is called at some stored nodes, and refused unless it gives their values.
         executor: a `concurrent.futures.Executor`, in which the calls of a round run side by side.
 
     Returns:
@@ -75,8 +95,10 @@ def integrate(
     """
     budget = check_count("budget", budget)
     check_limit("nodes", budget)
-    _check_tolerance(tolerance)
-    check_executor(executor)
+    if tolerance is not None and (isinstance(tolerance, bool) or not isinstance(tolerance, Real)):
+        raise TypeError(f"tolerance must be a number, got {tolerance!r}")
+    if tolerance is not None and not tolerance > 0:
+        raise ValueError(f"tolerance must be positive, got {tolerance}")
     if batch_size is None:
         batch_size = budget if storage is None and executor is None else 1
     batch_size = check_count("batch_size", batch_size)
@@ -86,65 +108,303 @@ def integrate(
         )
     if nodes is None and values is not None:
         raise ValueError("values were given without the nodes that they belong to")
-    state = IntegralState(measure, storage, seed, log, noisy, kernel)
+    runner = Runner(executor)
+    integrator = Integrator(measure, storage=storage, seed=seed, log=log, noisy=noisy, kernel=kernel)
+    store, first = integrator._store, _first_round(budget, tolerance, log, integrator._measure.dimension)
 
-    with attach_on_error(lambda: state.refresh().arrays()):
+    with attach_on_error(lambda: store.read().arrays()):
+        integrand = None if f is None else _Integrand(f, store, runner, batch_size)
         if nodes is not None:
-            state.adopt(nodes, values, skip_known=True)
-        while f is not None:
-            _evaluate_pending(state, f, batch_size, executor)
-            count = state.policy.next_round(budget, tolerance)
-            if not count or not len(state.propose(count, state.policy.first_round(budget, tolerance))):
+            store.adopt(nodes, values, skip_known=True)
+        while integrand is not None:
+            integrand.evaluate_pending()
+            count = integrator._next_round(first, budget, tolerance)
+            if not count or not len(integrator._choose(count, first)):
                 break
-        if not len(state.refresh()):
+        if not len(seen := store.read()):
             raise ValueError("nodes is empty, and there is no f to evaluate")
-        if tolerance is not None and (reach := state.policy.half_width()) > tolerance:
-            message = f"was not met in {len(state.evaluations)} nodes: the 95% interval is ±{reach:.3g}"
+        if tolerance is not None and (reach := integrator._half_width(seen)) > tolerance:
+            message = f"was not met in {len(seen)} nodes: the 95% interval is ±{reach:.3g}"
             warnings.warn(f"tolerance {tolerance:g} {message}", stacklevel=2)
-        return state.result(stacklevel=2)
+        return integrator._result(seen, integrand.checks if integrand else 0)
 
 
-def _check_tolerance(tolerance: object) -> None:
-    if tolerance is not None and (isinstance(tolerance, bool) or not isinstance(tolerance, Real)):
-        raise TypeError(f"tolerance must be a number, got {tolerance!r}")
-    if tolerance is not None and not float(tolerance) > 0:
-        raise ValueError(f"tolerance must be positive, got {tolerance}")
+def _first_round(budget: int, tolerance: float | None, log: bool, dimension: int) -> int:
+    """How many nodes of the measure's sequence come before any is chosen.
 
-
-def _evaluate_pending(
-    state: IntegralState, f: Callable[..., Array], rows: int, executor: Executor | None
-) -> None:
-    """Call `f` on every pending node, `rows` at a time, and store each result as it arrives."""
-    seen = state.refresh()
-    starts = range(0, len(seen.pending_numbers), rows)
-    batches = [(seen.pending_numbers[i : i + rows], seen.pending_thetas[i : i + rows]) for i in starts]
-    if executor is None:
-        for numbers, thetas in batches:
-            state.finish(_RESULT, numbers, thetas, f(export(state.measure, thetas)))
+    That is half of the budget, or a quarter in logs. A small budget keeps only a quarter back, for nodes that
+    check the tails. With a tolerance, the budget says little about how many will be needed.
+    """
+    if log:
+        count = budget // 4 if tolerance is None else min(budget // 4, 10 * dimension + 10)
     else:
-        _evaluate_in(executor, state, f, batches)
-    state.refresh()
+        soonest = budget if tolerance is None else min(budget, _FEWEST)
+        count = max(min(_FEWEST, math.ceil(0.75 * soonest)), math.ceil(soonest / 2))
+    return min(budget, max(FEWEST_SAMPLED, count))
 
 
-def _evaluate_in(
-    executor: Executor, state: IntegralState, f: Callable[..., Array], batches: list[tuple[list[int], Tensor]]
-) -> None:
-    """A failure cancels the calls that have not begun. Those that have are paid for, and so are kept."""
-    running: dict[Future, tuple[list[int], Tensor]] = {}
+class _Integrand:
+    """The user's function, given `batch_size` nodes at a time. It must be the one that filled the file."""
 
-    def keep(batch: tuple[list[int], Tensor], future: Future) -> None:
-        with suppress(Exception):  # The first failure is the one that is reported.
-            state.finish(_RESULT, *batch, future.result())
+    def __init__(self, f: Callable[..., Array], store: NodeStore, runner: Runner, batch_size: int) -> None:
+        self.f, self.store, self.runner, self.batch_size = f, store, runner, batch_size
+        self.checks, path = 0, store.journal.path
+        self.identity = Identity(store.journal if path else None)
+        try:
+            difference = path and self.identity.check(f, self._compare_with_store)
+        except Exception as error:
+            error.add_note(f"This came while checking that f gives the values that {path} holds.")
+            raise
+        if difference:
+            raise ValueError(
+                f"{path} holds the values of another f: {difference}. Use that f, or another file"
+            )
 
-    try:
-        for batch in batches:
-            running[executor.submit(f, export(state.measure, batch[1]))] = batch
-        for future in as_completed(running):
-            state.finish(_RESULT, *running[future], future.result())
-    except BaseException as error:
-        for future in [future for future in running if not future.cancel()]:
-            if isinstance(error, Exception):
-                keep(running[future], future)
-            else:  # An interrupt does not wait. The result is stored whenever it comes.
-                future.add_done_callback(partial(keep, running[future]))
-        raise
+    def evaluate_pending(self) -> None:
+        """Call f at every pending node, and store each result as it arrives."""
+        seen = self.store.read()
+
+        def keep(call: Call, result: Array) -> None:
+            self.store.finish(_RESULT, seen.pending_numbers[call.key], seen.pending_thetas[call.key], result)
+            self.identity.note_call(self.f)
+
+        try:
+            self.runner.run(self._calls(seen.pending_thetas), keep)
+        finally:
+            self.identity.note_call(self.f, is_last=True)
+
+    def _calls(self, thetas: Tensor) -> list[Call]:
+        batches = [slice(start, start + self.batch_size) for start in range(0, len(thetas), self.batch_size)]
+        return [Call(partial(self.f, export(self.store.measure, thetas[rows])), rows) for rows in batches]
+
+    def _compare_with_store(self) -> str | None:
+        seen = self.store.read()
+        stored = to_numpy(seen.values)
+
+        def comparable(values: np.ndarray) -> np.ndarray:
+            """Logs far below their peak must not hide a change on it."""
+            if not self.store.log:
+                return values
+            return np.arcsinh((values - stored.max(0).clip(-AS_ZERO)).clip(-AS_ZERO))
+
+        def ask_again(positions: np.ndarray) -> np.ndarray:
+            calls, self.checks = self._calls(seen.thetas[positions]), self.checks + len(positions)
+            results = self.runner.map(call.function for call in calls)
+            values = [
+                self.store.check_values(_RESULT, result, len(positions[call.key]))
+                for call, result in zip(calls, results, strict=True)
+            ]
+            return comparable(np.concatenate(values).reshape(len(positions), -1))
+
+        return stored_difference(len(seen), lambda rows: comparable(stored[rows]), ask_again, "nodes")
+
+
+class Integrator:
+    """Bayesian quadrature in which you evaluate the integrand: on a cluster, in a lab, or on another day.
+
+    Args:
+        measure: the distribution of θ, as for `integrate`.
+        storage: a SQLite file that keeps every node and value. Processes can share it, and `integrate` can
+            continue from it.
+        seed: fixes the nodes, so that a run can be repeated.
+        log, noisy, kernel: as for `integrate`.
+
+    Example:
+        >>> from bqcp import Uniform
+        >>> integrator = Integrator(Uniform(0, 1))
+        >>> nodes = integrator.ask(16)
+        >>> integrator.tell(nodes, nodes[:, 0] ** 2)
+        >>> round(integrator.result.mean, 3)
+        0.333
+    """
+
+    def __init__(
+        self,
+        measure: AnyMeasure,
+        *,
+        storage: str | os.PathLike | None = None,
+        seed: int = 0,
+        log: bool = False,
+        noisy: bool = False,
+        kernel: str = "auto",
+    ) -> None:
+        self._seed = check_count("seed", seed, minimum=0)
+        self._kernel = check_option("kernel", kernel, ["auto", *SMOOTHNESS])
+        for name, flag in {"log": log, "noisy": noisy}.items():
+            if not isinstance(flag, bool):
+                raise TypeError(f"{name} must be True or False, got {flag!r}")
+        stated = check_measure(measure)
+        self._measure, self._log, self._noisy = as_measure(stated), log, noisy
+        if log and kernel != "auto":
+            raise ValueError(f"log=True has a kernel of its own, so kernel must be 'auto', got {kernel!r}")
+        if log and (d := self._measure.dimension) > _MOST_LOG_DIMENSIONS:
+            raise ValueError(f"{d} is past the limit of {_MOST_LOG_DIMENSIONS} dimensions for log=True")
+        if log:
+            self._measure.relative_log_density(self._measure.nodes(1, 0))  # It refuses a singular mixture.
+        self._store = NodeStore(storage, stated, self._seed, log, noisy)
+        self._fitted: tuple[int, list[OutputModel]] = 0, []  # the number of values, and their models
+
+    def ask(self, n: int = 1) -> np.ndarray | Tensor:
+        """Choose the next nodes. They allow for every value told, and for the nodes that are still pending.
+
+        Args:
+            n: how many. A discrete measure gives fewer, or none, once its points run out.
+
+        Returns:
+            (n, d) values of θ, or (n,) integers under `Indices`.
+
+        Example:
+            >>> from bqcp import Gaussian
+            >>> Integrator(Gaussian([0, 0], 1)).ask(5).shape
+            (5, 2)
+        """
+        sample_until = _FEWEST + 2 * (self._measure.dimension - 1)
+        return export(self._measure, self._choose(check_count("n", n), sample_until))
+
+    def tell(self, nodes: Array, values: Array) -> None:
+        """Record values, in any order. The nodes need not have been asked for, and may have been rounded.
+
+        Args:
+            nodes: (n, d), where the integrand was evaluated, or one node with its one number.
+            values: (n,), or (n, m) for m outputs. Telling the same ones again changes nothing, unless the
+                integrand is `noisy`.
+
+        Raises:
+            ValueError: if a value is NaN or infinite. The others are kept, and its node stays pending.
+
+        Example:
+            >>> from bqcp import Indices
+            >>> integrator = Integrator(Indices(2))
+            >>> integrator.tell([1, 0], [4.0, 2.0])
+            >>> integrator.result.mean
+            3.0
+        """
+        self._store.adopt(nodes, as_tensor("values", values, None, finite=False), skip_known=not self._noisy)
+
+    @property
+    def pending(self) -> np.ndarray | Tensor:
+        """The nodes that were asked for and have no value yet, such as those of a job that died."""
+        return export(self._measure, self._store.read().pending_thetas)
+
+    @property
+    def result(self) -> Integral:
+        """The `Integral`, given every value so far."""
+        return self._result(self._store.read())
+
+    def __repr__(self) -> str:
+        seen = self._store.read()
+        return f"<Integrator: {len(seen)} values, {len(seen.pending_numbers)} pending>"
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_fitted": (0, [])}
+
+    @contextmanager
+    def _models(self, seen: Evaluations) -> Iterator[list[OutputModel]]:
+        """A GP for each output, in a block where it can compute. The fit is kept until a value is new."""
+        with gp_mode("cpu" if self._log else seen.nodes.device), torch.inference_mode():
+            if self._fitted[0] != len(seen):
+                rows, design = seen.usable
+                self._fitted = (
+                    len(seen),
+                    [
+                        LogModel(design, each, self._seed)
+                        if self._log
+                        else ValueModel(design, each, self._kernel)
+                        for each in seen.values[rows].T
+                    ],
+                )
+            yield self._fitted[1]
+
+    def _posterior(self, seen: Evaluations) -> StudentT:
+        with self._models(seen) as models:
+            return StudentT(*np.array([model.estimate[:3] for model in models]).T)
+
+    def _half_width(self, seen: Evaluations) -> float:
+        return float(self._posterior(seen).half_width(0.95).max())
+
+    def _result(self, seen: Evaluations, checks: int = 0) -> Integral:
+        if not len(seen):
+            raise ValueError("there is no result before a value has been told")
+        rows, (weights, moves) = to_numpy(seen.usable[0]), np.zeros((2, *seen.values.shape))
+        with self._models(seen) as models:
+            for column, model in enumerate(models):
+                weights[rows, column], moves[rows, column] = map(to_numpy, model.estimate[3:])
+            caution = next(filter(None, (model.caution() for model in models)), None)
+        if not (self._log or seen.values.any() or self._measure.count):
+            caution = "every value is 0. If a likelihood is too small for a float, give its log with log=True"
+        if caution:
+            warnings.warn(caution, stacklevel=3)
+        return (LogIntegral if self._log else Integral)(
+            **seen.arrays(), _posterior=self._posterior(seen), _weights=weights, _moves=moves, _checks=checks
+        )
+
+    def _next_round(self, first: int, budget: int, tolerance: float | None) -> int:
+        """How many nodes to evaluate before the next fit. It is 0 once the run is over."""
+        seen = self._store.read()
+        if (done := len(seen)) < first or done >= budget:
+            return max(first - done, 0)
+        if tolerance is not None:
+            # Values that are all equal may only have missed a rare event, so they never end a run early.
+            values = seen.values[seen.usable[0]]
+            if len(values) >= _FEWEST and (values != values[0]).any() and self._half_width(seen) <= tolerance:
+                return 0
+            budget = min(budget, _FEWEST) if done < _FEWEST else budget
+        with self._models(seen) as models:
+            return min(budget - done, math.ceil(min(model.growth for model in models) * done))
+
+    def _choose(self, count: int, sample_until: int) -> Tensor:
+        """Store up to `count` new pending nodes, and give their θ. The first `sample_until` are sampled."""
+        revisits = self._noisy and self._measure.count is not None
+        with self._store.journal.transaction():
+            seen = self._store.read()
+            check_limit("nodes", len(seen.records) + count)
+            queue = _untried(seen, 2 * count + _SPARE_CANDIDATES, self._seed, revisits)
+            nodes = queue[:0]
+            if len(seen) >= sample_until and len(queue) > count and not revisits:
+                with self._models(seen) as models:
+                    nodes = _choose_in_turn(models, count, seen, queue)
+            is_sampled = not len(nodes)
+            nodes = queue[:count] if is_sampled else nodes
+            self._store.add(nodes, thetas := self._measure.thetas(nodes), is_sampled)
+        return thetas
+
+
+def _choose_in_turn(models: Sequence[OutputModel], count: int, seen: Evaluations, queue: Tensor) -> Tensor:
+    """The outputs share a round equally. If one of them is not trusted, no nodes are chosen."""
+    guides = [model for model in models if model.has_gp and all(each.is_trusted for each in models)]
+    pending = seen.pending_nodes
+    for turn in range(min(count, len(guides))):
+        model, share = guides[(turn + len(seen)) % len(guides)], len(range(turn, count, len(guides)))
+        untried = queue[~equal(queue, pending).any(1)][: 2 * count + _SPARE_CANDIDATES]
+        pending = torch.cat([pending, model.choose(share, pending, untried).to(pending)])
+    return pending[len(seen.pending_nodes) :]
+
+
+def _untried(seen: Evaluations, count: int, seed: int, revisits: bool) -> Tensor:
+    """At least the next `count` nodes of the measure's sequence, or all that are left."""
+    taken = torch.cat([seen.nodes, seen.pending_nodes])
+    sequence = _sequence(seen.measure, count + len(taken), seed).to(taken)
+    if revisits:
+        return sequence[len(taken) :]
+    sequence = sequence[sum(record.sampled for record in seen.records) : seen.measure.count]
+    return sequence[~equal(sequence, taken).any(1)]
+
+
+def _sequence(measure: Measure, count: int, seed: int) -> Tensor:
+    """(count, d), the start of the sequence that is sampled. It is the measure's own, as a rule.
+
+    In many dimensions a quadratic has more coefficients than there are nodes, and Sobol points integrate it
+    no better than random ones. So under a Gaussian, each block of them is moved as little as possible to have
+    exactly the measure's mean and covariance (moment matching). The blocks double in size.
+    """
+    d = measure.dimension
+    if not isinstance(measure, GaussianMeasure) or d not in _MATCHED_DIMENSIONS:
+        return measure.nodes(count, seed)
+    sizes = [max(64, 2 ** (2 * d - 1).bit_length())]
+    while sum(sizes) < count:
+        sizes.append(sum(sizes))
+    blocks = []
+    for block in measure.nodes(sum(sizes), seed).split(sizes):
+        left, _, right = torch.linalg.svd(block - block.mean(0), full_matrices=False)
+        blocks.append(len(block) ** 0.5 * left @ right)
+    return torch.cat(blocks)[:count]

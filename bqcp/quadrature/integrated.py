@@ -1,8 +1,7 @@
 """The GP over (θ, x), and the GP over x that is its integral over θ.
 
-`Study` and `risk_curve` have the threshold and the knobs for x. `integrate` is the case in which x has no
-columns. Only the factor k_θ depends on θ, so an integral's moments are those of a point, with k_θ replaced by
-its kernel mean and kernel variance.
+`Study` and `risk_curve` have the threshold and the knobs for x. Only the factor k_θ depends on θ, so an
+integral's moments are those of a point, with k_θ replaced by its kernel mean and kernel variance.
 """
 
 import math
@@ -12,101 +11,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bqcp.gp.fitting import DifferentiableKernel, fit
-from bqcp.gp.kernels import ARDKernel, Hyperparameter, NoisyKernel, RowDerivatives, normal_prior
-from bqcp.gp.posterior import DiffusePosterior, ExactPosterior
-from bqcp.quadrature.kernels import SumKernel, ThetaKernel, equal
+from bqcp.gp.fitting import fit
+from bqcp.gp.kernels import ARDKernel, Hyperparameter, NoisyKernel, normal_prior
+from bqcp.gp.posterior import ExactPosterior
+from bqcp.quadrature.kernels import ThetaKernel, equal, jitter
 
 _CONSTANT_VARIANCE = 0.5  # The prior variance of the constant term, for values of unit variance.
 _MIN_NOISE = 1e-7
-_JITTER = 1e-12  # The share of the prior variance that keeps a covariance of 64 nodes positive definite.
 _OVERCONFIDENT = 3.0  # Leave-one-out errors whose variance is this many times the GP's own fail its check.
 
 
-class IntegrableKernel(NoisyKernel):
-    """A covariance over (θ, x) that is an affine function of k_θ. Its rows are x followed by a node."""
-
-    theta: ThetaKernel
-    posterior_type: type[ExactPosterior] = ExactPosterior
-
-    def knobs(self, x1: Tensor, x2: Tensor) -> Tensor:
-        """k_x, of unit variance: (..., n, columns), (..., m, columns) -> (..., n, m)."""
-        raise NotImplementedError
-
-    def combine(self, k_x: Tensor | float, k_theta: Tensor) -> Tensor:
-        """The covariance, from its two factors."""
-        raise NotImplementedError
-
-    def theta_matrix(self, nodes: Tensor) -> Tensor:
-        """k_θ among nodes: (n, d) -> (n, n)."""
-        return self.theta.forward(nodes, nodes)
-
-    def jitter(self, covariance: Tensor) -> float:
-        """What is added to the diagonal of a covariance (n, n) against rounding."""
-        return _JITTER * float(covariance.detach().trace()) / min(len(covariance), 64)
-
-    def with_noise(self, covariance: Tensor) -> Tensor:
-        noisy = covariance.clone()
-        noisy.diagonal().add_(self.noise + self.jitter(covariance))
-        return noisy
-
-    def gram(self, x: Tensor) -> Tensor:
-        return self.with_noise(self.forward(x, x))
-
-    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: object) -> Tensor:
-        split = x1.shape[-1] - self.theta.measure.dimension
-        k_x = self.knobs(x1[..., :split], x2[..., :split])
-        k_theta = self.theta.forward(x1[..., split:], x2[..., split:], diag)
-        return self.combine(k_x.diagonal(dim1=-2, dim2=-1) if diag else k_x, k_theta)
-
-
-class IntegrandKernel(IntegrableKernel, DifferentiableKernel):
-    """k = k_θ, for an integrand with no x. The constant and the overall variance are integrated out."""
-
-    theta: SumKernel
-    posterior_type = DiffusePosterior
-
-    def __init__(self, theta: SumKernel, noisy: bool) -> None:
-        super().__init__()
-        self.theta = theta
-        self.log_noise = Hyperparameter(normal_prior([-2.5], 3.5)) if noisy else None
-
-    @property
-    def noise(self) -> Tensor:
-        return (
-            torch.zeros((), dtype=torch.float64) if self.log_noise is None else self.log_noise.value[0].exp()
-        )
-
-    def knobs(self, x1: Tensor, x2: Tensor) -> Tensor:
-        return x1.new_ones(*x1.shape[:-1], x2.shape[-2])
-
-    def combine(self, k_x: Tensor | float, k_theta: Tensor) -> Tensor:
-        return k_x * k_theta
-
-    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: object) -> Tensor:
-        return self.theta.forward(x1, x2, diag)
-
-    def theta_matrix(self, nodes: Tensor) -> Tensor:
-        """It is rounded as in `linearize`, so that what could be factorised in fitting still can be."""
-        return self.theta.linearize(nodes)[0]
-
-    def linearize(self, x: Tensor) -> tuple[Tensor, RowDerivatives]:
-        matrix, theta_derivatives = self.theta.linearize(x)
-        noise = self.noise
-
-        def derivatives(weights: Tensor) -> Tensor:
-            by_noise = noise * weights.diagonal(dim1=-2, dim2=-1)[..., None]
-            return torch.cat([theta_derivatives(weights), by_noise], -1)
-
-        return self.with_noise(matrix), theta_derivatives if self.log_noise is None else derivatives
-
-
-class JointKernel(IntegrableKernel):
+class JointKernel(NoisyKernel):
     """k = k_x·(a + b·k_θ) + c·k_θ + a constant, with log-normal priors, for values of unit variance.
 
-    k_x is Matérn-5/2. `column_knobs` gives each column of x the index of its lengthscale, whose prior median
-    is `reach` times the diagonal of the unit cube. Stored studies hold the hyperparameters in this order:
-    the log lengthscales; the logs of a, b, c and the noise; those of k_θ.
+    Its rows are x followed by a node. k_x is Matérn-5/2. `column_knobs` gives each column of x the index of
+    its lengthscale, whose prior median is `reach` times the diagonal of the unit cube. Stored studies hold
+    the hyperparameters in this order: the log lengthscales; the logs of a, b, c and the noise; those of k_θ.
     """
 
     def __init__(self, theta: ThetaKernel, column_knobs: np.ndarray, reach: float = 0.25) -> None:
@@ -129,11 +49,27 @@ class JointKernel(IntegrableKernel):
         return self.variances()[3]
 
     def knobs(self, x1: Tensor, x2: Tensor) -> Tensor:
+        """k_x: (..., n, columns), (..., m, columns) -> (..., n, m)."""
         return self.knob_kernel.forward(x1, x2)
 
     def combine(self, k_x: Tensor | float, k_theta: Tensor) -> Tensor:
+        """The covariance, from its two factors."""
         a, b, c, _ = self.variances()
         return k_x * (a + b * k_theta) + (c * k_theta + _CONSTANT_VARIANCE)
+
+    def forward(self, x1: Tensor, x2: Tensor, diag: bool = False, **params: object) -> Tensor:
+        split = x1.shape[-1] - self.theta.measure.dimension
+        k_x = self.knobs(x1[..., :split], x2[..., :split])
+        k_theta = self.theta.forward(x1[..., split:], x2[..., split:], diag)
+        return self.combine(k_x.diagonal(dim1=-2, dim2=-1) if diag else k_x, k_theta)
+
+    def with_noise(self, covariance: Tensor) -> Tensor:
+        noisy = covariance.clone()
+        noisy.diagonal().add_(self.noise + jitter(covariance))
+        return noisy
+
+    def gram(self, x: Tensor) -> Tensor:
+        return self.with_noise(self.forward(x, x))
 
     def fit(self, nodes: Tensor, x: Tensor, y: Tensor, iterations: int) -> None:
         """Move the hyperparameters from where they are towards their posterior mode, for values y (n,)."""
@@ -147,15 +83,15 @@ class IntegratedGP:
     which leaves the mean as it is and takes away the variance that they will.
     """
 
-    def __init__(self, kernel: IntegrableKernel, nodes: Tensor, x: Tensor, y: Tensor) -> None:
+    def __init__(self, kernel: JointKernel, nodes: Tensor, x: Tensor, y: Tensor) -> None:
         self.kernel, self.nodes, self.x, self.y = kernel, nodes, x, y
-        self.k_x, self.k_theta = kernel.knobs(x, x), kernel.theta_matrix(nodes)
+        self.k_x, self.k_theta = kernel.knobs(x, x), kernel.theta.forward(nodes, nodes)
         covariance, count = kernel.with_noise(kernel.combine(self.k_x, self.k_theta)), len(y)
-        self.jitter = kernel.jitter(covariance)
-        self.observed = self.posterior = kernel.posterior_type(covariance[:count, :count], y)
+        self.jitter = jitter(covariance)
+        self.observed = self.posterior = ExactPosterior(covariance[:count, :count], y)
         if count < len(x):
             expected = self.observed.mean(covariance[count:, :count])
-            self.posterior = kernel.posterior_type(covariance, torch.cat([y, expected]))
+            self.posterior = ExactPosterior(covariance, torch.cat([y, expected]))
 
     @cached_property
     def kernel_mean(self) -> Tensor:
@@ -189,30 +125,22 @@ class IntegratedGP:
         """The prior covariances (..., N) of the integrals at x (..., columns) with the rows."""
         return self.kernel.combine(self.k_x_to_rows(x), self.kernel_mean)
 
-    def trial_covariances(self, x: Tensor, nodes: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Posterior covariances of trials at x (1, columns) and each of the nodes (S, d).
-
-        They are those among the trials (S, S), noise included, and those with the integrals (q, S) at
-        `targets` (q, columns).
-        """
-        kernel, theta = self.kernel, self.kernel.theta
-        trials = kernel.combine(self.k_x_to_rows(x), theta.forward(nodes, self.nodes))
-        prior_among = kernel.combine(kernel.knobs(x, x), theta.forward(nodes, nodes))
-        among = self.posterior.covariance(prior_among, trials)
-        among.diagonal().clamp_min_(0).add_(kernel.noise + 10 * self.jitter)
-        prior = kernel.combine(kernel.knobs(targets, x), theta.mean(nodes))
-        return among, self.posterior.covariance(prior, self.integral_cross(targets), trials)
-
     def reduction(self, x: Tensor, nodes: Tensor, rival: Tensor | None = None) -> Tensor:
         """The share (S,) of the integral's variance at x (1, columns) that a trial at each node removes.
 
         With a `rival` x, the variance of the difference between their integrals counts about twice as much.
         """
-        targets = x if rival is None else torch.cat([x, rival])
-        among, cross = self.trial_covariances(x, nodes, targets)
+        kernel, theta, targets = self.kernel, self.kernel.theta, x if rival is None else torch.cat([x, rival])
+        trials = kernel.combine(self.k_x_to_rows(x), theta.forward(nodes, self.nodes))
+        among = self.posterior.covariance(
+            kernel.combine(kernel.knobs(x, x), theta.forward(nodes, nodes)), trials
+        )
+        variances = among.diagonal().clamp_min(0) + (kernel.noise + 10 * self.jitter)
+        prior = kernel.combine(kernel.knobs(targets, x), theta.mean(nodes))
+        cross = self.posterior.covariance(prior, self.integral_cross(targets), trials)
         contrasts = x.new_tensor([[1.0]] if rival is None else [[0.7, 0.0], [1.0, -1.0]])
         total = (contrasts @ self.integrated(targets)[1] * contrasts).sum().clamp_min(1e-12)
-        return (contrasts @ cross).square().sum(0) / among.diagonal() / total
+        return (contrasts @ cross).square().sum(0) / variances / total
 
     def understands_theta(self) -> bool:
         """The leave-one-out check: error bars are fair, and θ either does not matter or is well predicted."""
@@ -224,7 +152,7 @@ class IntegratedGP:
         if with_theta - without < 0.005 * (without - _CONSTANT_VARIANCE):
             return True
         white = kernel.combine(self.k_x[:count, :count], equal(self.nodes[:count], self.nodes[:count]))
-        blind_errors, _ = kernel.posterior_type(kernel.with_noise(white), self.y).leave_one_out()
+        blind_errors, _ = ExactPosterior(kernel.with_noise(white), self.y).leave_one_out()
         return bool(errors.abs().mean() < 0.9 * blind_errors.abs().mean())
 
     def k_x_to_rows(self, x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Measures that are a standard Gaussian carried through a map, which is called a transport.
+"""SciPy's and torch's distributions, each as a standard Gaussian carried through a map, called a transport.
 
 The mean of f(θ) with θ = T(u) is the mean of f(T(u)) under the Gaussian. So the nodes, the kernel means and
 the trends are the Gaussian's, and only the θ that a node stands for differs.
@@ -22,6 +22,35 @@ from bqcp.quadrature.continuous import GaussianMeasure
 
 _EDGE = 1e-16  # A θ on the edge of its support is given the node that has this much mass beyond it.
 _SIMPLEX_SLACK = 1e-4  # Shares that were rounded on their way sum to 1 only within this.
+
+# SciPy does not export the classes of its frozen multivariate distributions.
+MULTIVARIATE_NORMAL = type(stats.multivariate_normal())
+_MULTIVARIATE_T = type(stats.multivariate_t())
+_DIRICHLET = type(stats.dirichlet([1, 1]))
+
+# Torch has no quantile function for most of its distributions, so each is restated as SciPy's.
+_TO_SCIPY: dict[type, tuple[tuple[str, ...], Callable[..., Any]]] = {
+    distributions.Normal: (("loc", "scale"), stats.norm),
+    distributions.Uniform: (("low", "high"), lambda low, high: stats.uniform(low, high - low)),
+    distributions.Laplace: (("loc", "scale"), stats.laplace),
+    distributions.Cauchy: (("loc", "scale"), stats.cauchy),
+    distributions.Gumbel: (("loc", "scale"), stats.gumbel_r),
+    distributions.StudentT: (("df", "loc", "scale"), stats.t),
+    distributions.HalfNormal: (("scale",), lambda scale: stats.halfnorm(0, scale)),
+    distributions.HalfCauchy: (("scale",), lambda scale: stats.halfcauchy(0, scale)),
+    distributions.Exponential: (("rate",), lambda rate: stats.expon(0, 1 / rate)),
+    distributions.Gamma: (("concentration", "rate"), lambda shape, rate: stats.gamma(shape, 0, 1 / rate)),
+    distributions.Beta: (("concentration1", "concentration0"), stats.beta),
+    distributions.FisherSnedecor: (("df1", "df2"), stats.f),
+    distributions.Bernoulli: (("probs",), stats.bernoulli),
+    distributions.Binomial: (("total_count", "probs"), stats.binom),
+    distributions.Poisson: (("rate",), stats.poisson),
+    distributions.Geometric: (("probs",), lambda probs: stats.geom(probs, loc=-1)),
+    distributions.NegativeBinomial: (("total_count", "probs"), lambda n, probs: stats.nbinom(n, 1 - probs)),
+    distributions.MultivariateNormal: (("mean", "covariance_matrix"), stats.multivariate_normal),
+    distributions.LowRankMultivariateNormal: (("mean", "covariance_matrix"), stats.multivariate_normal),
+    distributions.Dirichlet: (("concentration",), stats.dirichlet),
+}
 
 
 class Transport(ABC):
@@ -167,38 +196,6 @@ class TransportedMeasure(GaussianMeasure):
         if (outside := ~np.isfinite(nodes).all(1)).any():
             raise ValueError(f"nodes in {name_rows(outside)} lie outside the support of this distribution")
         return thetas.new_tensor(nodes)
-
-
-# Reading SciPy's and torch's distributions: what kind each is, and the transport that gives it.
-
-# SciPy does not export the classes of its frozen multivariate distributions.
-MULTIVARIATE_NORMAL = type(stats.multivariate_normal())
-_MULTIVARIATE_T = type(stats.multivariate_t())
-_DIRICHLET = type(stats.dirichlet([1, 1]))
-
-# Torch has no quantile function for most of its distributions, so each is restated as SciPy's.
-_TO_SCIPY: dict[type, tuple[tuple[str, ...], Callable[..., Any]]] = {
-    distributions.Normal: (("loc", "scale"), stats.norm),
-    distributions.Uniform: (("low", "high"), lambda low, high: stats.uniform(low, high - low)),
-    distributions.Laplace: (("loc", "scale"), stats.laplace),
-    distributions.Cauchy: (("loc", "scale"), stats.cauchy),
-    distributions.Gumbel: (("loc", "scale"), stats.gumbel_r),
-    distributions.StudentT: (("df", "loc", "scale"), stats.t),
-    distributions.HalfNormal: (("scale",), lambda scale: stats.halfnorm(0, scale)),
-    distributions.HalfCauchy: (("scale",), lambda scale: stats.halfcauchy(0, scale)),
-    distributions.Exponential: (("rate",), lambda rate: stats.expon(0, 1 / rate)),
-    distributions.Gamma: (("concentration", "rate"), lambda shape, rate: stats.gamma(shape, 0, 1 / rate)),
-    distributions.Beta: (("concentration1", "concentration0"), stats.beta),
-    distributions.FisherSnedecor: (("df1", "df2"), stats.f),
-    distributions.Bernoulli: (("probs",), stats.bernoulli),
-    distributions.Binomial: (("total_count", "probs"), stats.binom),
-    distributions.Poisson: (("rate",), stats.poisson),
-    distributions.Geometric: (("probs",), lambda probs: stats.geom(probs, loc=-1)),
-    distributions.NegativeBinomial: (("total_count", "probs"), lambda n, probs: stats.nbinom(n, 1 - probs)),
-    distributions.MultivariateNormal: (("mean", "covariance_matrix"), stats.multivariate_normal),
-    distributions.LowRankMultivariateNormal: (("mean", "covariance_matrix"), stats.multivariate_normal),
-    distributions.Dirichlet: (("concentration",), stats.dirichlet),
-}
 
 
 def without_events(distribution: Any) -> Any:

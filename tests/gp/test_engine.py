@@ -70,16 +70,15 @@ def test_a_diffuse_constant_is_the_limit_of_a_wide_prior():
     np.testing.assert_allclose(diffuse.leave_one_out()[0], limit.leave_one_out()[0], atol=1e-5)
 
 
-@pytest.mark.parametrize(("posterior", "y"), [(ExactPosterior, Y), (DiffusePosterior, Y[:, 0])])
-def test_fitting_reaches_a_stationary_point_of_the_log_posterior(posterior, y):
+def test_fitting_reaches_a_stationary_point_of_the_log_posterior():
     kernel = regression_kernel()
     hyperparameters = Hyperparameters(kernel)
 
     def log_posterior(z):
         hyperparameters.set_standardized(z)
-        return posterior(kernel.gram(X), y).log_marginal_likelihood() - 0.5 * float(z @ z)
+        return ExactPosterior(kernel.gram(X), Y).log_marginal_likelihood() - 0.5 * float(z @ z)
 
-    fit(kernel, [(X, y)], iterations=100, tolerance=1e-12, posterior=posterior)
+    fit(kernel, [(X, Y)], iterations=100, tolerance=1e-12)
     mode = hyperparameters.get_standardized()
     slopes = [
         (log_posterior(mode + h) - log_posterior(mode - h)) / 2e-5 for h in 1e-5 * torch.eye(4).double()

@@ -8,7 +8,7 @@ from scipy.special import betaln, logsumexp
 
 from bqcp import Empirical, Gaussian, GaussianMixture, Indices, Uniform, integrate
 from bqcp.gp.kernels import Hyperparameters
-from bqcp.quadrature.log_surrogate import PeakKernel
+from bqcp.quadrature.log_model import PeakKernel
 from experiments import evidence_problems as likelihoods
 from experiments.quadrature_problems import draw
 

@@ -56,6 +56,11 @@ def test_each_kernel_alone_holds_the_truth(kernel):
     assert holds(result, np.exp(-0.625)) and result.std < 0.05
 
 
+def test_a_named_matern_kernel_is_not_overconfident_on_a_smooth_function():
+    results = [integrate(wave, PLANE, budget=24, kernel="matern32", seed=seed) for seed in range(20)]
+    assert sum(holds(result, np.exp(-0.625), 0.95) for result in results) >= binom.ppf(0.001, 20, 0.95)
+
+
 def test_a_few_draws_give_the_weighted_mean_of_thousands():
     rng = np.random.default_rng(0)
     points, weights = rng.gamma(4, 0.4, (5_000, 2)), rng.random(5_000)
@@ -169,6 +174,11 @@ def test_one_direction_among_sixteen_is_found():
     direction = np.linspace(-0.2, 0.4, 16)
     result = integrate(lambda x: np.sin(x @ direction + 1), Gaussian(np.zeros(16), 1))
     assert result.mean == pytest.approx(np.sin(1) * np.exp(-direction @ direction / 2), abs=1e-3)
+
+
+def test_two_coordinates_among_sixty_four_are_found():
+    result = integrate(lambda x: np.exp(x[:, 17] + x[:, 50]), Uniform(np.zeros(64), 1))
+    assert result.mean == pytest.approx((np.e - 1) ** 2, abs=1e-4)
 
 
 def test_a_quadratic_with_more_coefficients_than_nodes_is_integrated():

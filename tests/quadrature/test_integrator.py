@@ -5,6 +5,7 @@ import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -85,6 +86,87 @@ def test_an_executor_changes_nothing_and_keeps_the_calls_that_outlast_a_failure(
     assert 2 <= len(caught.value.values) == len(begun) - 1
 
 
+class Counted:
+    """A function of θ that counts the nodes at which it is called."""
+
+    def __init__(self, function):
+        self.function, self.nodes = function, 0
+
+    def __call__(self, theta):
+        self.nodes += len(theta)
+        return self.function(theta)
+
+
+def test_the_same_function_resumes_for_nothing_and_a_mended_one_is_checked(tmp_path):
+    run = partial(integrate, measure=PLANE, budget=24, storage=tmp_path / "run")
+    with pytest.raises(ValueError, match="NaN") as caught:
+        run(Counted(lambda theta: np.where(theta[:, 0] > 1.5, np.nan, wave(theta))))
+    stored, mended, same = len(caught.value.values), Counted(wave), Counted(wave)
+    result = run(mended)
+    checks = mended.nodes - (24 - stored)
+    assert 0 < checks <= stored and f"from 24 nodes and {checks} checks of f" in repr(result)
+    assert run(same).interval() == result.interval() == integrate(wave, PLANE, budget=24).interval()
+    assert same.nodes == 0
+
+
+def steep(theta):
+    return np.where(theta[:, 1] > 1, -np.inf, -1e5 * theta[:, 0] ** 2)
+
+
+@pytest.mark.filterwarnings("ignore:the integrand's")
+@pytest.mark.parametrize(
+    ("first", "other", "log"),
+    [
+        (wave, lambda t: wave(t) + 0.01, False),
+        (wave, lambda t: wave(t) + (t[:, 0] > 1), False),
+        (steep, lambda t: steep(t) + 1, True),
+    ],
+    ids=["a little", "in one tail", "in logs that span a wide range"],
+)
+def test_another_function_is_refused_and_the_file_is_left_to_its_own(tmp_path, first, other, log):
+    run = partial(integrate, measure=PLANE, budget=20, log=log, storage=tmp_path / "run")
+    expected = run(first)
+    with pytest.raises(ValueError, match="holds the values of another f.*differ by up to"):
+        run(other, budget=30)
+    assert repr(run(first)) == repr(expected)
+
+
+def test_an_edited_noisy_function_resumes_only_if_it_is_the_same_within_its_noise(tmp_path):
+    run, rng = (
+        partial(integrate, measure=PLANE, noisy=True, storage=tmp_path / "run"),
+        np.random.default_rng(0),
+    )
+    run(lambda t: wave(t) + rng.normal(0, 0.1, len(t)), budget=24)
+    with pytest.raises(ValueError, match="another f"):
+        run(lambda t: wave(t) + rng.normal(0.3, 0.1, len(t)), budget=30)
+    assert len(run(lambda t: rng.normal(wave(t), 0.1), budget=30).values) == 30
+
+
+def noisy_index(index):
+    return index + np.random.default_rng().normal(size=len(index))
+
+
+def slow_or_failing(folder, theta):
+    if theta[0] == 1:
+        while len(list(folder.iterdir())) < 3:
+            time.sleep(0.01)
+        raise KeyError
+    (folder / str(theta[0])).touch()
+    time.sleep(0.2)
+    return 1.0 * theta
+
+
+def test_dask_merges_no_calls_and_loses_none_to_a_failure(tmp_path):
+    from distributed import Client
+
+    with Client(processes=False, n_workers=1, threads_per_worker=4, dashboard_address=None) as client:
+        result = integrate(noisy_index, Indices(2), budget=12, noisy=True, executor=client.get_executor())
+        with pytest.raises(KeyError) as caught:
+            integrate(partial(slow_or_failing, tmp_path), Indices(4), executor=client.get_executor())
+    assert len(np.unique(result.values)) == 12
+    assert sorted(caught.value.values) == sorted(int(file.name) for file in tmp_path.iterdir()) == [0, 2, 3]
+
+
 def test_the_first_stored_format_opens_and_goes_on(tmp_path):
     path, prior = shutil.copy(FIXTURE, tmp_path), [stats.gamma(3), stats.norm()]
     stored = Integrator(prior, storage=path)
@@ -156,3 +238,8 @@ def test_a_second_value_for_a_node_is_named_unless_noise_is_expected():
         integrator.tell(nodes := integrator.ask(2), [1.0, 20.0])
         with warnings.catch_warnings(action="error"), expected:
             integrator.tell(nodes, [1.0, 2.0])
+
+
+def test_a_released_file_refuses_another_function(tmp_path):
+    with pytest.raises(ValueError, match="another f"):
+        integrate(lambda t: 2 * t, [stats.gamma(3), stats.norm()], storage=shutil.copy(FIXTURE, tmp_path))

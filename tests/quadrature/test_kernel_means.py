@@ -13,12 +13,12 @@ from scipy.integrate import quad
 from scipy.stats import norm
 
 from bqcp import Empirical, Gaussian, GaussianMixture, Indices, Uniform
-from bqcp.gp.kernels import RBF, Hyperparameters, StationaryKernel
-from bqcp.quadrature.candidates import axis_candidates, direction_candidates, integrand_kernel
+from bqcp.gp.kernels import RBF, StationaryKernel
 from bqcp.quadrature.continuous import HALF_WIDTH, GaussianMeasure, UniformMeasure
-from bqcp.quadrature.design import Design
 from bqcp.quadrature.kernels import all_trends, default_theta_kernel, informative_columns
 from bqcp.quadrature.measures import as_measure
+from bqcp.quadrature.output_model import Design
+from bqcp.quadrature.value_model import CandidateKernels
 
 SMOOTHNESS = [RBF, 2.5, 1.5, 0.5]
 RNG = np.random.default_rng(0)
@@ -172,19 +172,16 @@ def test_every_candidates_derivatives_equal_finite_differences(dimension):
     measure = GaussianMeasure(dimension)
     nodes, weights = measure.nodes(32, 0), tensor(np.random.default_rng(0).normal(size=(1, 32, 32)))
     design, values = Design(measure, nodes, noisy=True, is_sample=True), 3 * nodes[:, 0] + nodes[:, -1].sin()
-    for candidates in (
-        axis_candidates(design, nodes, values, "auto"),
-        direction_candidates(nodes, values, "auto"),
-    ):
-        for candidate in candidates:
-            kernel = integrand_kernel(design, candidate)
-            hyperparameters = Hyperparameters(kernel)
-            gram, row_derivatives = kernel.linearize(nodes)
-            np.testing.assert_allclose(gram, kernel.gram(nodes), atol=1e-6)  # GPyTorch computes the second.
-            start, derivatives = hyperparameters.get(), row_derivatives(weights)[0]
-            for derivative, step in zip(derivatives.T, 1e-5 * torch.eye(len(start)).double(), strict=True):
-                hyperparameters.set(start + step)
-                above = kernel.gram(nodes)
-                hyperparameters.set(start - step)
-                slopes = (above - kernel.gram(nodes)) / 2e-5
-                assert derivative == near((weights[0] * slopes).sum(1), abs=1e-4, rel=1e-3)
+    candidates = CandidateKernels(design, "auto")
+    for fit in (*candidates.on_axes(nodes, values), *candidates.on_directions(nodes, values)):
+        kernel, hyperparameters = fit.kernel, fit.hyperparameters
+        gram, row_derivatives = kernel.linearize(nodes)
+        gpytorchs = kernel.forward(nodes, nodes) + kernel.noise * torch.eye(32)
+        np.testing.assert_allclose(gram, gpytorchs, atol=1e-6)
+        start, derivatives = hyperparameters.get(), row_derivatives(weights)[0]
+        for derivative, step in zip(derivatives.T, 1e-5 * torch.eye(len(start)).double(), strict=True):
+            hyperparameters.set(start + step)
+            above = kernel.gram(nodes)
+            hyperparameters.set(start - step)
+            slopes = (above - kernel.gram(nodes)) / 2e-5
+            assert derivative == near((weights[0] * slopes).sum(1), abs=1e-4, rel=1e-3)
