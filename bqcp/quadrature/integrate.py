@@ -358,11 +358,12 @@ class Integrator:
         with self._store.journal.transaction():
             seen = self._store.read()
             check_limit("nodes", len(seen.records) + count)
-            queue = _untried(seen, 2 * count + _SPARE_CANDIDATES, self._seed, revisits)
+            spare = 2 * count + _SPARE_CANDIDATES
+            queue = _untried(seen, spare, self._seed, revisits)
             nodes = queue[:0]
             if len(seen) >= sample_until and len(queue) > count and not revisits:
                 with self._models(seen) as models:
-                    nodes = _choose_in_turn(models, count, seen, queue)
+                    nodes = _choose_in_turn(models, count, seen, queue[:spare])
             is_sampled = not len(nodes)
             nodes = queue[:count] if is_sampled else nodes
             self._store.add(nodes, thetas := self._measure.thetas(nodes), is_sampled)
@@ -375,8 +376,7 @@ def _choose_in_turn(models: Sequence[OutputModel], count: int, seen: Evaluations
     pending = seen.pending_nodes
     for turn in range(min(count, len(guides))):
         model, share = guides[(turn + len(seen)) % len(guides)], len(range(turn, count, len(guides)))
-        untried = queue[~equal(queue, pending).any(1)][: 2 * count + _SPARE_CANDIDATES]
-        pending = torch.cat([pending, model.choose(share, pending, untried).to(pending)])
+        pending = torch.cat([pending, model.choose(share, pending, queue).to(pending)])
     return pending[len(seen.pending_nodes) :]
 
 

@@ -127,12 +127,8 @@ class LogModel(OutputModel):
         if isinstance(self.measure, DiscreteMeasure):
             nodes = self.measure.points.cpu()
             masses = self.measure.weights.log().cpu() + self.log_integrand(nodes)
-            shares, total, sampling_error, freedom = (
-                masses.softmax(0),
-                float(masses.logsumexp(0)),
-                0.0,
-                math.inf,
-            )
+            shares, total = masses.softmax(0), float(masses.logsumexp(0))
+            sampling_error, freedom = 0.0, math.inf
         else:
             nodes, shares, total, sampling_error, freedom = self.sampler.integrate()
         inside = self.inside(nodes)

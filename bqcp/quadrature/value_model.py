@@ -28,6 +28,7 @@ from bqcp.quadrature.continuous import GaussianMeasure, ProductMeasure
 from bqcp.quadrature.kernels import (
     SumKernel,
     all_trends,
+    equal,
     fixed_matrices,
     informative_columns,
     jitter,
@@ -139,15 +140,13 @@ class ValueModel(OutputModel):
         with_integral = posterior.covariance(kernel.mean(nodes)[None], kernel_mean[None], cross)[0]
         covariance = posterior.covariance(kernel.forward(nodes, nodes), cross)
         remaining = RemainingVariance(covariance, kernel.noise + 10 * self.jitter)
-        rows: list[int] = []
+        is_taken, rows = equal(nodes, torch.cat([self.design.nodes, pending])).bool().any(1), []
         for step in range(len(pending) + count):
             variances = remaining.variances + remaining.noise
-            gains = with_integral.square() / variances
-            gains[rows] = -1
+            gains = (with_integral.square() / variances).masked_fill(is_taken, -1)
             rows.append(row := step if step < len(pending) else int(gains.argmax()))
-            with_integral = (
-                with_integral - remaining.observe(row) * with_integral[row] / variances[row].sqrt()
-            )
+            is_taken[row], shift = True, with_integral[row] / variances[row].sqrt()
+            with_integral = with_integral - remaining.observe(row) * shift
         return nodes[rows[len(pending) :]]
 
     def caution(self) -> str | None:

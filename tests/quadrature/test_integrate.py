@@ -137,6 +137,11 @@ def test_each_output_of_a_vector_has_its_own_error_bar():
     assert result.plot().axes[0].get_xlabel() == "output"
 
 
+def test_outputs_that_choose_in_turn_never_choose_one_node_twice():
+    result = integrate(lambda x: np.exp(-np.square(x).sum(1, keepdims=True) / [2, 3]), PLANE, kernel="rbf")
+    assert len(np.unique(result.nodes, axis=0)) == 64
+
+
 def test_a_tolerance_stops_early_in_batches_or_warns():
     sizes = []
     result = integrate(
