@@ -14,10 +14,8 @@ from sklearn.preprocessing import StandardScaler
 from bqcp.conformal.nested import Score
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.scores import make_score
-from bqcp.labelling.draws import LoopSettings, RowDraws, checkpoints
-from bqcp.labelling.loss_model import LossLearner, miss_probability
-from bqcp.labelling.sample import LabelledSample
-from bqcp.labelling.sampling import RowSampler
+from bqcp.labelling.certificate import LabelledSample, LoopSettings, RowDraws, checkpoints
+from bqcp.labelling.sampling import LossLearner, RowSampler, miss_probability
 from experiments.banking import load_banking
 from experiments.common import read_table
 
@@ -97,12 +95,12 @@ def _fit(folder: Path, name: str) -> tuple[Outputs, np.ndarray]:
 
 
 def label(
-    case, settings, labels, seed, *, active=True, sampler=RowSampler, learner=LossLearner
+    case, settings, labels, seed, *, active=True, sampler=RowSampler, regress=None
 ) -> tuple[LabelledSample, np.ndarray]:
     """Draw a pool from the population and label it in batches. Also gives the scores of the whole pool."""
     pool = np.random.default_rng([seed, 99]).integers(len(case), size=settings.pool_size)
     scores = case.scores[pool]
-    losses = learner(settings, lambda rows, at: case.miss_probability(pool[rows], at)[:, None])
+    losses = LossLearner(settings, lambda rows, at: case.miss_probability(pool[rows], at)[:, None], regress)
     source = sampler(settings, losses if active else None, seed)
     draws = RowDraws.none()
     for count in [*checkpoints(labels - 1), labels] if active else [labels]:

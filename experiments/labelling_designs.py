@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from bqcp.labelling.certificate import ThresholdTest
-from bqcp.labelling.draws import LoopSettings
-from bqcp.labelling.loss_model import LossLearner
+from bqcp.labelling.certificate import LoopSettings, ThresholdTest
 from bqcp.labelling.sampling import RowSampler
 from experiments.common import mean_and_error, options, publish
 from experiments.labelling_cases import ERROR, NAMES, label, load_case, misses_allowed, settings_for
@@ -12,23 +10,17 @@ from experiments.labelling_cases import ERROR, NAMES, label, load_case, misses_a
 LABELS = 1000
 
 
-class RawProbability(LossLearner):
+def raw_probability(features, losses):
     """Takes the model's word for each loss."""
-
-    def regress(self, features, losses):
-        return lambda values: np.clip(values[:, 0], 1e-4, 1 - 1e-4)
+    return lambda values: np.clip(values[:, 0], 1e-4, 1 - 1e-4)
 
 
-class Strata(LossLearner):
-    """Four strata of the model's probability of a miss, each with the mean loss of its labels."""
-
-    def regress(self, features, losses):
-        edges = np.quantile(features, [0.4, 0.7, 0.9])
-        strata = edges.searchsorted(features[:, 0])
-        means = (np.bincount(strata, losses, 4) + 10 * losses.mean() + 0.01) / (
-            np.bincount(strata, None, 4) + 11
-        )
-        return lambda values: means[edges.searchsorted(values[:, 0])]
+def four_strata(features, losses):
+    """Strata of the model's probability of a miss, each with the mean loss of its labels."""
+    edges = np.quantile(features, [0.4, 0.7, 0.9])
+    strata = edges.searchsorted(features[:, 0])
+    means = (np.bincount(strata, losses, 4) + 10 * losses.mean() + 0.01) / (np.bincount(strata, None, 4) + 11)
+    return lambda values: means[edges.searchsorted(values[:, 0])]
 
 
 class Aggressive(RowSampler):
@@ -47,8 +39,8 @@ def designs(pool: int) -> dict:
     return {
         "uniform": (settings, {"active": False}),
         "recalibrated probability (the default)": (settings, {}),
-        "the model's own probability": (settings, {"learner": RawProbability}),
-        "four strata": (settings, {"learner": Strata}),
+        "the model's own probability": (settings, {"regress": raw_probability}),
+        "four strata": (settings, {"regress": four_strata}),
         "recalibrated, heedless of the stakes": (settings, {"sampler": Aggressive}),
         "the pool's certificate, and a bound from pool to source": (bounded, {}),
         "`pool_only`, no guarantee for new rows": (settings_for(pool, LABELS, pool_only=True), {}),

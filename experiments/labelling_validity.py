@@ -6,8 +6,7 @@ import numpy as np
 
 from bqcp import ActiveCalibrator, ConformalClassifier, ConformalRegressor
 from bqcp.conformal.betting import NEVER
-from bqcp.labelling.certificate import ThresholdTest
-from bqcp.labelling.sample import LabelledSample
+from bqcp.labelling.certificate import LabelledSample, ThresholdTest
 from experiments.common import options, publish
 from experiments.labelling_cases import (
     LABELS,

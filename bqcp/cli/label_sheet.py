@@ -16,8 +16,8 @@ import pyarrow as pa
 
 from bqcp.cli.label_pool import PoolRows
 from bqcp.cli.output import unguard, write_csv
-from bqcp.labelling.answers import new_answers
 from bqcp.labelling.loop import ActiveCalibrator
+from bqcp.labelling.pool import new_answers
 from bqcp.labelling.store import Label
 from bqcp.storage.files import is_free
 from bqcp.storage.fingerprint import fingerprint

@@ -5,39 +5,26 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
-from numbers import Real
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from bqcp.checks import check_count, check_option, to_numpy
+from bqcp.conformal.risk import check_positive
 from bqcp.conformal.threshold import rows_needed
-from bqcp.labelling.answers import AnswerScorer, check_labels, check_rows, new_answers
-from bqcp.labelling.certificate import ThresholdTest
-from bqcp.labelling.control_variates import add_control_variates, rows_of_blocks
-from bqcp.labelling.draws import LoopSettings, RowDraws
-from bqcp.labelling.forecast import Forecast, forecast_sizes
-from bqcp.labelling.loss_model import LossLearner
-from bqcp.labelling.plots import plot_progress
-from bqcp.labelling.pool import Pool
-from bqcp.labelling.proxy import ProxyLabels, ProxyLike
-from bqcp.labelling.sample import LabelledSample
-from bqcp.labelling.sampling import RowSampler
-from bqcp.labelling.status import Status, reason_to_stop
+from bqcp.labelling.certificate import LabelledSample, LoopSettings, RowDraws, ThresholdTest
+from bqcp.labelling.pool import AnswerScorer, Pool, check_labels, check_rows, new_answers
+from bqcp.labelling.proxy import ProxyLabels, ProxyLike, add_control_variates, rows_of_blocks
+from bqcp.labelling.sampling import LossLearner, RowSampler
+from bqcp.labelling.status import Forecast, Progress, Status
 from bqcp.labelling.store import Label, LabelStore
 from bqcp.predictors.base import ConformalPredictor
-from bqcp.storage.fingerprint import fingerprint
 from bqcp.tables.containers import TableLike
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-_DEFAULT_ASSURANCE = 0.95
-_SHORTEST_FORECAST = 200  # labels, where there is no budget to forecast for
-_FORECAST_POINTS = 50
 
 
 class ActiveCalibrator:
@@ -88,15 +75,14 @@ class ActiveCalibrator:
         check_option("sampling", sampling, ("auto", "uniform"))
         if not isinstance(pool_only, bool | np.bool_):
             raise TypeError(f"pool_only must be True or False, got {pool_only!r}")
-        self._target = None if target_size is None else _check_size(target_size)
+        self._target = None if target_size is None else check_positive("target_size", target_size)
 
         self._pool = Pool(predictor, pool, seed, has_target=target_size is not None)
         self._proxy = None if proxy is None else ProxyLabels(proxy, self._pool)
         guarantee = self._pool.guarantee
-        self._assurance = guarantee.assurance or _DEFAULT_ASSURANCE
         self._settings = settings = LoopSettings(
             limit=guarantee.target / (1 if guarantee.loss is None else guarantee.max_loss),
-            error=1 - self._assurance,
+            error=1 - guarantee.risk_rule.assurance,
             pool_size=self._pool.count,
             budget=None if budget is None else min(budget, self._pool.count),
             pool_only=bool(pool_only),
@@ -106,11 +92,13 @@ class ActiveCalibrator:
         self._learner = LossLearner(settings, (self._proxy or self._pool).loss_features)
         self._sampler = RowSampler(settings, self._learner if sampling == "auto" else None, seed)
         self._scorer, self._test = AnswerScorer(self._pool), ThresholdTest(settings)
-        self._certified = (0, np.inf)  # a number of labels, and the threshold that they certify
 
         options = {"budget": budget, "seed": seed, "sampling": sampling, "pool_only": settings.pool_only}
         options |= {} if self._proxy is None else {"proxy": self._proxy.identity()}
-        self._store = self._open_store(storage, options)
+        identity = {} if storage is None else self._pool.identity() | options
+        self._store = LabelStore(storage, identity, settings)
+        if storage is not None:
+            self._pool.check_stored_model(self._store)
         self._warn_of_too_few_rows()
 
     def ask(self, n: int) -> np.ndarray:
@@ -152,7 +140,7 @@ class ActiveCalibrator:
             [0.5, -1.5]
         """
         with self._store.current():
-            positions = check_rows(rows, self._store.numbers)
+            positions = check_rows(rows, self._store.asked)
             checked = check_labels(labels, len(positions), self._pool)
             self._store.add_answers(new_answers(positions, checked, self._store.answers))
 
@@ -171,7 +159,7 @@ class ActiveCalibrator:
             1
         """
         with self._store.current():
-            positions = check_rows(rows, self._store.numbers)
+            positions = check_rows(rows, self._store.asked)
             skipped = new_answers(positions, [None] * len(positions), self._store.answers)
             self._store.add_answers(skipped)
         if skipped:
@@ -204,8 +192,8 @@ class ActiveCalibrator:
     def predictor(self) -> ConformalPredictor:
         """A new predictor with the smallest threshold certified so far. Later labels do not change it."""
         with self._current_sample() as sample:
-            threshold = self._threshold(sample)
-            predictor = self._pool.predictor(threshold, len(sample), self._assurance)
+            threshold = self._test.threshold(sample)
+            predictor = self._pool.predictor(threshold, len(sample))
         if threshold == np.inf:
             warnings.warn(
                 f"nothing is certified yet ({len(sample):,} labels counted), so every set is the full set",
@@ -217,7 +205,22 @@ class ActiveCalibrator:
     def status(self) -> Status:
         """The labels used, the certified size and the forecast. Print it."""
         with self._current_sample() as sample:
-            return self._assess(sample)
+            progress, answers = self._progress(sample), self._store.answers
+            forecast = progress.forecast(np.array([progress.horizon]))
+            skipped = list(answers.values()).count(None)
+            return Status(
+                labelled=len(answers) - skipped,
+                skipped=skipped,
+                pending=len(self._store.draws) - len(answers),
+                counted=len(sample),
+                certified=progress.threshold < np.inf,
+                threshold=progress.threshold,
+                size=progress.size,
+                forecast_labels=progress.horizon,
+                forecast_size=float(forecast.size[0]),
+                reason=progress.reason_to_stop(forecast),
+                model_calls=self._pool.model_calls,
+            )
 
     def forecast(self, labels: ArrayLike | None = None) -> Forecast:
         """Forecast the mean set size that more labels would certify. This is advice, and no guarantee.
@@ -235,13 +238,12 @@ class ActiveCalibrator:
             >>> bool(loop.forecast([3000]).size[0] < loop.status.size)
             True
         """
+        if labels is not None:
+            labels = np.array([check_count("labels", count) for count in np.ravel(to_numpy(labels))], int)
+            if (labels > (most := self._settings.budget or self._settings.pool_size)).any():
+                raise ValueError(f"this loop can use at most {most:,} labels, got {labels.max():,}")
         with self._current_sample() as sample:
-            if labels is None:
-                return self._forecast(sample, self._forecast_points(sample))
-            counts = np.array([check_count("labels", count) for count in np.ravel(to_numpy(labels))], int)
-            if (counts > (most := self._settings.budget or self._settings.pool_size)).any():
-                raise ValueError(f"this loop can use at most {most:,} labels, got {counts.max():,}")
-            return self._forecast(sample, counts)
+            return self._progress(sample).forecast(labels)
 
     def plot(self, ax: "Axes | None" = None) -> "Figure":
         """Plot the certified size against the labels used, with the forecast, the target and the budget.
@@ -260,39 +262,11 @@ class ActiveCalibrator:
             'labels'
         """
         with self._current_sample() as sample:
-            labels, thresholds = self._test.history(sample)
-            sizes = np.array([self._size(sample, threshold) for threshold in thresholds.tolist()])
-            status, forecast = self._assess(sample), self._forecast(sample, self._forecast_points(sample))
-        return plot_progress(ax, labels, sizes, status, forecast, self._target, self._settings.budget)
+            return self._progress(sample).plot(ax)
 
-    def _assess(self, sample: LabelledSample) -> Status:
-        """The loop's steps once labels are in: certify, measure, forecast, and decide whether to stop."""
-        draws, answers = self._store.draws, self._store.answers
-        threshold = self._threshold(sample)
-        size = self._size(sample, threshold)
-        forecast = self._forecast(sample, np.array([self._horizon(sample)]))
-        reason = reason_to_stop(
-            sample,
-            self._settings,
-            size=size if threshold < np.inf else None,
-            target=self._target,
-            forecast=forecast,
-            is_spent=len(sample) == len(draws) and self._sampler.room(draws) == 0,
-        )
-        skipped = list(answers.values()).count(None)
-        return Status(
-            labelled=len(answers) - skipped,
-            skipped=skipped,
-            pending=len(draws) - len(answers),
-            counted=len(sample),
-            certified=threshold < np.inf,
-            threshold=threshold,
-            size=size,
-            forecast_labels=int(forecast.labels[0]),
-            forecast_size=float(forecast.size[0]),
-            reason=reason,
-            model_calls=self._pool.model_calls,
-        )
+    def _progress(self, sample: LabelledSample) -> Progress:
+        most = len(self._store.draws) + self._sampler.room(self._store.draws)
+        return Progress(sample, self._test, self._pool, self._target, most)
 
     @contextmanager
     def _current_sample(self) -> Iterator[LabelledSample]:
@@ -312,54 +286,10 @@ class ActiveCalibrator:
                 sample = replace(sample.first(len(store.adjusted)), draws=store.adjusted)
             yield sample
 
-    def _threshold(self, sample: LabelledSample) -> float:
-        if self._certified[0] != len(sample):
-            self._certified = len(sample), self._test.threshold(sample)
-        return self._certified[1]
-
-    def _size(self, sample: LabelledSample, threshold: float) -> float:
-        return self._pool.mean_size(threshold, max(sample.draws.rows_seen, len(sample)))
-
-    def _horizon(self, sample: LabelledSample) -> int:
-        """The number of labels to forecast for: the budget, or else twice the labels so far."""
-        most = len(self._store.draws) + self._sampler.room(self._store.draws)
-        return most if self._settings.budget else min(most, max(2 * len(sample), _SHORTEST_FORECAST))
-
-    def _forecast_points(self, sample: LabelledSample) -> np.ndarray:
-        return np.unique(
-            np.linspace(len(sample), self._horizon(sample), _FORECAST_POINTS).round().astype(int)
-        )
-
-    def _forecast(self, sample: LabelledSample, labels: np.ndarray) -> Forecast:
-        variance = self._test.loss_variance(sample)[-1] if len(sample) else np.nan
-        size_at = partial(self._size, sample)
-        return forecast_sizes(
-            labels, sample, self._settings, variance, size_at, size_at(self._threshold(sample))
-        )
-
-    def _open_store(self, path: str | os.PathLike | None, options: dict) -> LabelStore:
-        """Refuses a file that was made for another job or another model."""
-        if path is None:
-            return LabelStore(None, {}, self._settings)
-        guarantee = self._pool.guarantee
-        if guarantee.loss is None:
-            limits: dict = {"confidence": guarantee.confidence}
-        else:
-            loss = guarantee.loss if isinstance(guarantee.loss, str) else fingerprint(guarantee.loss)
-            limits = {"loss": loss, "max_risk": guarantee.max_risk, "max_loss": guarantee.max_loss}
-        limits |= {} if guarantee.support is None else {"support": guarantee.support}
-        identity = self._pool.identity() | limits | {"assurance": self._assurance} | options
-        store = LabelStore(path, identity, self._settings)
-        if not self._pool.has_model_of(store.model_summary(self._pool.model_summary)):
-            raise ValueError(
-                f"{store.path} holds labels that were drawn for another model: its outputs for the "
-                "pool differ from this one's. Use that model, or another file"
-            )
-        return store
-
     def _warn_of_too_few_rows(self) -> None:
         settings = self._settings
-        most, fewest = settings.budget or settings.pool_size, rows_needed(1 - settings.limit, self._assurance)
+        most = settings.budget or settings.pool_size
+        fewest = rows_needed(1 - settings.limit, self._pool.guarantee.assurance)
         if most < fewest and not settings.pool_only:
             warnings.warn(
                 f"{most:,} labels can certify nothing: this guarantee needs at least {fewest:,}", stacklevel=3
@@ -370,11 +300,3 @@ class ActiveCalibrator:
                 f"{settings.pool_size:,}; give a budget of at most half the pool, and best a tenth",
                 stacklevel=3,
             )
-
-
-def _check_size(size: float) -> float:
-    if isinstance(size, bool) or not isinstance(size, Real):
-        raise TypeError(f"target_size must be a number, got {size!r}")
-    if not 0 < float(size) < np.inf:
-        raise ValueError(f"target_size must be positive and finite, got {size}")
-    return float(size)

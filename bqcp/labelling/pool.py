@@ -1,38 +1,44 @@
-"""The unlabelled rows as a predictor sees them. The model meets a row only when it is needed, and once."""
+"""The pool as a predictor sees it, and the scores of its labels. The model meets a row when needed, once."""
 
 import copy
 import warnings
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import takewhile
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
-from bqcp.checks import name_rows
-from bqcp.conformal.calibration import Calibration
+from bqcp.checks import name_rows, to_numpy
+from bqcp.conformal.fitted import Calibration
 from bqcp.conformal.outputs import Outputs, concatenate
 from bqcp.conformal.scores import score_identity
 from bqcp.conformal.sets import Sets
+from bqcp.conformal.targets import encode_targets
 from bqcp.conformal.tasks import MULTILABEL
-from bqcp.labelling.draws import shuffled_order
-from bqcp.labelling.loss_model import miss_probability
+from bqcp.labelling.certificate import LabelledSample, RowDraws
+from bqcp.labelling.sampling import miss_probability, shuffled_order
+from bqcp.labelling.store import Label, LabelStore
 from bqcp.models.model import Calls
 from bqcp.predictors.assembly import assemble
 from bqcp.predictors.base import ConformalPredictor
 from bqcp.predictors.correction import Correction
 from bqcp.predictors.parts import Parts
-from bqcp.predictors.probe import PROBE_ROWS, summarise
+from bqcp.predictors.probe import PROBE_ROWS, Recogniser, summarise
 from bqcp.predictors.split import SplitCalibrator, with_thresholds
 from bqcp.storage.fingerprint import fingerprint
 from bqcp.storage.identity import agree
 from bqcp.tables.containers import TableLike, count_rows, take_rows
-from bqcp.tables.labels import plain
+from bqcp.tables.labels import name_labels, plain_list
 
 # Set sizes are means over the first rows of the shuffled pool. Precomputed outputs are free, so many count.
 # For a model, the rows that the loop has drawn count, and more only if a target size must be judged.
 _SIZE_ROWS_PRECOMPUTED, _MOST_SIZE_ROWS, _SIZE_ROWS_FOR_TARGET = 20_000, 2_000, 1_000
 _STORED_ROWS = 128  # rows whose outputs a new store keeps, to recognise the model
 _LARGE_POOL = 20_000  # the format takes those rows from the top of a pool up to this size, and else at random
-_ROWS_BETWEEN_CHECKS = 256  # the model is checked for a change whenever it has met this many new rows
 
 
 class Pool:
@@ -51,18 +57,19 @@ class Pool:
         self._seed, self._size_rows = seed, shuffled_order(self.count, seed)[:_SIZE_ROWS_PRECOMPUTED].copy()
         self._fewest_size_rows = _SIZE_ROWS_FOR_TARGET if has_target else PROBE_ROWS
         self._sizes: dict[tuple[float, int], float] = {}
-        # The outputs of each call of the model, and for each row its call and its place there, or -1.
-        self._batches: list[Outputs] = []
-        self._batch_of, self._place_of = np.full((2, self.count), -1)
-        self._unchecked_rows = 0
+        # Every precomputed row is read, which finds a bad one before any label is paid for.
+        is_free = self._parts.model.is_precomputed
+        first = np.arange(self.count) if is_free else np.sort(self._size_rows[:PROBE_ROWS])
+        self._outputs = self._parts.outputs(self._rows) if is_free else self._ask_model(first)
+        self._places = np.full(self.count, -1)  # of each row among the outputs
+        self._places[first] = np.arange(len(first))
 
-        if self._parts.model.is_precomputed:  # this finds a bad row now, before any label is paid for
-            self._keep(np.arange(self.count), self._parts.outputs(self._rows))
         self.layout = self.outputs(self._size_rows[:PROBE_ROWS])
         self.score = self._parts.resolve_score(self.layout)
         self.sets(self.layout, np.inf)  # fails now if the score needs an output that the model does not give
         nothing, probe_rows = Calibration.fixed(np.inf, 0), self.rows(self._size_rows[:PROBE_ROWS])
         self._parts = with_thresholds(self._parts, self.score, nothing, probe_rows, self.layout)
+        self._recogniser = cast(Recogniser, self._parts.recogniser)
 
     @property
     def model_calls(self) -> int:
@@ -72,24 +79,32 @@ class Pool:
     def identity(self) -> dict[str, object]:
         """What must stay the same for stored labels to be used, apart from the model."""
         classes, guarantee = self.layout.classes, self.guarantee
+        if guarantee.loss is None:
+            limits: dict = {"confidence": guarantee.confidence}
+        else:
+            loss = guarantee.loss if isinstance(guarantee.loss, str) else fingerprint(guarantee.loss)
+            limits = {"loss": loss, "max_risk": guarantee.max_risk, "max_loss": guarantee.max_loss}
+        limits |= {} if guarantee.support is None else {"support": guarantee.support}
         return {
             "pool": {"rows": self.count, "hash": fingerprint(self._rows)},
-            "classes": None if classes is None else [plain(label) for label in classes],
+            "classes": None if classes is None else plain_list(classes),
             "conformity_score": {"name": self.score.name, "hash": fingerprint(score_identity(self.score))},
-            "allow_empty": bool(guarantee.allow_empty),
+            "allow_empty": guarantee.allow_empty,
             "predictor's seed": guarantee.seed,
+            **limits,
+            "assurance": guarantee.assurance,
         }
 
-    def model_summary(self, rows: int = _STORED_ROWS) -> np.ndarray:
-        """A few numbers for each of some rows, by which a store recognises the model."""
+    def check_stored_model(self, store: LabelStore) -> None:
+        """Refuse a store that began with another model. A few outputs for each of some rows tell."""
         large = self.count > _LARGE_POOL
         order = shuffled_order(self.count, [self._seed, 3]) if large else np.arange(self.count)
-        return summarise(self.outputs(order[:rows]))
-
-    def has_model_of(self, stored: np.ndarray) -> bool:
-        """Whether the model predicts as the one did whose summary was stored."""
-        assert self._parts.recogniser is not None
-        return agree(stored, self.model_summary(len(stored)), self._parts.recogniser.noise)
+        stored = store.model_summary(lambda: summarise(self.outputs(order[:_STORED_ROWS])))
+        if not agree(stored, summarise(self.outputs(order[: len(stored)])), self._recogniser.noise):
+            raise ValueError(
+                f"{store.journal.path} holds labels that were drawn for another model: its outputs for the "
+                "pool differ from this one's. Use that model, or another file"
+            )
 
     def rows(self, positions: np.ndarray) -> TableLike:
         return take_rows(self._rows, positions)
@@ -97,28 +112,15 @@ class Pool:
     def outputs(self, rows: np.ndarray) -> Outputs:
         """The model's outputs for these positions, of which there is at least one."""
         self.evaluate(rows)
-        by_batch = np.argsort(self._batch_of[rows], kind="stable")
-        groups = np.split(rows[by_batch], np.flatnonzero(np.diff(self._batch_of[rows[by_batch]])) + 1)
-        parts = [self._batches[self._batch_of[group[0]]][self._place_of[group]] for group in groups]
-        return parts[0] if len(parts) == 1 else concatenate(parts)[np.argsort(by_batch)]
+        return self._outputs[self._places[rows]]
 
     def evaluate(self, rows: np.ndarray) -> None:
         """Call the model on those of these positions that it has not met."""
-        new = np.unique(rows[self._batch_of[rows] < 0])
-        if len(new) == 0:
-            return
-        if self._unchecked_rows + len(new) >= _ROWS_BETWEEN_CHECKS:
+        if len(new := np.unique(rows[self._places[rows] < 0])):
             self._check_model()
-        else:
-            self._unchecked_rows += len(new)
-        try:
-            self._keep(new, self._parts.outputs(self.rows(new)))
-        except ValueError as error:
-            if isinstance(named := getattr(error, "rows", None), np.ndarray):  # those of a failed solve
-                vars(error)["rows"] = new[named]
-                is_named = np.isin(np.arange(self.count), new[named])
-                error.add_note(f"X was a part of the pool. In the pool, that is {name_rows(is_named)}.")
-            raise
+            self._outputs = concatenate([self._outputs, self._ask_model(new)])
+            self._recogniser.identity.note_call(self._parts.model.estimator)
+            self._places[new] = np.arange(len(self._outputs) - len(new), len(self._outputs))
 
     def sets(self, outputs: Outputs, threshold: float) -> Sets:
         return self.guarantee.sets(self.score, outputs, threshold)
@@ -127,9 +129,9 @@ class Pool:
         """(m,) the conformity scores of encoded targets."""
         return self.score.scores(outputs, targets, self.guarantee.seed)
 
-    def losses(self, sets: Sets, targets: np.ndarray) -> np.ndarray:
+    def losses(self, outputs: Outputs, targets: np.ndarray, threshold: float) -> np.ndarray:
         """(m,) the predictor's own loss for encoded targets, as a share of its bound."""
-        return self.guarantee.losses(sets, targets) / self.guarantee.max_loss
+        return self.guarantee.losses(self.sets(outputs, threshold), targets) / self.guarantee.max_loss
 
     def loss_features(self, rows: np.ndarray, threshold: float) -> np.ndarray:
         """(m, 1) the model's own probability of a miss."""
@@ -145,7 +147,7 @@ class Pool:
             self._sizes[threshold, count] = float(self.sets(outputs, threshold).size.mean())
         return self._sizes[threshold, count]
 
-    def predictor(self, threshold: float, labels: int, assurance: float) -> ConformalPredictor:
+    def predictor(self, threshold: float, labels: int) -> ConformalPredictor:
         """A new predictor with this threshold."""
         self._check_model()
         parts, score = self._parts, copy.deepcopy(self.score)
@@ -153,16 +155,21 @@ class Pool:
         certified = replace(
             parts,
             model=replace(parts.model, calls=Calls()),
-            guarantee=replace(self.guarantee, assurance=assurance),
             conformity_score=score if parts.conformity_score is self.score else parts.conformity_score,
             resolved_score=score,
             calibrator=replace(parts.calibrator, calibration=Calibration.fixed(threshold, labels)),
         )
         return assemble(certified, self._notes)
 
-    def _keep(self, rows: np.ndarray, outputs: Outputs) -> None:
-        self._batch_of[rows], self._place_of[rows] = len(self._batches), np.arange(len(rows))
-        self._batches.append(outputs)
+    def _ask_model(self, rows: np.ndarray) -> Outputs:
+        try:
+            return self._parts.outputs(self.rows(rows))
+        except ValueError as error:
+            if isinstance(named := getattr(error, "rows", None), np.ndarray):  # those of a failed solve
+                vars(error)["rows"] = rows[named]
+                is_named = np.isin(np.arange(self.count), rows[named])
+                error.add_note(f"X was a part of the pool. In the pool, that is {name_rows(is_named)}.")
+            raise
 
     def _check_model(self) -> None:
         if self._parts.model_change():
@@ -170,7 +177,6 @@ class Pool:
                 "the model has changed since the loop began, and the labels certify only the outputs that it "
                 "had then; go back to that model"
             )
-        self._unchecked_rows = 0
 
 
 def _is_flat_table(rows: TableLike, parts: Parts) -> bool:
@@ -198,4 +204,93 @@ def _usable_parts(predictor: ConformalPredictor) -> Parts:
             "group or class",
             stacklevel=4,
         )
-    return replace(parts, model=replace(parts.model, task=task, calls=Calls()))
+    guarantee = replace(parts.guarantee, assurance=parts.guarantee.risk_rule.assurance)
+    return replace(parts, model=replace(parts.model, task=task, calls=Calls()), guarantee=guarantee)
+
+
+def check_rows(rows: ArrayLike, asked: Container[int]) -> list[int]:
+    """Positions in the pool, each of which was asked for."""
+    values = np.atleast_1d(to_numpy(rows))
+    if values.ndim != 1 or (len(values) and values.dtype.kind not in "iu"):
+        raise TypeError(
+            f"rows must be positions from ask, as whole numbers; got {values.dtype} of shape {values.shape}"
+        )
+    if strangers := [row for row in values.tolist() if row not in asked]:
+        raise ValueError(
+            f"the loop never asked for row {name_labels(strangers)}; only rows that it chose itself can "
+            "count, by their position in the pool. Nothing was stored"
+        )
+    return values.tolist()
+
+
+def check_labels(labels: Any, count: int, pool: Pool) -> list[Label]:
+    """A plain value for each of `count` rows: a float, a class, or a list of 0 and 1."""
+    layout = pool.layout
+    if isinstance(labels, str) or not hasattr(labels, "__len__") or getattr(labels, "ndim", 1) == 0:
+        labels = [labels.item() if hasattr(labels, "item") else labels]
+    elif layout.multilabel and count == 1 and np.ndim(labels) == 1:
+        labels = to_numpy(labels)[None]
+    if len(labels) != count:
+        raise ValueError(f"got {count:,} rows but {len(labels):,} labels")
+    if count == 0:
+        return []
+    try:
+        encoded = encode_targets(labels, layout[np.zeros(count, dtype=int)])
+        pool.guarantee.support_of(layout).check(encoded)
+    except ValueError as error:
+        raise ValueError(
+            f"{error} (counting within this call). Nothing was stored; use skip for a row that has no label"
+        ) from error
+    if layout.probabilities is None or layout.multilabel:
+        return encoded.astype(int if layout.multilabel else float).tolist()
+    return plain_list(layout.labels[encoded])
+
+
+def new_answers(
+    rows: list[int], labels: Sequence[Label | None], stored: Mapping[int, Label | None]
+) -> dict[int, Label | None]:
+    """The answers that are new, with None for a skip. An old one is final: the test may have used it."""
+    new: dict[int, Label | None] = {}
+    for row, label in zip(rows, labels, strict=True):
+        earlier = stored[row] if row in stored else new.setdefault(row, label)
+        if earlier != label:
+            was = "was skipped" if earlier is None else f"has the label {earlier!r}"
+            now = "be skipped" if label is None else f"take the label {label!r}"
+            raise ValueError(f"row {row} {was}, so it cannot {now}: answers are final. Nothing was stored")
+    return new
+
+
+class AnswerScorer:
+    """Scores the draws before the first unanswered one. Later answers wait, since late ones may be misses."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool, self._scores = pool, np.zeros(0)
+        self._targets: dict[int, np.ndarray] = {}  # encoded, by the number of the draw; a skip has none
+
+    def sample(self, draws: RowDraws, answers: dict[int, Label | None]) -> LabelledSample:
+        """The sample that these draws and answers give. Both may only grow from call to call."""
+        pool, start = self._pool, len(self._scores)
+        rows = np.fromiter(takewhile(answers.__contains__, draws.row[start:]), np.int64)
+        labels = {at: label for at, row in enumerate(rows) if (label := answers[row]) is not None}
+        scores = np.full(len(rows), np.nan)
+        if places := list(labels):
+            outputs = pool.outputs(rows[places])
+            targets = encode_targets(cast(ArrayLike, list(labels.values())), outputs)
+            scores[places] = pool.scores(outputs, targets)
+            self._targets.update(zip([start + at for at in places], targets, strict=True))
+        self._scores = np.append(self._scores, scores)
+        loss = None if pool.guarantee.loss is None else partial(self._losses, draws.row)
+        return LabelledSample(draws[: len(self._scores)], self._scores, loss)
+
+    def _losses(self, rows: np.ndarray, count: int, thresholds: np.ndarray) -> np.ndarray:
+        """(count, T) losses as shares of the bound, checked not to rise along the thresholds."""
+        pool, labelled = self._pool, [number for number in self._targets if number < count]
+        losses = np.ones((count, len(thresholds)))
+        if labelled:
+            outputs, targets = pool.outputs(rows[labelled]), np.array([self._targets[at] for at in labelled])
+            for column, threshold in enumerate(thresholds.tolist()):
+                losses[labelled, column] = pool.losses(outputs, targets, threshold)
+        if (rising := (np.diff(losses, axis=1) > 1e-9).any(axis=1)).any():
+            row = rows[rising.argmax()]
+            raise ValueError(f"the loss must not rise as sets grow, but it does for row {row} of the pool")
+        return losses

@@ -1,13 +1,21 @@
-"""Where a labelling loop stands, and whether it is worth going on."""
+"""Where a labelling loop stands, and what more labels would buy. That is advice: no certificate reads it."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bqcp.labelling.draws import LoopSettings
-from bqcp.labelling.forecast import Forecast
-from bqcp.labelling.sample import LabelledSample
+from bqcp.conformal.plots import BLUE, GREY, RED, finish, new_axes
+from bqcp.labelling.certificate import LabelledSample, ThresholdTest
+from bqcp.labelling.pool import Pool
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_BAND = 1.28  # standard errors on each side of a forecast, for about 80%
+_FEWEST_LOSSES = 2  # expected at the limit, beyond those of the full set, before anything is forecast
+_SHORTEST_FORECAST = 200  # labels, where there is no budget to forecast for
 # Shares of the set size that are too small to buy with the rest of a budget, or with twice the labels.
 _SMALL_GAIN_FROM_BUDGET, _SMALL_GAIN_FROM_DOUBLING = 0.01, 0.02
 # The losses that the limit must allow the labels so far, before a forecast or a high risk ends the loop.
@@ -64,36 +72,117 @@ class Status:
         return "\n".join(lines)
 
 
-def reason_to_stop(
-    sample: LabelledSample,
-    settings: LoopSettings,
-    *,
-    size: float | None,
-    target: float | None,
-    forecast: Forecast,
-    is_spent: bool,
-) -> str | None:
-    """Why the loop is done, if it is. `size` is None until a threshold is certified."""
-    if target is not None and size is not None and size <= target:
-        return f"the target size of {target:g} is certified"
-    if is_spent:
-        return f"the {'budget' if len(sample) == settings.budget != settings.pool_size else 'pool'} is spent"
-    allowed = len(sample) * settings.limit
-    if size is not None:
-        has_budget = settings.budget is not None
-        return _little_to_gain(size, forecast, has_budget, target) if allowed >= _LOSSES_TO_TRUST else None
-    if allowed >= _LOSSES_TO_GIVE_UP:
-        lost = len(sample) * sample.mean_losses(np.array([np.inf]))[0]
-        if lost > allowed + 3 * np.sqrt(allowed):  # three standard deviations
-            return "even full sets lose more than is allowed, skipped rows included, so labels will not help"
-    return None
+@dataclass(frozen=True, eq=False)
+class Forecast:
+    """The mean set size that more labels would probably certify.
+
+    Attributes:
+        labels: (m,) total numbers of labels.
+        size: (m,) the size expected after each, or NaN while there are too few labels to say.
+        low, high: (m,) the ends of a band that holds the size about 80% of the time.
+    """
+
+    labels: np.ndarray
+    size: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
 
 
-def _little_to_gain(size: float, forecast: Forecast, has_budget: bool, target: float | None) -> str | None:
-    """The reason to stop, if a forecast for one number of labels gives one."""
-    little = _SMALL_GAIN_FROM_BUDGET if has_budget else _SMALL_GAIN_FROM_DOUBLING
-    if not forecast.size[0] >= (1 - little) * size or (target is not None and forecast.low[0] <= target):
-        return None
-    more = "the rest of the budget" if has_budget else f"going on to {forecast.labels[0]:,} labels"
-    missed = "" if target is None else ", which would not reach the target size"
-    return f"{more} would probably shrink the sets by less than {little:.0%}{missed}"
+class Progress:
+    """The loop's steps once labels are in: certify, measure, forecast, and decide whether to stop.
+
+    `target` is the size at which to be done, and `most` the number of labels that can ever be drawn.
+    """
+
+    def __init__(
+        self, sample: LabelledSample, test: ThresholdTest, pool: Pool, target: float | None, most: int
+    ) -> None:
+        self._sample, self._test, self._pool, self._target = sample, test, pool, target
+        self._settings, self._is_spent = test.settings, len(sample) == most
+        self.counted, self.threshold = len(sample), test.threshold(sample)
+        self.size = self._size_at(self.threshold)
+        self.horizon = most if test.settings.budget else min(most, max(2 * len(sample), _SHORTEST_FORECAST))
+
+    def forecast(self, labels: np.ndarray | None = None) -> Forecast:
+        """Predict the risk that the test will have certified, and read its size off the labels so far.
+
+        Size is taken as linear in the log of the risk, through two estimates far apart. Neighbouring order
+        statistics would be too noisy to say what a small change of risk buys.
+        """
+        sample, settings, n, limit = self._sample, self._settings, self.counted, self._settings.limit
+        labels = np.unique(np.linspace(n, self.horizon, 50).round().astype(int)) if labels is None else labels
+        full_set_risk = float(sample.mean_losses(np.array([np.inf]))[0]) if n else limit
+        unknown = Forecast(labels, *np.full((3, len(labels)), np.nan))
+        if n * (limit - full_set_risk) < _FEWEST_LOSSES:
+            return unknown
+        halfway = (limit + full_set_risk) / 2
+        at_limit, at_halfway = (self._size_at(sample.empirical_threshold(risk)) for risk in (limit, halfway))
+        if not np.isfinite(at_halfway):
+            return unknown
+
+        total, ratios = np.maximum(labels, n), sample.draws.variance_ratio
+        variance = self._test.loss_variance(sample)[-1]
+        variances = variance * (ratios.sum() + ratios[-1] * (total - n)) / total
+        finite_population = 1 - total / settings.pool_size if settings.pool_only else 1
+        standard_error = np.sqrt(variances / total * finite_population)
+        risk = limit - standard_error * settings.test.standard_errors_needed(total)
+        half_width = _BAND * np.sqrt(variance * ratios.mean() * (1 / n - 1 / total))
+        risks = np.array([risk, risk + half_width, risk - half_width])
+        halvings = np.log2((limit - full_set_risk) / np.maximum(risks - full_set_risk, 1e-300))
+        sizes = np.where(risks > full_set_risk, at_limit + (at_halfway - at_limit) * halvings, np.inf)
+        return Forecast(labels, *np.where(labels > n, np.clip(sizes, 0, self.size), self.size))
+
+    def reason_to_stop(self, forecast: Forecast) -> str | None:
+        """Why the loop is done, if it is, given the forecast for the horizon."""
+        settings, target, n = self._settings, self._target, self.counted
+        if target is not None and self.threshold < np.inf and self.size <= target:
+            return f"the target size of {target:g} is certified"
+        if self._is_spent:
+            return f"the {'budget' if n == settings.budget != settings.pool_size else 'pool'} is spent"
+        allowed = n * settings.limit
+        if self.threshold == np.inf and allowed >= _LOSSES_TO_GIVE_UP:
+            lost = n * self._sample.mean_losses(np.array([np.inf]))[0]
+            if lost > allowed + 3 * np.sqrt(allowed):  # three standard deviations
+                return (
+                    "even full sets lose more than is allowed, skipped rows included, so labels will not help"
+                )
+        if self.threshold == np.inf or allowed < _LOSSES_TO_TRUST:
+            return None
+        little = _SMALL_GAIN_FROM_BUDGET if settings.budget else _SMALL_GAIN_FROM_DOUBLING
+        is_in_reach = target is not None and forecast.low[0] <= target
+        if is_in_reach or not forecast.size[0] >= (1 - little) * self.size:
+            return None
+        more = "the rest of the budget" if settings.budget else f"going on to {self.horizon:,} labels"
+        missed = "" if target is None else ", which would not reach the target size"
+        return f"{more} would probably shrink the sets by less than {little:.0%}{missed}"
+
+    def plot(self, ax: "Axes | None") -> "Figure":
+        """Sizes as they were certified, and the forecast from here."""
+        ax, forecast, state = new_axes(ax, (7, 4)), self.forecast(), "nothing certified yet"
+        known = np.isfinite(forecast.size)
+        ahead, expected, low = forecast.labels[known], forecast.size[known], forecast.low[known]
+        heights = [*expected[-len(known) // 2 :]]  # those to show; early sizes are far larger than the rest
+        if self.threshold < np.inf:
+            labels, thresholds = self._test.history(self._sample)
+            sizes = np.array([self._size_at(threshold) for threshold in thresholds.tolist()])
+            ax.step([*labels, self.counted], [*sizes, self.size], where="post", color=BLUE, label="certified")
+            ax.plot(self.counted, self.size, "o", color=BLUE)
+            heights += [*sizes[labels >= self.counted / 5], self.size]
+            state = f"mean size {self.size:.4g}"
+        heights += [] if self._target is None else [self._target]
+        top = 1.15 * max((height for height in heights if 0 < height < np.inf), default=1)
+        if len(ahead) > 1:
+            ax.plot(ahead, expected, "--", color=BLUE, label="forecast, not a guarantee")
+            ax.fill_between(
+                ahead, low, np.minimum(forecast.high[known], 2 * top), color=BLUE, alpha=0.2, lw=0
+            )
+        if self._target is not None:
+            ax.axhline(self._target, color=RED, linestyle=":", label="target size")
+        if self._settings.budget is not None:
+            ax.axvline(self._settings.budget, color=GREY, linestyle=":", label="budget")
+        ax.set(xlabel="labels", ylabel="mean set size", xlim=(0, 1.03 * max(self.horizon, self.counted, 1)))
+        ax.set_ylim(0.85 * min([*heights, *low, top]) if heights else 0, top)
+        return finish(ax, f"{self.counted:,} labels counted: {state}")
+
+    def _size_at(self, threshold: float) -> float:
+        return self._pool.mean_size(threshold, max(self._sample.draws.rows_seen, self.counted))

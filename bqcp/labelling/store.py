@@ -2,13 +2,13 @@
 
 import json
 import os
-import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
+from itertools import count
 
 import numpy as np
 
-from bqcp.labelling.draws import LoopSettings, RowDraws
+from bqcp.labelling.certificate import LoopSettings, RowDraws
 from bqcp.storage.journal import Format, Journal
 
 Label = float | int | str | bool | list[int]  # a target, a class, or a 0 or 1 for each of several classes
@@ -34,6 +34,7 @@ CREATE TABLE proxy_estimates (
 );
 CREATE TABLE proxy_labels (arrival INTEGER PRIMARY KEY, "row" INTEGER NOT NULL UNIQUE, target TEXT NOT NULL);
 """
+_DRAWS = "SELECT * FROM label_draws WHERE number >= ? ORDER BY number"
 _ADJUSTED_DRAWS = """
 SELECT number, "row", seen, proxy."offset", weight, proxy.ceiling, proxy.saving
 FROM proxy_estimates AS proxy JOIN label_draws USING (number) WHERE number >= ? ORDER BY number
@@ -45,88 +46,65 @@ class LabelStore:
 
     Attributes:
         draws: every row asked for, in order.
-        numbers: the place of each of those rows in `draws`.
+        asked: those rows, as a set.
         answers: each answered row's label, or None if it was skipped.
         adjusted: with a proxy, the draws that count, each with the control variate that it was given.
-        proxy_labels: each row that a proxy function was asked about, with its encoded answer.
+        proxy_labels: a proxy function's encoded answer for each row that it was asked about.
     """
 
     def __init__(self, path: str | os.PathLike | None, identity: dict, settings: LoopSettings) -> None:
-        self._database, self._settings = (
-            Journal(path, Format("labelling", VERSION, _SCHEMA), identity),
-            settings,
-        )
+        self.journal = Journal(path, Format("labelling", VERSION, _SCHEMA), identity)
+        self._settings = settings
         if settings.has_proxy:
-            self._database.open(Format("proxy", PROXY_VERSION, _PROXY_SCHEMA), {})
-        self.path = self._database.path
+            self.journal.open(Format("proxy", PROXY_VERSION, _PROXY_SCHEMA), {})
         self.draws = self.adjusted = RowDraws.none()
-        self.numbers: dict[int, int] = {}
+        self.asked: set[int] = set()
         self.answers: dict[int, Label | None] = {}
-        self.proxy_labels: list[tuple[int, np.ndarray]] = []
+        self.proxy_labels: dict[int, np.ndarray] = {}
 
     def model_summary(self, summarise: Callable[[], np.ndarray]) -> np.ndarray:
         """The summary of the model that the job began with. A new job stores what `summarise` gives."""
-        with self.current(), self._database.transaction() as connection:
-            stored = connection.execute("SELECT outputs FROM label_probe").fetchone()
-            if stored is None:
-                stored = [json.dumps(summarise().tolist())]
-                connection.execute("INSERT INTO label_probe VALUES (?)", stored)
-            with self._reading():
-                return np.array(json.loads(stored[0]), dtype=float, ndmin=2)
+        query = "SELECT outputs FROM label_probe"
+        with self.current():
+            if not self.journal.read(query):
+                self.journal.write("INSERT INTO label_probe VALUES (?)", [[json.dumps(summarise().tolist())]])
+            return np.atleast_2d(self.journal.read(query, (), _floats)[0])
 
     @contextmanager
     def current(self) -> Iterator[None]:
         """Catch up with the file, and keep every other thread and process out until the block ends."""
-        with self._database.transaction() as connection:
-            query = "SELECT * FROM label_draws WHERE number >= ? ORDER BY number"
-            draws = connection.execute(query, [len(self.draws)]).fetchall()
-            query = 'SELECT arrival, "row", label FROM label_answers WHERE arrival > ? ORDER BY arrival'
-            answers = connection.execute(query, [len(self.answers)]).fetchall()
-            with self._reading():
-                if draws:
-                    self.draws += self._checked_draws(draws, len(self.draws))
-                    self.numbers.update({row: number for number, row, *_ in draws})
-                self._take_answers(answers)
+        with self.journal.transaction():
+            with self.journal.decoding():
+                self.draws = self._with_new_draws(self.draws, _DRAWS)
+                self.asked.update(self.draws.row[len(self.asked) :].tolist())
+                self._add_new(self.answers, "label_answers", self.asked, json.loads)
                 if self._settings.has_proxy:
-                    self._take_proxy_records(connection)
+                    self.adjusted = self._with_new_draws(self.adjusted, _ADJUSTED_DRAWS)
+                    self._add_new(self.proxy_labels, "proxy_labels", range(self._settings.pool_size), _floats)
             yield
 
     def add_draws(self, draws: RowDraws) -> None:
-        numbers = range(len(self.draws), len(self.draws) + len(draws))
-        records = zip(numbers, *(column.tolist() for column in draws.columns()), strict=True)
-        with self._database.transaction() as connection:
-            connection.executemany("INSERT INTO label_draws VALUES (?, ?, ?, ?, ?, ?, ?)", records)
+        records = zip(count(len(self.draws)), *(column.tolist() for column in draws.columns()))
+        self.journal.write("INSERT INTO label_draws VALUES (?, ?, ?, ?, ?, ?, ?)", records)
 
     def add_answers(self, answers: dict[int, Label | None]) -> None:
         records = [(row, None if label is None else json.dumps(label)) for row, label in answers.items()]
-        with self._database.transaction() as connection:
-            connection.executemany('INSERT INTO label_answers ("row", label) VALUES (?, ?)', records)
+        self.journal.write('INSERT INTO label_answers ("row", label) VALUES (?, ?)', records)
 
     def add_adjusted(self, draws: RowDraws) -> None:
-        numbers = range(len(self.adjusted), len(self.adjusted) + len(draws))
-        columns = (column.tolist() for column in (draws.offset, draws.max_estimate, draws.variance_ratio))
-        with self._database.transaction() as connection:
-            records = zip(numbers, *columns, strict=True)
-            connection.executemany("INSERT INTO proxy_estimates VALUES (?, ?, ?, ?)", records)
+        records = zip(count(len(self.adjusted)), draws.offset, draws.max_estimate, draws.variance_ratio)
+        self.journal.write("INSERT INTO proxy_estimates VALUES (?, ?, ?, ?)", records)
 
-    def add_proxy_labels(self, rows: np.ndarray, targets: np.ndarray) -> None:
-        records = zip(rows.tolist(), map(json.dumps, targets.tolist()), strict=True)
-        with self._database.transaction() as connection:
-            connection.executemany('INSERT INTO proxy_labels ("row", target) VALUES (?, ?)', records)
+    def add_proxy_labels(self, rows: list[int], targets: np.ndarray) -> None:
+        records = zip(rows, map(json.dumps, targets.tolist()), strict=True)
+        self.journal.write('INSERT INTO proxy_labels ("row", target) VALUES (?, ?)', records)
 
-    def _take_proxy_records(self, connection: sqlite3.Connection) -> None:
-        if adjusted := connection.execute(_ADJUSTED_DRAWS, [len(self.adjusted)]).fetchall():
-            self.adjusted += self._checked_draws(adjusted, len(self.adjusted))
-        query = 'SELECT arrival, "row", target FROM proxy_labels WHERE arrival > ? ORDER BY arrival'
-        for arrival, row, text in connection.execute(query, [len(self.proxy_labels)]).fetchall():
-            if arrival != len(self.proxy_labels) + 1 or not 0 <= row < self._settings.pool_size:
-                raise ValueError("a proxy's label is missing or out of range")
-            self.proxy_labels.append((row, np.array(json.loads(text), dtype=float)))
-
-    def _checked_draws(self, records: list[tuple], first_number: int) -> RowDraws:
+    def _with_new_draws(self, known: RowDraws, query: str) -> RowDraws:
+        if not (records := self.journal.read(query, [len(known)])):
+            return known
         numbers, *columns = map(np.array, zip(*records, strict=True))
         draws, pool_size = RowDraws(*columns), self._settings.pool_size
-        if numbers[-1] != first_number + len(draws) - 1:
+        if numbers[-1] != len(known) + len(draws) - 1:
             raise ValueError("a draw is missing")
         if draws.row.dtype.kind != "i" or draws.seen.dtype.kind != "i":
             raise ValueError("a draw's position is not a whole number")
@@ -134,18 +112,16 @@ class LabelStore:
         bounded = (draws.weight > 0) & (draws.offset + draws.weight <= draws.max_estimate * (1 + 1e-9))
         if not (in_pool & bounded & (draws.variance_ratio > 0) & np.isfinite(columns).all(axis=0)).all():
             raise ValueError("a draw is out of range")
-        return draws
+        return known + draws
 
-    def _take_answers(self, records: list[tuple]) -> None:
-        if records and records[-1][0] != len(self.answers) + len(records):
-            raise ValueError("an answer is missing")
-        if any(row not in self.numbers for _, row, _ in records):
-            raise ValueError("an answer has no draw")
-        self.answers.update({row: None if text is None else json.loads(text) for _, row, text in records})
+    def _add_new(self, known: dict, table: str, possible: Container[int], decode: Callable) -> None:
+        """Add the labels that have arrived in a table since those that are known."""
+        query = f"SELECT * FROM {table} WHERE arrival > ? ORDER BY arrival"
+        for arrival, row, text in self.journal.read(query, [len(known)]):
+            if arrival != len(known) + 1 or row not in possible:
+                raise ValueError(f"{table} lacks a label, or has one for a row that was not asked for")
+            known[row] = None if text is None else decode(text)
 
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{self.path} is damaged ({error})") from error
+
+def _floats(text: str) -> np.ndarray:
+    return np.array(json.loads(text), dtype=float)

@@ -2,9 +2,7 @@ import numpy as np
 import pytest
 
 from bqcp.conformal.betting import NEVER
-from bqcp.labelling.certificate import ThresholdTest
-from bqcp.labelling.draws import LoopSettings, RowDraws
-from bqcp.labelling.sample import LabelledSample
+from bqcp.labelling.certificate import LabelledSample, LoopSettings, RowDraws, ThresholdTest
 
 
 def uniform_sample(scores, loss=None):

@@ -351,6 +351,17 @@ def test_a_model_refitted_under_way_is_refused():
         _ = loop.predictor
 
 
+def test_no_row_is_given_to_a_changed_model_and_the_old_one_goes_on():
+    X, y = classes(400)
+    model = LogisticRegression().fit(X[300:], y[300:])
+    loop = label(ActiveCalibrator(ConformalClassifier(model), X[:300]), y, 20)
+    model.coef_ *= 2
+    with pytest.raises(ValueError, match="has changed"):
+        loop.ask(1)
+    model.coef_ /= 2
+    assert len(loop.pending) == 0 and len(loop.ask(1)) == 1
+
+
 def test_a_built_in_model_refitted_under_way_is_refused():
     X, y = classes(400)
     predictor = ConformalClassifier("bayes").fit(X[300:], y[300:])
@@ -360,8 +371,8 @@ def test_a_built_in_model_refitted_under_way_is_refused():
         _ = loop.predictor
 
 
-@pytest.mark.parametrize("count", [6000, 300_000])
-def test_the_model_meets_little_more_than_the_rows_that_are_labelled(count):
+@pytest.mark.parametrize(("count", "batch"), [(6000, 100), (300_000, 100), (6000, 1)])
+def test_the_model_meets_little_more_than_the_rows_that_are_labelled(count, batch):
     class Counting(LinearRegression):
         rows = 0
 
@@ -370,7 +381,8 @@ def test_the_model_meets_little_more_than_the_rows_that_are_labelled(count):
             return super().predict(X)
 
     X, y = np.zeros((count, 1)), noise(count)[1]
-    loop = label(ActiveCalibrator(ConformalRegressor(Counting().fit(X[:9], y[:9])), X, budget=200), y)
+    predictor = ConformalRegressor(Counting().fit(X[:9], y[:9]))
+    loop = label(ActiveCalibrator(predictor, X, budget=200), y, batch=batch)
     assert loop.status.certified and loop.status.model_calls == Counting.rows < 250
 
 

@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 from bqcp import ActiveCalibrator, ConformalClassifier, ConformalRegressor
-from bqcp.labelling.control_variates import block_offsets
+from bqcp.labelling.proxy import block_offsets
 
 pytestmark = pytest.mark.filterwarnings("error")
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "labelling_proxy_v1.sqlite"

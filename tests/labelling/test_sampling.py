@@ -7,11 +7,16 @@ from scipy.special import expit, ndtr
 from bqcp.conformal.betting import NEVER
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.scores import make_score
-from bqcp.labelling.certificate import ThresholdTest
-from bqcp.labelling.draws import LoopSettings, RowDraws, checkpoints
-from bqcp.labelling.loss_model import LossLearner, miss_probability, rank_regression
-from bqcp.labelling.sample import LabelledSample
-from bqcp.labelling.sampling import RowSampler, SamplingRule, draw_from_blocks, sampling_probabilities
+from bqcp.labelling.certificate import LabelledSample, LoopSettings, RowDraws, ThresholdTest, checkpoints
+from bqcp.labelling.sampling import (
+    LossLearner,
+    RowSampler,
+    SamplingRule,
+    draw_from_blocks,
+    miss_probability,
+    rank_regression,
+    sampling_probabilities,
+)
 
 EDGE = np.nextafter(0.9, 0)  # scores are uniform, so the risk at t is 1 - t
 
