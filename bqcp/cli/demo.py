@@ -1,88 +1,116 @@
-"""`bqcp demo`: the whole path on a simulator and on two tables, with no download."""
+"""`bqcp demo`: the whole path on a simulator, with its solves counted, and on two tables."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
+import numpy as np
+import pandas as pd
+from scipy import integrate, optimize, stats
+from sklearn.datasets import load_diabetes
 
-from bqcp.cli import options
-from bqcp.cli.messages import note
-from bqcp.cli.output import write_fields
+import bqcp
+from bqcp.cli.options import LabelledFile
+from bqcp.cli.output import note, write_fields
+from bqcp.cli.saved import output_folder
 from bqcp.cli.tune import tune_and_save
+from bqcp.conformal.sets import Sets
+from bqcp.storage.files import write_safely
+from bqcp.tables.labelled import with_features
 from bqcp.tables.reading import Reading
 
-if TYPE_CHECKING:
-    import pandas as pd
+_PRIOR_MEAN, _PRIOR_STD = np.log([1.0, 2.0, 4.0, 10.0]), 0.4
+_NOISE, _DRAWS = 0.15, 256
+_FITTED, _LABELLED, _HELD_OUT, _TRIALS = 6, 400, 300, 12
 
 
-@click.command(short_help="See bqcp work on a simulator and two small tables.")
-@click.option(
-    "--out",
-    type=options.FOLDER,
-    default="bqcp-demo",
-    metavar="DIR",
-    help="Where to save. Default: bqcp-demo.",
-)
-def demo(out: Path) -> None:
-    """Tune and calibrate sets for a simulator, scikit-learn's diabetes data and a simulated table.
-
-    Each is then tested on held-out rows, and gets a folder in DIR with its predictor and its report. The two
-    tables are saved there as CSV.
-    """
-    from sklearn.datasets import load_diabetes
-
-    from bqcp.cli.demo_simulator import show_simulator
-
+def show_all(out: Path) -> None:
     click.echo(
         "1. A drug's level in the blood, by an ODE with 4 uncertain parameters. Averaging over the posterior"
         "\n   would take a solve for every draw and every row; the four steps need only a few.\n"
     )
-    show_simulator(out / "simulator")
+    _show_simulator(out / "simulator")
     click.echo(
         "\n2. Diabetes progression, by a Bayesian linear model whose posterior gives the risk. Under its own"
         "\n   posterior a model's sets are already about the smallest, so expect the guarantee and no gain.\n"
     )
     diabetes = load_diabetes(as_frame=True, scaled=False).frame.sample(frac=1, random_state=0)
-    _show(diabetes, 342, out / "diabetes", model="bayes", budget=24)
+    _show_table(diabetes, 342, out / "diabetes", model="bayes", budget=24)
     click.echo(
         "\n3. Simulated costs whose noise grows with the order's size, by the auto model. Untuned widths"
         "\n   follow the noise; tuning moves width from the few largest orders to the many others.\n"
     )
-    _show(_simulate(5000), 2000, out / "simulated", model="auto")
+    rng = np.random.default_rng(0)
+    size = rng.lognormal(0, 1.3, 5000)
+    orders = pd.DataFrame({"order_size": size, "target": size * rng.normal(2, 0.3, len(size))}).round(4)
+    _show_table(orders, 2000, out / "simulated", model="auto")
     click.echo(f"\nNext, try: bqcp predict {out / 'simulated'} {out / 'simulated' / 'held-out.csv'}")
 
 
-def _simulate(rows: int) -> "pd.DataFrame":
-    import numpy as np
-    import pandas as pd
+def concentration(theta: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """A drug's level in the blood, from one ODE solve for each row of (dose, hours)."""
+    absorption, fastest_clearance, half_saturation, volume = np.exp(theta)
 
+    def rates(levels: np.ndarray, hours: float) -> tuple[float, float]:
+        gut, blood = levels
+        return -absorption * gut, absorption * gut - fastest_clearance * blood / (half_saturation + blood)
+
+    return np.array([integrate.odeint(rates, [dose / volume, 0], [0, hours])[1, 1] for dose, hours in rows])
+
+
+def _show_simulator(out: Path) -> None:
     rng = np.random.default_rng(0)
-    size = rng.lognormal(0, 1.3, rows)
-    return pd.DataFrame({"order_size": size, "target": size * rng.normal(2, 0.3, rows)}).round(4)
+    X = rng.uniform([50, 0.5], [200, 10], (_FITTED + _LABELLED + _HELD_OUT, 2))
+    # The true errors have heavier tails than the model's normal ones.
+    y = concentration(_PRIOR_MEAN + [0.2, -0.1, 0.3, 0.1], X) + _NOISE * rng.standard_t(4, len(X))
+    fitted, labelled, held_out = np.split(np.arange(len(X)), [_FITTED, _FITTED + _LABELLED])
+
+    draws = _laplace_draws(X[fitted], y[fitted], rng)
+    posterior = bqcp.Posterior(concentration, lambda level, theta: stats.norm(level, _NOISE), draws)
+    predictor = bqcp.tune(posterior, X[labelled], y[labelled], risk="posterior", budget=_TRIALS)
+    sets, report = predictor.predict_set(X[held_out]), predictor.report
+    assert report is not None and report.cost is not None
+    with output_folder(out):
+        predictor.save(out)
+
+    cost = report.cost
+    write_fields(
+        {
+            "surrogate": f"a GP emulates a row at {_DRAWS} draws from {cost['solves_per_row']:.1f} solves",
+            "quadrature": "size and risk are integrated over the posterior, with no further solve",
+            "search": f"{report.evaluations} trials try the score's knobs and thresholds",
+            "correction": f"{report.calibration_rows} rows that no earlier step saw set the final threshold",
+            "solves": f"{cost['solves']:,}, where every draw would take {_DRAWS * _LABELLED:,}",
+        }
+    )
+    click.echo()
+    _show_result(report, sets, y[held_out], out)
 
 
-def _show(table: "pd.DataFrame", labelled: int, out: Path, **settings: Any) -> None:
+def _laplace_draws(X: np.ndarray, y: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Draws from the normal approximation at the posterior's mode. Any sampler's would do."""
+
+    def residuals(theta: np.ndarray) -> np.ndarray:
+        return np.concatenate([(concentration(theta, X) - y) / _NOISE, (theta - _PRIOR_MEAN) / _PRIOR_STD])
+
+    mode = optimize.least_squares(residuals, _PRIOR_MEAN, diff_step=1e-4)
+    return rng.multivariate_normal(mode.x, np.linalg.inv(mode.jac.T @ mode.jac), _DRAWS, method="cholesky")
+
+
+def _show_table(table: pd.DataFrame, labelled: int, out: Path, **settings: Any) -> None:
     """Tune on the first rows as `bqcp tune` would, and measure on the others."""
-    from bqcp.cli.saved import output_folder
-    from bqcp.storage.files import write_safely
-    from bqcp.tables.labelled import Roles, with_features
-    from bqcp.tables.table import read_table
-
     held_out = table[labelled:]
     parts = {out / "labelled.csv": table[:labelled], out / "held-out.csv": held_out}
     files = {path: part.to_csv(index=False).encode() for path, part in parts.items()}
     with output_folder(out):
         write_safely(files, is_ours=lambda path: path.read_bytes() == files[path])
-    read = read_table(out / "labelled.csv", Reading())
-    rows = with_features(read, Roles.find(read, "target", None, None, ()), "regression", {})
+    rows = with_features(*LabelledFile(out / "labelled.csv", ("target",)).read(Reading()), "regression", {})
     predictor = tune_and_save(rows, out, **settings)
-    sets = predictor.predict_set(held_out)
-    click.echo(f"{predictor.report}\n")
-    write_fields(
-        {
-            "held-out rows": len(held_out),
-            "held-out coverage": f"{sets.contains(held_out['target']).mean():.3f}",
-            "held-out mean size": float(sets.size.mean()),
-        }
-    )
+    _show_result(predictor.report, predictor.predict_set(held_out), held_out["target"], out)
+
+
+def _show_result(report: object, sets: Sets, y: np.ndarray, out: Path) -> None:
+    click.echo(f"{report}\n")
+    coverage, size = f"{sets.contains(y).mean():.3f}", float(sets.size.mean())
+    write_fields({"held-out rows": len(y), "held-out coverage": coverage, "held-out mean size": size})
     note(f"The plots are in {out / 'report.html'}")

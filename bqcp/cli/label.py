@@ -10,20 +10,20 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-import bqcp
 from bqcp.cli import options
-from bqcp.cli.messages import note
-from bqcp.cli.output import write_json
+from bqcp.cli.output import note, write_json
+from bqcp.storage import PREDICTOR
 from bqcp.storage.files import is_free, lock_folder, write_safely
 from bqcp.tables.reading import Reading
 from bqcp.tables.spelling import quote_all
 
 if TYPE_CHECKING:
-    from bqcp.cli.label_sheet import Sheets
+    from bqcp.cli.sheets import Sheets
     from bqcp.labelling.loop import ActiveCalibrator
 
 STORAGE, ANSWERS, PLOT = "labels.sqlite", "labels.csv", "labelling.png"
 
+_OF_PREDICTOR = ("model", "task", "conformity_score", "confidence", "assurance")
 _PNG_HEADER = 33  # bytes, which state the width, the height and the kind of colour
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
@@ -31,70 +31,39 @@ _NEW_FILE = click.Path(dir_okay=False, writable=True, path_type=Path)
 
 @click.command(short_help="Label rows until the sets are certified and small enough.")
 @click.argument("pool", type=options.TABLE)
-@options.out_option
-@click.option(
-    "--predictor", "saved", type=options.SAVED, metavar="DIR", help="Default: POOL holds a model's outputs."
-)
+@options.out
+@options.folder("--predictor", type=options.SAVED, help="Default: POOL holds a model's outputs.")
 @click.option("--ask", type=_NEW_FILE, metavar="FILE", help="Write the next rows to label, as CSV.")
 @click.option("--tell", type=_FILE, metavar="FILE", help="Read such a file, filled in.")
-@click.option(
-    "--batch",
-    default=50,
-    show_default=True,
-    type=click.IntRange(1),
-    metavar="N",
-    help="Rows in a file, or between reports in the terminal.",
-)
-@click.option(
-    "--budget", type=click.IntRange(1), metavar="N", help="The most labels. Best declared, if known."
-)
+@options.count("--batch", default=50, help="Rows in a file, or between reports in the terminal.")
+@options.count("--budget", help="The most labels. Best declared, if known.")
 @click.option("--target-size", type=float, metavar="SIZE", help="Be done at this mean set size.")
-@click.option("--keep-going", is_flag=True, help="Ask for more rows though the loop is done.")
-@click.option(
-    "--confidence",
-    type=float,
-    callback=options.probability,
-    metavar="P",
-    help="The share of sets that hold the true value. Default: the predictor's, or 0.9.",
+@options.switch("--keep-going", help="Ask for more rows though the loop is done.")
+@options.probability(
+    "--confidence", help="The share of sets that hold the true value. Default: the predictor's, or 0.9."
 )
-@click.option(
-    "--assurance",
-    type=float,
-    callback=options.probability,
-    metavar="P",
-    help="The probability that the confidence is reached. Default: the predictor's, or 0.95.",
-)
-@click.option(
-    "--model", type=click.Choice(["precomputed", "logits"]), help="logits, if the class columns hold those."
-)
-@options.task_option
+@options.probability("--assurance", help="The chance of reaching that. Default: the predictor's, or 0.95.")
+@options.choice("--model", "precomputed", "logits", help="logits, if the class columns hold those.")
+@options.task
 @click.option("--conformity-score", metavar="NAME", help="As for calibrate. Default: from the columns.")
-@click.option("--show", multiple=True, metavar="COL", help="A column for the labeller to see. Repeatable.")
-@options.drop_option
-@click.option("--proxy", metavar="COL", help="A column of cheap labels, such as a language model's.")
-@click.option(
-    "--sampling",
-    type=click.Choice(["auto", "uniform"]),
-    default="auto",
-    help="auto chooses rows if that pays.",
-)
-@click.option("--pool-only", is_flag=True, help="Certify the pool's own rows, and not new ones.")
-@options.seed_option
-@options.json_option
-@options.reading_options
+@options.columns("--show", help="A column for the labeller to see. Repeatable.")
+@options.drop
+@options.column("--proxy", help="A column of cheap labels, such as a language model's.")
+@options.choice("--sampling", "auto", "uniform", default="auto", help="auto chooses rows if that pays.")
+@options.switch("--pool-only", help="Certify the pool's own rows, and not new ones.")
+@options.seed
+@options.as_json
+@options.reading
 def label(
     pool: Path,
+    reading: Reading,
     out: Path,
-    saved: Path | None,
+    predictor: Path | None,
     ask: Path | None,
     tell: Path | None,
     batch: int,
     keep_going: bool,
-    show: tuple[str, ...],
-    drop: tuple[str, ...],
-    proxy: str | None,
     as_json: bool,
-    reading: Reading,
     **settings: Any,
 ) -> None:
     """Ask for labels of rows of the table POOL, which the model was not fitted or tuned on.
@@ -102,26 +71,25 @@ def label(
     Stop whenever you like: `bqcp predict DIR` then has the guarantee. Run the same command to go on.
     Labels are typed in the terminal, unless --ask or --tell is given.
     """
-    from bqcp.cli.label_pool import read_pool
-    from bqcp.cli.label_sheet import Sheets
+    from bqcp.cli.sheets import Sheets, read_pool
 
     _check_paths(out, ask)
-    choices = {
-        name: settings.pop(name) for name in ("model", "task", "conformity_score", "confidence", "assurance")
-    }
-    rows = read_pool(pool, reading, saved, show, drop, proxy, **choices)
-    loop = bqcp.ActiveCalibrator(rows.predictor, rows.X, storage=out / STORAGE, proxy=rows.proxy, **settings)
-    sheets = Sheets(rows)
+    given = {name: value for name in _OF_PREDICTOR if (value := settings.pop(name)) is not None}
+    if settings["proxy"] is not None:  # a labeller who sees the cheap label tends to copy it
+        settings["drop"] += (settings["proxy"],)
+    others = [*settings["show"], *settings["drop"]]
+    sheets = Sheets(*read_pool(pool, reading, predictor, others, given), storage=out / STORAGE, **settings)
+    loop = sheets.loop
     try:
         if tell is not None:
-            _tell(loop, sheets.read(tell, loop))
+            _tell(loop, sheets.read(tell))
         if ask is not None:
             was_told = tell is not None and tell.resolve() == ask.resolve()
-            _ask(loop, sheets, ask, batch, keep_going, was_told)
+            _ask(sheets, ask, batch, keep_going, was_told)
         elif tell is None:
-            _converse(loop, sheets, batch, keep_going)
+            _converse(sheets, batch, keep_going)
     finally:
-        _save(loop, sheets, out)
+        _save(sheets, out)
     if as_json:
         write_json(asdict(loop.status) | {"done": loop.done})
     else:
@@ -131,8 +99,6 @@ def label(
 
 def _check_paths(out: Path, ask: Path | None) -> None:
     """Refuse, before anything is written, to start a loop among files that have the names of its own."""
-    from bqcp.storage import PREDICTOR
-
     if is_free(out / STORAGE):
         if (out / PREDICTOR).exists():
             raise ValueError(f"{out} holds another predictor; choose another --out")
@@ -147,15 +113,13 @@ def _check_paths(out: Path, ask: Path | None) -> None:
         raise ValueError(f"{ask} is one of the files that are saved in --out; give --ask another name")
 
 
-def _ask(
-    loop: "ActiveCalibrator", sheets: "Sheets", path: Path, count: int, keep_going: bool, told: bool
-) -> None:
+def _ask(sheets: "Sheets", path: Path, count: int, keep_going: bool, told: bool) -> None:
     """Write the next sheet. The file is checked before rows are drawn, and again before it is replaced."""
-    if loss := sheets.loss_if_replaced(path, loop, told=told):
+    if loss := sheets.loss_if_replaced(path, told=told):
         raise ValueError(f"--ask would write over {path}, but {loss}")
-    rows = _next_rows(loop, count, keep_going)
+    rows = _next_rows(sheets.loop, count, keep_going)
     write_safely(
-        {path: sheets.render(rows, {})}, is_ours=lambda _: not sheets.loss_if_replaced(path, loop, told=told)
+        {path: sheets.render(rows, {})}, is_ours=lambda _: not sheets.loss_if_replaced(path, told=told)
     )
     note(f"Wrote {len(rows):,} rows to label in {path}")
 
@@ -174,16 +138,16 @@ def _next_rows(loop: "ActiveCalibrator", count: int, keep_going: bool) -> list[i
     return rows
 
 
-def _converse(loop: "ActiveCalibrator", sheets: "Sheets", batch: int, keep_going: bool) -> None:
-    from bqcp.cli.label_sheet import QUIT, SKIP
+def _converse(sheets: "Sheets", batch: int, keep_going: bool) -> None:
+    from bqcp.cli.sheets import QUIT, SKIP
 
-    classes = sheets.rows.classes
-    wanted = "a number" if classes is None else f"one of {quote_all(list(map(str, classes)), 100)}"
+    loop, classes = sheets.loop, list(sheets.classes)
+    wanted = f"one of {quote_all(classes, 100)}" if classes else "a number"
     note(f"Type {wanted}; {SKIP} if a row has no label, or {QUIT} to stop.")
     answered = 0
     while rows := _next_rows(loop, 1, keep_going):
         note(f"\nRow {rows[0]}")
-        for name, cells in sheets.rows.shown.items():
+        for name, cells in sheets.shown.items():
             note(f"  {_printable(name)}: {_printable(cells[rows[0]])}")
         for typed in _typed_lines():
             if sheets.means(typed, QUIT):
@@ -218,19 +182,19 @@ def _printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def _save(loop: "ActiveCalibrator", sheets: "Sheets", out: Path) -> None:
+def _save(sheets: "Sheets", out: Path) -> None:
     """Save the predictor. Write the list of answers and the plot too, unless that would lose something."""
     from bqcp.cli.saved import save_with_layout
 
     with lock_folder(out):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "nothing is certified yet")  # the status says so
-            predictor = loop.predictor
-        save_with_layout(predictor, sheets.rows.layout, out)
-        labels, picture = loop.labels, _picture(loop)
+            predictor = sheets.loop.predictor
+        save_with_layout(predictor, sheets.layout, out)
+        labels, picture = sheets.loop.labels, _picture(sheets.loop)
         files = {out / ANSWERS: sheets.render(list(labels), labels), out / PLOT: picture}
         losses = {
-            out / ANSWERS: sheets.loss_if_replaced(out / ANSWERS, loop),
+            out / ANSWERS: sheets.loss_if_replaced(out / ANSWERS),
             out / PLOT: None if _is_like_picture(out / PLOT, picture) else "bqcp did not draw it",
         }
         for path, loss in losses.items():

@@ -1,21 +1,61 @@
 """The arguments and flags that several commands share. Nothing here loads a numerical library."""
 
-import functools
-import warnings
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import dataclass, fields
+from functools import partial, wraps
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from bqcp.tables.reading import Reading
+from bqcp.tables.reading import Habits, Reading
+
+if TYPE_CHECKING:
+    from bqcp.tables.labelled import Roles
+    from bqcp.tables.table import Table
 
 Command = Callable[..., None]
 
 TABLE = click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path)
 SAVED = click.Path(exists=True, file_okay=False, path_type=Path)
-FOLDER = click.Path(file_okay=False, writable=True, path_type=Path)
+
+
+@dataclass(frozen=True)
+class LabelledFile:
+    """The table that `tune` or `calibrate` learns from, and the columns that the user named in it."""
+
+    data: Path
+    target: tuple[str, ...]
+    by: str | None = None
+    cluster: str | None = None
+    drop: tuple[str, ...] = ()
+
+    def read(
+        self, reading: Reading, *others: str | None, habits: Habits | None = None
+    ) -> "tuple[Table, Roles]":
+        """`others` are further names to expect in the header."""
+        from bqcp.tables.labelled import Roles
+        from bqcp.tables.table import read_table
+
+        names = [name for name in (*self.target, self.by, self.cluster, *self.drop, *others) if name]
+        table = read_table(self.data, reading, names, habits)
+        return table, Roles.find(table, self.target, self.by, self.cluster, self.drop)
+
+
+def gathered(name: str, kind: type, *options: Callable) -> Callable[[Command], Command]:
+    """Add options to a command, which gets those that are fields of the dataclass `kind` as one argument."""
+
+    def add(command: Command) -> Command:
+        @wraps(command)
+        def with_one_argument(**arguments: Any) -> None:
+            value = kind(**{field.name: arguments.pop(field.name) for field in fields(kind)})
+            command(**{name: value}, **arguments)
+
+        for option in reversed(options):
+            option(with_one_argument)
+        return with_one_argument
+
+    return add
 
 
 def _separator(_: click.Context, __: click.Parameter, value: str | None) -> str | None:
@@ -35,14 +75,13 @@ def _encoding(_: click.Context, __: click.Parameter, value: str | None) -> str |
     return value
 
 
-def probability(_: click.Context, parameter: click.Parameter, value: float | None) -> float | None:
+def _probability(_: click.Context, parameter: click.Parameter, value: Any) -> Any:
     from bqcp.checks import check_probability
 
-    return None if value is None else check_probability(parameter.opts[0], value)
-
-
-def probabilities(context: click.Context, parameter: click.Parameter, values: tuple[float, ...]) -> list:
-    return list(dict.fromkeys(probability(context, parameter, value) for value in values))
+    check = partial(check_probability, parameter.opts[0])
+    if parameter.multiple:
+        return list(dict.fromkeys(map(check, value)))
+    return None if value is None else check(value)
 
 
 def _support(_: click.Context, __: click.Parameter, value: str | None) -> str | tuple | None:
@@ -55,101 +94,63 @@ def _support(_: click.Context, __: click.Parameter, value: str | None) -> str | 
     return low, high
 
 
-_READING = [
+# Kinds of option.
+column = partial(click.option, metavar="COL")
+columns = partial(column, multiple=True)
+count = partial(click.option, type=click.IntRange(1), metavar="N", show_default=True)
+probability = partial(click.option, type=float, callback=_probability, metavar="P")
+switch = partial(click.option, is_flag=True)
+folder = partial(click.option, type=click.Path(file_okay=False, writable=True, path_type=Path), metavar="DIR")
+
+
+def choice(flag: str, *choices: str, **settings: Any) -> Callable:
+    return click.option(flag, type=click.Choice(choices), **settings)
+
+
+out = folder("--out", required=True, help="Where to save.")
+task = choice("--task", "regression", "classification", help="Default: from the columns.")
+confidence = probability(
+    "--confidence", default=0.9, show_default=True, help="The share of sets that hold the true value."
+)
+assurance = probability(
+    "--assurance", help="Reach the confidence with this probability, not only on average."
+)
+groups = column("--by", help="The column of groups, if the predictor has groups.")
+time = column("--time", help="Puts rows in time order; the sets then follow drift.")
+drop = columns("--drop", help="Leave a column out. Repeatable.")
+seed = count("--seed", default=0, type=click.IntRange(0, 2**32 - 1), help="Fixes every random choice.")
+as_json = switch("--json", "as_json", help="Print the result as JSON.")
+reading = gathered(
+    "reading",
+    Reading,
     click.option("--separator", metavar="CHAR", callback=_separator, help="Between cells; or tab, space."),
-    click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark."),
-    click.option("--date-order", type=click.Choice(["dmy", "mdy", "ymd"]), help="How to read 01/02/03."),
+    choice("--decimal", ".", ",", help="The decimal mark."),
+    choice("--date-order", "dmy", "mdy", "ymd", help="How to read 01/02/03."),
     click.option("--encoding", metavar="NAME", callback=_encoding, help="Of a file that is not UTF-8."),
-    click.option("--header-line", type=click.IntRange(1), metavar="N", help="The line of column names."),
-    click.option("--no-header", is_flag=True, help="There are no names; call them column1, column2, ..."),
+    count("--header-line", help="The line of column names."),
+    switch("--no-header", help="There are no names; call them column1, column2, ..."),
     click.option("--missing", multiple=True, metavar="TEXT", help="Marks a missing value. Repeatable."),
     click.option("--sheet", metavar="NAME", help="The sheet of a workbook that has several."),
-]
-
-
-def reading_options(command: Command) -> Command:
-    """Add the flags that settle how a table is read, and pass them as one argument, `reading`."""
-
-    @functools.wraps(command)
-    def gathered(**arguments: Any) -> None:
-        reading = Reading(**{field.name: arguments.pop(field.name) for field in fields(Reading)})
-        if reading.no_header and reading.header_line:
-            raise click.UsageError("give --no-header or --header-line, not both")
-        command(reading=reading, **arguments)
-
-    for option in reversed(_READING):
-        option(gathered)
-    return gathered
-
-
-def target_options(required: bool = True) -> Callable[[Command], Command]:
-    """Add the flags that name the columns of true values, and pass them as one tuple, `target`."""
-    text = "The column of true values." if required else "The true values. Default: the predictor's."
-
-    def add(command: Command) -> Command:
-        @click.option("--target", required=required, multiple=True, metavar="COL", help=text)
-        @click.option(
-            "--extra-target",
-            multiple=True,
-            metavar="COL",
-            help="A further number to predict, which makes the sets boxes. Repeatable.",
-        )
-        @functools.wraps(command)
-        def gathered(target: tuple[str, ...], extra_target: tuple[str, ...], **arguments: Any) -> None:
-            if extra_target and not target:
-                raise click.UsageError("--extra-target needs --target")
-            # As with any flag of one value, a script may override --target by giving it again.
-            if len(set(target)) > 1:
-                message = "only the last --target counts. To predict several columns, use --extra-target"
-                warnings.warn(message, stacklevel=1)
-            command(target=target[-1:] + extra_target, **arguments)
-
-        return gathered
-
-    return add
-
-
-support_option = click.option(
-    "--support",
-    callback=_support,
-    metavar="RANGE",
-    help="What the target can be: counts, or LOW:HIGH, such as 0: or 0:100.",
 )
-out_option = click.option("--out", required=True, type=FOLDER, metavar="DIR", help="Where to save.")
-task_option = click.option(
-    "--task", type=click.Choice(["regression", "classification"]), help="Default: from the columns."
+# All that `tune` and `calibrate` share.
+labelled_file = gathered(
+    "file",
+    LabelledFile,
+    click.argument("data", type=TABLE),
+    columns("--target", required=True, help="The column of true values. Repeat it for boxes of several."),
+    out,
+    task,
+    confidence,
+    assurance,
+    click.option(
+        "--support",
+        callback=_support,
+        metavar="RANGE",
+        help="What the target can be: counts, or LOW:HIGH, such as 0: or 0:100.",
+    ),
+    column("--by", help="Cover each group of this column. Name the target to cover each class."),
+    column("--cluster", help="Marks rows that belong together, such as one patient's."),
+    drop,
+    seed,
+    as_json,
 )
-confidence_option = click.option(
-    "--confidence",
-    default=0.9,
-    show_default=True,
-    callback=probability,
-    metavar="P",
-    help="The share of sets that hold the true value.",
-)
-assurance_option = click.option(
-    "--assurance",
-    type=float,
-    callback=probability,
-    metavar="P",
-    help="Reach the confidence with this probability, not only on average.",
-)
-by_option = click.option(
-    "--by", metavar="COL", help="Cover each group of this column. Name the target to cover each class."
-)
-cluster_option = click.option(
-    "--cluster", metavar="COL", help="Marks rows that belong together, such as one patient's."
-)
-time_option = click.option(
-    "--time", metavar="COL", help="Puts rows in time order; the sets then follow drift."
-)
-drop_option = click.option("--drop", multiple=True, metavar="COL", help="Leave a column out. Repeatable.")
-seed_option = click.option(
-    "--seed",
-    default=0,
-    show_default=True,
-    type=click.IntRange(0, 2**32 - 1),
-    metavar="N",
-    help="Fixes every random choice.",
-)
-json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")

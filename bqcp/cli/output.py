@@ -1,4 +1,4 @@
-"""What commands print: CSV and JSON for programs, aligned fields for people."""
+"""What commands print: CSV and JSON for programs, and aligned fields, warnings and errors for people."""
 
 import csv
 import io
@@ -6,7 +6,9 @@ import json
 import math
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from typing import IO, Any
 
@@ -14,6 +16,24 @@ import click
 
 _FORMULA = re.compile(r"'*\s*[=+\-@＝＋－＠]|'*[\t\r]")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+
+# Errors that another path would cure. A TimeoutError says that another command has locked the folder.
+_WRONG_PATH = (
+    FileNotFoundError,
+    FileExistsError,
+    IsADirectoryError,
+    NotADirectoryError,
+    PermissionError,
+    TimeoutError,
+)
+# The library's advice, and how it is worded for the command line.
+_WORDING = {
+    r"(?<=use )(model|task)='(\w+)'": r"--\1 \2",
+    r"the hash of X was '\w+' and is now '\w+'": "the features have changed",
+    r"the hash of y was '\w+' and is now '\w+'": "the target has changed",
+    r"the hash of (?:the )?(\w+) was '\w+' and is now '\w+'": r"the \1 changed",
+    r"Use the same settings, or another file$": "Use the same data and flags to resume, or another --out",
+}
 
 
 def guard(text: str) -> str:
@@ -70,3 +90,56 @@ def _readable(value: Any) -> str:
         shown = [f"{label!r}: {_readable(item)}" for label, item in islice(value.items(), 6)]
         return ", ".join(shown) + f" and {len(value) - 6:,} more" * (len(value) > 6)
     return f"{value:.4g}" if isinstance(value, float) else f"{value:,}" if isinstance(value, int) else value
+
+
+class BadInput(click.ClickException):
+    exit_code = 2
+
+
+def note(message: str) -> None:
+    """Tell the user something on stderr, which keeps stdout for results."""
+    click.echo(message, err=True)
+
+
+def plain_warnings() -> Callable[..., None]:
+    """A `warnings.showwarning` that prints each text once, without a file name or source line."""
+    seen = set()
+
+    def show(message: Warning | str, *_: object, **__: object) -> None:
+        if str(message) not in seen:
+            seen.add(str(message))
+            note(f"Warning: {message}")
+
+    return show
+
+
+@contextmanager
+def plain_messages() -> Iterator[None]:
+    """Show warnings as plain lines, and turn expected failures into a message and an exit status."""
+    with warnings.catch_warnings():
+        warnings.showwarning = plain_warnings()
+        try:
+            yield
+        except KeyboardInterrupt:
+            raise click.exceptions.Exit(130) from None
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except (ValueError, TypeError) as error:
+            raise BadInput(_as_flags(str(error))) from error
+        except _WRONG_PATH as error:
+            raise BadInput(_describe(error)) from error
+        except OSError as error:
+            raise click.ClickException(_describe(error)) from error
+        except MemoryError as error:
+            raise click.ClickException("out of memory") from error
+
+
+def _as_flags(message: str) -> str:
+    """The library's advice, as it is typed on the command line."""
+    for pattern, flags in _WORDING.items():
+        message = re.sub(pattern, flags, message)
+    return message
+
+
+def _describe(error: OSError) -> str:
+    return f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror or error)

@@ -1,8 +1,14 @@
-"""`bqcp tune`: from a labelled table to a saved predictor."""
+"""`bqcp tune`: from a labelled table to a saved predictor, in this process or with workers."""
 
+import multiprocessing
+import os
+import signal
+import threading
+import warnings
 from collections import Counter
-from collections.abc import Sequence
-from concurrent.futures import BrokenExecutor
+from collections.abc import Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,20 +16,15 @@ import click
 
 import bqcp
 from bqcp.cli import options
-from bqcp.cli.messages import note
-from bqcp.cli.output import write_json
-from bqcp.cli.workers import workers
+from bqcp.cli.output import note, plain_warnings, write_json
 from bqcp.limits import LIMITS
 from bqcp.storage import PREDICTOR, REPORT, STUDY
 from bqcp.tables.reading import Habits, Reading
 from bqcp.tables.spelling import quote, quote_all
 
 if TYPE_CHECKING:
-    import numpy as np
-
     from bqcp.predictors.base import ConformalPredictor
     from bqcp.tables.labelled import LabelledTable
-    from bqcp.tables.table import Table
 
 # How often workers are started. A trial counts as failed once it has killed two pools of workers, so this
 # gets past one such trial and one accident.
@@ -31,102 +32,49 @@ _POOLS = 4
 
 
 @click.command(short_help="Fit a model to a table, tune its sets and calibrate them.")
-@click.argument("data", type=options.TABLE)
-@options.target_options()
-@options.out_option
-@click.option(
-    "--model", type=click.Choice(["auto", "bayes", "gp", "mixture"]), default="auto", help="Default: auto."
+@options.labelled_file
+@options.choice("--model", "auto", "bayes", "gp", "mixture", default="auto", help="Default: auto.")
+@options.columns("--slice", "slices", help="Watch coverage in each value of it. Repeatable.")
+@options.probability(
+    "--min-slice-coverage", help="Aim to cover this share of every slice, with no guarantee."
 )
-@options.task_option
-@options.confidence_option
-@options.assurance_option
-@options.support_option
-@options.by_option
-@click.option(
-    "--slice", "slices", multiple=True, metavar="COL", help="Watch coverage in each value of it. Repeatable."
-)
-@click.option(
-    "--min-slice-coverage",
-    type=click.FloatRange(0, 1, min_open=True, max_open=True),
-    metavar="P",
-    help="Aim to cover this share of every slice. Only --by guarantees a group.",
-)
-@options.cluster_option
-@options.time_option
-@click.option(
-    "--delay", default=0, type=click.IntRange(0), metavar="N", help="With --time: labels come N times later."
-)
-@options.drop_option
-@click.option("--categorical", multiple=True, metavar="COL", help="Read a column as categories. Repeatable.")
-@click.option(
+@options.time
+@options.count("--delay", default=0, type=click.IntRange(0), help="With --time: labels come N times later.")
+@options.columns("--categorical", help="Read a column as categories. Repeatable.")
+@options.count(
     "--budget",
     default=40,
-    show_default=True,
     type=click.IntRange(1, LIMITS["trials"]),
-    metavar="N",
     help="The most evaluations, stored ones included.",
 )
 @click.option(
     "--timeout", type=click.FloatRange(0, min_open=True), metavar="SECONDS", help="End the search after this."
 )
-@click.option("--jobs", default=1, type=click.IntRange(1, 256), metavar="N", help="Work in N processes.")
+@options.count("--jobs", default=1, type=click.IntRange(1, 256), help="Work in N processes.")
 @click.option("--scheduler", metavar="ADDRESS", help="Work on this Dask cluster.")
-@options.seed_option
-@options.json_option
-@options.reading_options
-def tune(
-    data: Path,
-    target: tuple[str, ...],
-    out: Path,
-    task: str | None,
-    by: str | None,
-    slices: tuple[str, ...],
-    cluster: str | None,
-    time: str | None,
-    drop: tuple[str, ...],
-    categorical: tuple[str, ...],
-    as_json: bool,
-    reading: Reading,
-    **settings: Any,
-) -> None:
+@options.reading
+def tune(file: options.LabelledFile, reading: Reading, out: Path, as_json: bool, **settings: Any) -> None:
     """Fit a model to the table DATA, search for its smallest sets, and calibrate them on rows kept aside.
 
     DIR receives the predictor, the study and report.html. Run the same command again to resume.
     """
     from bqcp.report.report import recorded_warnings
-    from bqcp.tables.labelled import Roles, with_features
-    from bqcp.tables.table import read_times, time_kind
 
     if settings["scheduler"] and settings["jobs"] > 1:
         raise click.UsageError("give --jobs or --scheduler, not both")
-    if settings["delay"] and time is None:
+    if settings["delay"] and settings["time"] is None:
         raise click.UsageError("--delay needs --time")
     with recorded_warnings() as warned:
-        names = [name for name in (*target, by, cluster, time, *slices, *drop, *categorical) if name]
-        table = _read_as_stored(data, reading, names, out)
-        roles = Roles.find(table, target, by, cluster, drop)
-        kinds = {}
-        if time is not None:
-            if (time := table.find(time)) in roles.targets:
-                raise ValueError(f"{quote(time)} is the target, so it cannot be given to --time")
-            settings["time"], kinds[time] = read_times(table, time), time_kind(table, time)
-            latest = float(settings["time"].max())
-            settings["time_note"] = {"column": time, "kind": kinds[time], "latest": latest}
-        kinds |= {table.find(name): "category" for name in categorical}
-        if slices:
-            settings["slices"] = _read_slices(table, slices)
-        rows = with_features(table, roles, task, kinds)
-    del table
-    note(_describe(rows))
-    with recorded_warnings() as later:
-        predictor = tune_and_save(rows, out, warned, **settings)
+        columns = {name: settings.pop(name) for name in ("task", "time", "slices", "categorical")}
+        rows, further = _read(file, reading, out, **columns)
+        note(_describe(rows))
+        predictor = tune_and_save(rows, out, tuple(warned), **further, **settings)
     assert predictor.report is not None and predictor.study is not None
     if as_json:
         write_json(predictor.report.summary())
     else:
         click.echo(predictor.report)
-
-    is_page_missing = any(text.startswith(str(out / REPORT)) for text in later)  # the user's file was kept
+    is_page_missing = any(text.startswith(str(out / REPORT)) for text in warned)  # the user's file was kept
     note(f"Saved in {out}" + ("" if is_page_missing else f"; the plots are in {out / REPORT}"))
     if predictor.study.interrupted:
         raise click.exceptions.Exit(130)
@@ -136,15 +84,14 @@ def tune_and_save(
     rows: "LabelledTable",
     out: Path,
     warned: Sequence[str] = (),
-    time_note: dict[str, Any] | None = None,
+    time_note: dict | None = None,
     **settings: Any,
 ) -> "ConformalPredictor":
     """The tuned predictor. The study lives in `out`, so finished evaluations outlast any failure.
 
     `warned` holds the warnings from reading the table, which the report repeats.
     """
-    from bqcp.cli.ledger import TIME_NOTE
-    from bqcp.cli.saved import output_folder, save_with_layout
+    from bqcp.cli.saved import TIME_NOTE, output_folder, save_with_layout
     from bqcp.report.report import add_notes
 
     with output_folder(out):
@@ -170,8 +117,9 @@ def _tune(
     pools = 0
     while True:
         pools += 1
+        workers = _cluster(scheduler) if scheduler else processes(jobs) if jobs > 1 else nullcontext()
         try:
-            with workers(jobs, scheduler) as executor:
+            with workers as executor:
                 return bqcp.tune(model, rows.X, rows.y, executor=executor, **settings)
         except RuntimeError as error:
             if not isinstance(error, BrokenExecutor) or pools == _POOLS:
@@ -179,30 +127,34 @@ def _tune(
             note("A worker died, perhaps for lack of memory; resuming with new workers")
 
 
-def _read_as_stored(data: Path, reading: Reading, names: list[str], out: Path) -> "Table":
-    """A search that began in format version 1 goes on with the table as that version read it."""
+def _read(
+    file: options.LabelledFile,
+    reading: Reading,
+    out: Path,
+    task: str | None,
+    time: str | None,
+    slices: Sequence[str],
+    categorical: Sequence[str],
+) -> "tuple[LabelledTable, dict[str, Any]]":
+    """The rows, and the further arguments of `tune_and_save` that come from their columns."""
     from bqcp.storage.journal import stored_version
-    from bqcp.tables.table import read_table
+    from bqcp.tables.labelled import read_slices, with_features
+    from bqcp.tables.table import read_times, time_kind
 
-    if stored_version(out / STUDY, "tuning") != 1:
-        return read_table(data, reading, names)
-    table = read_table(data, reading, names, Habits(separator=None))
-    del table.habits["version"]
-    return table
-
-
-def _read_slices(table: "Table", columns: Sequence[str]) -> dict[str, "np.ndarray"]:
-    """A slice for each value of each column. Empty cells form one too."""
-    slices: dict[str, np.ndarray] = {}
-    for column in dict.fromkeys(map(table.find, columns)):
-        cells = table.groups(column, required=False)
-        if len(slices) + len(values := sorted(set(cells))) > LIMITS["slices"]:
-            raise ValueError(
-                f"--slice {quote(column)} has {len(values):,} different values, but there can be at most "
-                f"{LIMITS['slices']} slices in all; name a column of a few categories"
-            )
-        slices |= {f"{column}={value}": cells == value for value in values}
-    return slices
+    # A search that began in format version 1 goes on with the table as that version read it.
+    habits = Habits(separator=None) if stored_version(out / STUDY, "tuning") == 1 else None
+    table, roles = file.read(reading, time, *slices, *categorical, habits=habits)
+    if habits:
+        del table.habits["version"]
+    further: dict[str, Any] = {"slices": read_slices(table, slices)} if slices else {}
+    kinds = {table.find(name): "category" for name in categorical}
+    if time is not None:
+        if (time := table.find(time)) in roles.targets:
+            raise ValueError(f"{quote(time)} is the target, so it cannot be given to --time")
+        times, kind = read_times(table, time), time_kind(table, time)
+        further |= {"time": times, "time_note": {"column": time, "kind": kind, "latest": float(times.max())}}
+        kinds.setdefault(time, kind)
+    return with_features(table, roles, task, kinds), further
 
 
 def _describe(rows: "LabelledTable") -> str:
@@ -211,3 +163,46 @@ def _describe(rows: "LabelledTable") -> str:
     columns = ", ".join(f"{kinds[kind]:,} {word}" for kind, word in plural.items() if kinds[kind])
     target = quote_all(rows.layout.targets)
     return f"Read {len(rows.y):,} rows for {rows.task} of {target}; columns: {columns}"
+
+
+@contextmanager
+def processes(jobs: int) -> Iterator[Executor]:
+    """Spawned, because torch's threads do not survive a fork."""
+    others = set(multiprocessing.active_children())
+    threads = max(1, (os.cpu_count() or 1) // jobs)
+    with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _start, (threads,)) as pool:
+        try:
+            yield pool
+        finally:  # after Ctrl-C or a timeout, nobody will read what is still running
+            for process in set(multiprocessing.active_children()) - others:
+                process.terminate()
+
+
+def _start(threads: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.environ.setdefault("OMP_NUM_THREADS", str(threads))
+    warnings.showwarning = plain_warnings()
+    threading.Thread(target=_leave_with_parent, daemon=True).start()
+
+
+def _leave_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+@contextmanager
+def _cluster(address: str) -> Iterator[Executor]:
+    try:
+        from distributed import Client
+    except ImportError:
+        raise ValueError("--scheduler needs Dask: pip install distributed") from None
+    try:
+        client = Client(address, set_as_default=False)
+    except OSError as error:
+        raise ValueError(f"no Dask scheduler answers at {address} ({error})") from error
+    with client:
+        if not client.nthreads():
+            note(f"Waiting for a worker to join {address}")
+            client.wait_for_workers(1)
+        yield client.get_executor(pure=False)

@@ -94,22 +94,20 @@ class FileStore:
     """As `MemoryStore`. Each transaction reads what it needs, so that processes can share a stream."""
 
     def __init__(self, setup: StreamSetup, path: str | os.PathLike) -> None:
-        self.database = Journal(path, Format("stream", VERSION, _SCHEMA), setup.identity())
+        self.journal = Journal(path, Format("stream", VERSION, _SCHEMA), setup.identity())
         self.head, self._setup, self._is_open = Head(), setup, False
         self._tracks: dict[int, Track] = {}
 
     @contextmanager
     def transaction(self, write: bool = True) -> Iterator[None]:
         """All of the block's changes are stored, or none. Inner blocks join the outer."""
-        with self.database.transaction():
+        with self.journal.transaction():
             if self._is_open:
                 yield
                 return
             try:
                 self._is_open = True
-                [self.head] = self.database.read("SELECT state FROM stream_head", (), _unpack_head) or [
-                    Head()
-                ]
+                [self.head] = self.journal.read("SELECT state FROM stream_head", (), _unpack_head) or [Head()]
                 yield
                 if write:
                     self._write()
@@ -119,18 +117,18 @@ class FileStore:
     def track(self, place: int) -> Track:
         if place not in self._tracks:
             query = "SELECT place, state FROM stream_tracks WHERE place = ?"
-            stored = self.database.read(query, [place], self._unpack_track)
+            stored = self.journal.read(query, [place], self._unpack_track)
             self._tracks[place] = stored[0] if stored else self._setup.start_track(place)
         return self._tracks[place]
 
     def places(self) -> list[int]:
-        return sorted({*self._tracks, *self.database.read("SELECT place FROM stream_tracks", (), int)})
+        return sorted({*self._tracks, *self.journal.read("SELECT place FROM stream_tracks", (), int)})
 
     def add(self, rows: range, records: list[bytes]) -> None:
-        self.database.write("INSERT INTO stream_waiting VALUES (?, ?)", zip(rows, records, strict=True))
+        self.journal.write("INSERT INTO stream_waiting VALUES (?, ?)", zip(rows, records, strict=True))
 
     def oldest(self, count: int) -> list[int]:
-        return self.database.read('SELECT "row" FROM stream_waiting ORDER BY "row" LIMIT ?', [count], int)
+        return self.journal.read('SELECT "row" FROM stream_waiting ORDER BY "row" LIMIT ?', [count], int)
 
     def records(self, rows: list[int]) -> list[bytes | None]:
         return self._look_up("stream_waiting", rows)
@@ -139,12 +137,12 @@ class FileStore:
         return self._look_up("stream_labels", rows)
 
     def close(self, rows: list[int], labels: list[bytes]) -> None:
-        self.database.write('DELETE FROM stream_waiting WHERE "row" = ?', zip(rows))
-        self.database.write("INSERT INTO stream_labels VALUES (?, ?)", zip(rows, labels, strict=True))
+        self.journal.write('DELETE FROM stream_waiting WHERE "row" = ?', zip(rows))
+        self.journal.write("INSERT INTO stream_labels VALUES (?, ?)", zip(rows, labels, strict=True))
 
     def _look_up(self, table: str, rows: list[int]) -> list[bytes | None]:
         query = f'SELECT * FROM {table} WHERE "row" IN (SELECT value FROM json_each(?))'
-        return list(map(dict(self.database.read(query, [json.dumps(rows)])).get, rows))
+        return list(map(dict(self.journal.read(query, [json.dumps(rows)])).get, rows))
 
     def _unpack_track(self, place: int, state: bytes) -> Track:
         track = self._setup.blank_track(place)
@@ -153,9 +151,9 @@ class FileStore:
 
     def _write(self) -> None:
         head = pack(vars(self.head) | {"history": self.head.history.to_state()})
-        self.database.write("REPLACE INTO stream_head VALUES (0, ?)", [[head]])
+        self.journal.write("REPLACE INTO stream_head VALUES (0, ?)", [[head]])
         tracks = ((place, pack(track.to_state())) for place, track in self._tracks.items())
-        self.database.write("REPLACE INTO stream_tracks VALUES (?, ?)", tracks)
+        self.journal.write("REPLACE INTO stream_tracks VALUES (?, ?)", tracks)
 
 
 def _unpack_head(stored: bytes) -> Head:

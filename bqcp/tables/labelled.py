@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from bqcp.limits import check_limit
+from bqcp.limits import LIMITS, check_limit
 from bqcp.tables.layout import (
     Layout,
     class_columns,
@@ -44,14 +44,9 @@ class Roles:
 
     @classmethod
     def find(
-        cls,
-        table: Table,
-        target: str | Sequence[str],
-        by: str | None,
-        cluster: str | None,
-        drop: Sequence[str],
+        cls, table: Table, target: Sequence[str], by: str | None, cluster: str | None, drop: Sequence[str]
     ) -> Self:
-        targets = list(dict.fromkeys(map(table.find, [target] if isinstance(target, str) else target)))
+        targets = list(dict.fromkeys(map(table.find, target)))
         by, cluster = (None if name is None else table.find(name) for name in (by, cluster))
         dropped = {table.find(name) for name in drop}
         for name in set(targets) & {*dropped, cluster}:
@@ -97,12 +92,19 @@ def with_features(table: Table, roles: Roles, task: str | None, forced: Mapping[
     return _with_groups(table, roles, X, y, task, Layout(list(kinds), list(kinds.values()), levels=few))
 
 
-def with_outputs(table: Table, roles: Roles, task: str | None, logits: bool) -> LabelledTable:
-    """Rows that hold another model's predictions, or its probabilities or logits in a column a class."""
+def with_outputs(table: Table, roles: Roles, task: str | None, model: str) -> LabelledTable:
+    """Rows that hold another model's outputs, in the form that "precomputed", "logits" or "draws" reads."""
+    logits, rest = model == "logits", [name for name in roles.rest if name != roles.by]
+    if model == "draws":
+        if task == "classification":
+            raise ValueError("--model draws is for regression; for classes, give the share of each class")
+        if len(roles.targets) > 1:
+            raise ValueError("--model draws takes one target")
+        columns = draw_columns(table, rest)
+        return _with_numbers(table, roles, _target(table, roles.target, "regression"), "regression", columns)
     if len(roles.targets) > 1:
         y = _several_targets(table, roles, "classification" if logits else task)
         return _with_numbers(table, roles, y, "regression", target_outputs(table, roles.targets))
-    rest = [name for name in roles.rest if name != roles.by]
     typed, named = table.text(roles.target, required=True), regression_outputs(table, rest)
     if task is None:
         if logits or not _holds_numbers(table, roles.target) or has_class_columns(table, roles.target, rest):
@@ -122,12 +124,18 @@ def with_outputs(table: Table, roles: Roles, task: str | None, logits: bool) -> 
     return _with_numbers(table, roles, y, task, columns, names)
 
 
-def with_draws(table: Table, roles: Roles) -> LabelledTable:
-    """Rows that hold draws of their target from another model, one in each numbered column."""
-    if len(roles.targets) > 1:
-        raise ValueError("--model draws takes one target")
-    columns = draw_columns(table, [name for name in roles.rest if name != roles.by])
-    return _with_numbers(table, roles, _target(table, roles.target, "regression"), "regression", columns)
+def read_slices(table: Table, columns: Sequence[str]) -> dict[str, np.ndarray]:
+    """A slice for each value of each column. Empty cells form one too."""
+    slices: dict[str, np.ndarray] = {}
+    for column in dict.fromkeys(map(table.find, columns)):
+        cells = table.groups(column, required=False)
+        if len(slices) + len(values := sorted(set(cells))) > LIMITS["slices"]:
+            raise ValueError(
+                f"--slice {quote(column)} has {len(values):,} different values, but there can be at most "
+                f"{LIMITS['slices']} slices in all; name a column of a few categories"
+            )
+        slices |= {f"{column}={value}": cells == value for value in values}
+    return slices
 
 
 def _with_numbers(

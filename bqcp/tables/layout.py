@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from bqcp.checks import name_rows
+from bqcp.limits import check_limit
 from bqcp.tables.files import unnamed_columns
 from bqcp.tables.reading import Habits, Reading
 from bqcp.tables.spelling import fold, loose_key, match_labels, quote, quote_all
@@ -21,7 +22,8 @@ from bqcp.tables.table import Table, read_table
 from bqcp.tables.text import INTEGER
 
 REGRESSION_OUTPUTS = ("prediction", "scale", "lower", "upper")
-_DROP = "give it to --drop"
+_DROP, _SHOW = "give it to --drop", "give other columns to --show or --drop"
+_CLASS_PREFIX = re.compile(r"(?i)\.?(p|pred|prob|proba|probability|logit)[_. ](?=.)")
 
 
 @dataclass(frozen=True)
@@ -136,7 +138,7 @@ def draw_columns(table: Table, among: Collection[str]) -> list[str]:
     return numbered[0]
 
 
-def could_be_a_class(table: Table, name: str, logits: bool, advice: str = _DROP) -> bool:
+def _could_be_a_class(table: Table, name: str, logits: bool, advice: str = _DROP) -> bool:
     """Whether a column holds numbers from 0 to 1 or, for logits, numbers that are not all whole."""
     if table.kind(name, advice) != "number":
         return False
@@ -145,13 +147,13 @@ def could_be_a_class(table: Table, name: str, logits: bool, advice: str = _DROP)
     return bool((values != values.round()).any() if logits else ((values >= 0) & (values <= 1)).all())
 
 
-def sum_to_one(table: Table, columns: Sequence[str]) -> bool:
+def _sum_to_one(table: Table, columns: Sequence[str]) -> bool:
     """Whether the typical row of these columns sums to about 1, as probabilities do."""
     totals = np.sum([np.nan_to_num(table.numbers(name)) for name in columns], axis=0)
     return bool(np.median(np.abs(totals - 1)) <= 0.1)
 
 
-def sort_classes(classes: dict[str, str]) -> tuple[list[str], list]:
+def _sort_classes(classes: dict[str, str]) -> tuple[list[str], list]:
     """From each column's class, the columns and the classes in order. Classes are integers if all can be."""
     whole = all(re.fullmatch(INTEGER, label) for label in classes.values())
     pairs = sorted((int(label) if whole else label, name) for name, label in classes.items())
@@ -168,8 +170,8 @@ def has_class_columns(table: Table, target: str, columns: list[str]) -> bool:
     if 2 * len(of_labels) < len(labels):
         return False
     numeric = [name for name in classes if table.column(name).kind() == "number"]
-    candidates = [name for name in numeric if could_be_a_class(table, name, logits=False)]
-    return len(candidates) > 1 and sum_to_one(table, candidates)
+    candidates = [name for name in numeric if _could_be_a_class(table, name, logits=False)]
+    return len(candidates) > 1 and _sum_to_one(table, candidates)
 
 
 def class_columns(table: Table, target: str, columns: list[str], logits: bool) -> tuple[list[str], list]:
@@ -185,7 +187,7 @@ def class_columns(table: Table, target: str, columns: list[str], logits: bool) -
     absent = [
         name
         for name, label in classes.items()
-        if label not in labels and could_be_a_class(table, name, logits)
+        if label not in labels and _could_be_a_class(table, name, logits)
     ]
     if absent:
         warnings.warn(
@@ -194,7 +196,7 @@ def class_columns(table: Table, target: str, columns: list[str], logits: bool) -
             stacklevel=1,
         )
     present = [name for name, label in classes.items() if label in labels]
-    return sort_classes({name: classes[name] for name in (*present, *absent)})
+    return _sort_classes({name: classes[name] for name in (*present, *absent)})
 
 
 def _prefix(columns: list[str], labels: set[str]) -> str:
@@ -216,3 +218,42 @@ def _classes_named(columns: list[str], labels: set[str]) -> dict[str, str]:
         name: own if own in labels else str(label)
         for name, own, label in zip(chosen, classes, spelt, strict=True)
     }
+
+
+def unlabelled_outputs(table: Table, others: set[str], task: str | None, logits: bool) -> Layout:
+    """With no labels to go by, the columns' names and values must tell the task and the classes."""
+    if not len(table):
+        raise ValueError(f"{table.source} has column names but no rows")
+    rest = [name for name in table.names if name not in others]
+    named = regression_outputs(table, rest)
+    prefixed = [name for name in rest if _CLASS_PREFIX.match(name)]
+    if task is None:
+        if named and len(prefixed) > 1 and not logits:
+            raise ValueError(
+                f"{table.source} has {quote_all(named)} and also {quote_all(prefixed)}; "
+                "give --task regression or --task classification"
+            )
+        numeric = any(table.kind(name, _SHOW) == "number" for name in named)
+        task = "regression" if numeric and not logits else "classification"
+    if task == "regression":
+        if not named:
+            raise no_regression_outputs(table)
+        return Layout(named, ["number"] * len(named), habits=table.habits)
+
+    if len(prefixed) > 1:
+        columns, labels = prefixed, [_CLASS_PREFIX.sub("", name, count=1) for name in prefixed]
+    else:
+        columns = labels = [name for name in rest if _could_be_a_class(table, name, logits, _SHOW)]
+    if len(columns) < 2:
+        raise ValueError(
+            f"{table.source} needs a model's outputs: a column named prediction, or a column of "
+            f"{'logits' if logits else 'probabilities'} for each class. It has {quote_all(table.names)}. "
+            "If these are features, give the --predictor; if logits, --model logits"
+        )
+    check_limit("classes", len(columns))
+    if not logits and not _sum_to_one(table, columns):
+        raise ValueError(f"the columns {quote_all(columns)} are not probabilities that sum to 1; {_SHOW}")
+    if logits and len(prefixed) < 2:
+        warnings.warn(f"the classes are taken to be {quote_all(columns)}; {_SHOW}", stacklevel=1)
+    columns, classes = _sort_classes(dict(zip(columns, labels, strict=True)))
+    return Layout(columns, ["number"] * len(columns), classes, habits=table.habits)

@@ -19,6 +19,10 @@ class Reading:
     no_header: bool = False
     missing: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        if self.no_header and self.header_line:
+            raise ValueError("give --no-header or --header-line, not both")
+
 
 class Habits(TypedDict, total=False):
     """How the table that a predictor was made from was written. It is saved with the predictor.

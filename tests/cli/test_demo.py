@@ -22,7 +22,7 @@ def test_the_demo_covers_held_out_rows_and_shows_a_gain(run, tmp_path):
 
 
 def test_the_demo_does_not_write_over_a_table_of_the_users(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("bqcp.cli.demo_simulator.show_simulator", lambda out: None)
+    monkeypatch.setattr("bqcp.cli.demo._show_simulator", lambda out: None)
     (tmp_path / "diabetes").mkdir()
     (tmp_path / "diabetes" / "held-out.csv").write_text("mine")
     assert "held-out.csv" in run("demo", "--out", tmp_path, status=2).stderr

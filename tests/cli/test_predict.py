@@ -69,7 +69,7 @@ def test_every_column_of_a_classification_equals_pythons(command, tmp_path):
 
 
 def test_boxes_from_another_models_outputs(command, tmp_path):
-    command("calibrate", PAIRS, "--target", "price", "--extra-target", "area", "--support", "-500:")
+    command("calibrate", PAIRS, "--target", "price", "--target", "area", "--support", "-500:")
     found = command("predict", PAIRS.iloc[:, ::-1], "--point", "--p-value", "area", "--p-value", "price")
     predictor, ends = bqcp.load(tmp_path / "out"), ["price_lower", "price_upper", "area_lower", "area_upper"]
     assert list(found) == ["row", "price_prediction", "area_prediction", "size", "set", *ends, "p_value"]
@@ -86,16 +86,14 @@ def test_boxes_from_another_models_outputs(command, tmp_path):
     assert "'area_prediction'" in command("predict", PAIRS.drop(columns="area_prediction"), status=2)
 
 
-def test_the_last_target_overrides_an_earlier_one(command):
-    command("calibrate", COUNTS, "--target", "y")
-    expected = command("predict", COUNTS)
-    assert "only the last --target" in command("calibrate", COUNTS, "--target", "id", "--target", "y")
-    pd.testing.assert_frame_equal(command("predict", COUNTS), expected)
+def test_a_target_that_is_named_twice_is_one_target(command):
+    command("calibrate", COUNTS, "--target", "y", "--target", "Y")
+    assert list(command("predict", COUNTS)) == ["row", "size", "set", "lower", "upper"]
 
 
 def test_tune_takes_several_targets_and_a_support(command, tmp_path):
     table = pd.DataFrame({"x": RATE, "visits": COUNTS.y, "sales": RNG.poisson(3 * RATE)})
-    flags = ["--target", "visits", "--extra-target", "sales", "--support", "counts"]
+    flags = ["--target", "visits", "--target", "sales", "--support", "counts"]
     flags += ["--model", "bayes", "--budget", 1]
     assert "regression of 'visits', 'sales'" in command("tune", table, *flags)
     found = command("predict", table[["x"]])
@@ -112,7 +110,7 @@ def test_tune_takes_several_targets_and_a_support(command, tmp_path):
         (["--support", "positive"], "give counts, or LOW:HIGH"),
         (["--support", "5:1"], "must be below its high end"),
         (["--support", "1:"], "outside the support"),
-        (["--extra-target", "prediction"], "needs a column named 'y_prediction'"),
+        (["--target", "prediction"], "needs a column named 'y_prediction'"),
     ],
 )
 def test_a_wrong_flag_is_named(command, flags, message):

@@ -14,7 +14,7 @@ import pandas as pd
 import pytest
 
 import bqcp
-from bqcp.cli.workers import workers
+from bqcp.cli.tune import processes
 from bqcp.storage.files import LOCK_FILE, lock_folder
 
 QUICK = ["--target", "y", "--model", "gp", "--budget", 4]
@@ -164,7 +164,7 @@ def test_a_dead_worker_is_replaced(run, tmp_path, tuned, monkeypatch):
 
 def test_busy_workers_do_not_outlive_the_command():
     before = set(multiprocessing.active_children())
-    with workers(2, None) as pool:
+    with processes(2) as pool:
         pool.submit(time.sleep, 600)
     assert set(multiprocessing.active_children()) <= before
 

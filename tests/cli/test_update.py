@@ -186,8 +186,8 @@ def test_months_are_dates_to_the_model_and_the_target_is_no_time(run, write, tmp
 
 def test_several_targets_may_be_named_in_any_order(run, write, update, tmp_path):
     table = TABLE[:100].assign(sales_prediction=14, price_prediction=3, day=DAY[:100])
-    path, flags = write(table.to_csv(index=False)), ["--target", "price", "--extra-target", "sales"]
-    run("calibrate", path, "--target", "sales", "--extra-target", "price", "--out", tmp_path / "out")
+    path, flags = write(table.to_csv(index=False)), ["--target", "price", "--target", "sales"]
+    run("calibrate", path, "--target", "sales", "--target", "price", "--out", tmp_path / "out")
     assert update(tmp_path / "out", table[:20], "--time", "day", *flags)["coverage"] > 0.7
 
 
