@@ -279,7 +279,10 @@ def sampling_probabilities(predicted: np.ndarray, max_estimate: float) -> np.nda
 def draw_from_blocks(
     blocks: np.ndarray, seen: np.ndarray, rule: SamplingRule, rng: np.random.Generator
 ) -> RowDraws:
-    """One row from each of (n, m) blocks."""
+    """One row from each of (n, m) blocks.
+
+    Row j, with predicted loss c_j and probability q_j, gives the estimate mean(c) + (loss - c_j) / (m q_j).
+    """
     count, block_size = blocks.shape
     predicted = rule.predict(blocks)
     probabilities = sampling_probabilities(predicted, rule.max_estimate)

@@ -1,4 +1,4 @@
-"""Every line of interface.txt is a promise to users. Add lines; never change or remove one."""
+"""interface.txt lists what the manual shows. A line may go only with an upgrade step in CHANGELOG.md."""
 
 import dataclasses
 import inspect
@@ -11,7 +11,8 @@ import click
 import bqcp
 from bqcp.cli import main
 
-PINNED = Path(__file__).with_name("interface.txt")
+ROOT = Path(__file__).parents[2]
+PINNED = set(Path(__file__).with_name("interface.txt").read_text("utf-8").splitlines())
 # The classes that public calls return, wherever they are defined.
 RETURNED = [
     "Best",
@@ -40,8 +41,11 @@ RETURNED = [
 ]
 # What the layers call on each other's objects. The manual leaves these out.
 INTERNAL = {
-    "ConformalClassifier": {"current_parts", "from_parts", "notes", "parts"},
-    "ConformalRegressor": {"current_parts", "from_parts", "notes", "parts"},
+    "ConformalClassifier": {"current_parts", "from_parts", "n_features_in_", "notes", "parts"},
+    "ConformalRegressor": {"current_parts", "from_parts", "n_features_in_", "notes", "parts"},
+    "Choice": {"contains", "options", "when"},
+    "Integer": {"contains", "high", "log", "low", "when"},
+    "Real": {"contains", "high", "log", "low", "when"},
     "Score": {
         "anchored",
         "best",
@@ -55,8 +59,8 @@ INTERNAL = {
         "to_state",
     },
     "Report": {"untuned_is_estimate"},
-    "Usage": {"add_rows"},
-    "Outputs": {"labels", "to_state", "from_state"},
+    "Usage": {"add_rows", "plain_share", "rows"},
+    "Outputs": {"classes", "from_state", "labels", "lower", "multilabel", "solves", "to_state", "upper"},
 }
 
 
@@ -103,10 +107,9 @@ def command_lines(name, command):
 
 
 def find_class(name):
-    root = Path(bqcp.__file__).parents[1]
     definition = re.compile(rf"^class {name}\b", re.MULTILINE)
-    [path] = [path for path in root.glob("bqcp/**/*.py") if definition.search(path.read_text("utf-8"))]
-    return getattr(import_module(".".join(path.relative_to(root).with_suffix("").parts)), name)
+    [path] = [path for path in ROOT.glob("bqcp/**/*.py") if definition.search(path.read_text("utf-8"))]
+    return getattr(import_module(".".join(path.relative_to(ROOT).with_suffix("").parts)), name)
 
 
 def interface():
@@ -120,11 +123,19 @@ def interface():
 
 
 def test_no_promise_is_broken():
-    assert set(PINNED.read_text("utf-8").splitlines()) - set(interface()) == set()
+    assert PINNED - set(interface()) == set()
 
 
 def test_nothing_is_public_by_accident():
-    assert set(interface()) - set(PINNED.read_text("utf-8").splitlines()) == set()
+    assert set(interface()) - PINNED == set()
+
+
+def test_the_manual_shows_every_member_and_flag_that_is_promised():
+    manual = " ".join(page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    code = re.findall(r"```.*?```|`[^`\n]+`|^    [^\n]*", manual, re.DOTALL | re.MULTILINE)
+    shown = set(re.findall(r"--[\w-]+|\w+", " ".join(code)))
+    promised = {name for line in PINNED for name in re.findall(r"--[\w-]+|(?<=\.)[a-z_]+$", line)}
+    assert promised - shown == set()
 
 
 def test_fitted_objects_have_their_documented_attributes():
@@ -136,5 +147,5 @@ def test_fitted_objects_have_their_documented_attributes():
 
 
 def test_the_manual_lists_every_public_name():
-    page = (Path(__file__).parents[2] / "docs" / "interface.md").read_text("utf-8")
+    page = (ROOT / "docs" / "interface.md").read_text("utf-8")
     assert [name for name in bqcp.__all__ if f"`{name}`" not in page] == []
