@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-from sklearn.mixture import GaussianMixture
+from scipy import special
 
 from bqcp.conformal.outputs import NormalMixture
 from bqcp.models.stack.forest import Forest, fit_forest
@@ -18,8 +18,7 @@ _MIN_GAIN_STANDARD_ERRORS = 3
 # The normal mixture for errors, which are in units of their mean absolute value.
 _MAX_COMPONENTS = 4
 _ROWS_PER_COMPONENT = 40
-# With a floor on the scales the likelihood is bounded, so EM meets its tolerance in time, and never warns.
-_EM_SETTINGS = {"covariance_type": "spherical", "init_params": "k-means++", "tol": 1e-4, "max_iter": 10**6}
+_EM_STEPS = 60
 _MAX_ERROR = 30
 _MIN_COMPONENT_SCALE = 0.1
 
@@ -111,14 +110,27 @@ def _is_gain(gains: np.ndarray) -> bool:
 
 
 def _fit_error_mixture(errors: np.ndarray, min_scale: float) -> np.ndarray:
-    """The weights, means and scales (3, M) of a normal mixture, with M chosen by BIC."""
-    column, floor = np.clip(errors, -_MAX_ERROR, _MAX_ERROR)[:, None], max(min_scale, _MIN_COMPONENT_SCALE)
-    counts = range(1, min(len(errors) // _ROWS_PER_COMPONENT + 1, _MAX_COMPONENTS) + 1)
-    fits = [
-        GaussianMixture(M, reg_covar=floor**2, random_state=0, **_EM_SETTINGS).fit(column) for M in counts
-    ]
-    best = min(fits, key=lambda fit: fit.bic(column))
-    return np.stack([best.weights_, best.means_[:, 0], np.sqrt(best.covariances_)])
+    """The weights, means and scales (3, M) of a normal mixture, by EM, with M chosen by BIC.
+
+    Scikit-learn's `GaussianMixture` has no floor on the scales, and warns when EM is cut short.
+    """
+    errors, min_scale = np.clip(errors, -_MAX_ERROR, _MAX_ERROR), max(min_scale, _MIN_COMPONENT_SCALE)
+    fits = []
+    for count in range(1, min(len(errors) // _ROWS_PER_COMPONENT + 1, _MAX_COMPONENTS) + 1):
+        means = np.quantile(errors, (np.arange(count) + 0.5) / count)
+        weights, scales = np.full(count, 1 / count), np.full(count, max(errors.std() / count**0.5, min_scale))
+        for _ in range(_EM_STEPS):
+            joint = np.log(weights / scales)[:, None] - ((errors - means[:, None]) / scales[:, None]) ** 2 / 2
+            log_prob = special.logsumexp(joint, axis=0)
+            responsibilities = np.exp(joint - log_prob)
+            # A prior worth one error of typical size keeps each component from collapsing.
+            counts = responsibilities.sum(axis=1) + 1
+            weights, means = counts / counts.sum(), responsibilities @ errors / counts
+            squares = (responsibilities * (errors - means[:, None]) ** 2).sum(axis=1) + 1
+            scales = np.maximum(np.sqrt(squares / counts), min_scale)
+        bic = 3 * count * np.log(len(errors)) - 2 * log_prob.sum()
+        fits.append((bic, np.stack([weights, means, scales])))
+    return min(fits, key=lambda fit: fit[0])[1]
 
 
 def _bin_targets(y: np.ndarray, cell_std: float) -> tuple[np.ndarray, np.ndarray]:
