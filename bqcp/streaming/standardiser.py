@@ -78,7 +78,7 @@ class RunningMeans:
 
 
 @dataclass
-class Standardiser:
+class RunningStandardiser:
     """The spread is a mean absolute deviation. Every field is stored with a stream."""
 
     centre: float = math.nan  # NaN until there are enough residuals to start from

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from bqcp.streaming.standardiser import WINDOWS, RunningMeans, Standardiser, clip
+from bqcp.streaming.standardiser import WINDOWS, RunningMeans, RunningStandardiser, clip
 from bqcp.streaming.status import DriftAlarm
 
 # The limit leaves the thresholds room to recover from a sudden change by themselves: the misses that take a
@@ -152,7 +152,7 @@ class AdaptiveThresholds:
         self.recent: deque[float] = deque()
         self.ranked: list[float] = []
         # The centre is NaN until there are enough scores. Those in `recent` are not standardised until then.
-        self.standardiser = Standardiser()
+        self.standardiser = RunningStandardiser()
         self.excess_below = self.excess_above = 0.0  # misses in each tail, less those that were allowed
 
     @property
@@ -211,7 +211,7 @@ class AdaptiveThresholds:
         self._keep(np.asarray(rest.pop("recent"), float))
         self.excess_below, self.excess_above = rest.pop("excess_below"), rest.pop("excess_above")
         rest["means"] = rest["means"] and RunningMeans(**rest["means"])
-        self.standardiser = Standardiser(**rest)
+        self.standardiser = RunningStandardiser(**rest)
 
     def _rank(self, excess: float, batch: float) -> int:
         """The conformal rank, among the scores that there are, for a tail with this excess of misses."""
@@ -226,7 +226,9 @@ class AdaptiveThresholds:
 
     def _start(self) -> None:
         scores = np.array(self.recent)
-        self.standardiser = Standardiser.of(scores) if self.standardised else Standardiser(centre=0.0)
+        self.standardiser = (
+            RunningStandardiser.of(scores) if self.standardised else RunningStandardiser(centre=0.0)
+        )
         self._keep((scores - self.centre) / self.standardiser.spread)
 
     def _keep(self, scores: np.ndarray) -> None:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from bqcp import ConformalRegressor
-from bqcp.streaming.standardiser import Standardiser
+from bqcp.streaming.standardiser import RunningStandardiser
 
 NOISE = np.random.default_rng(0).normal(size=1200)
 
@@ -23,7 +23,7 @@ def test_a_stored_stream_follows_jumps_as_one_in_memory_does(intervals, tmp_path
 
 
 def test_bursts_that_are_soon_undone_stop_moving_the_centre():
-    standardiser, farthest = Standardiser.of(NOISE[:100]), []
+    standardiser, farthest = RunningStandardiser.of(NOISE[:100]), []
     for noise in NOISE.reshape(6, 200):
         centres = []
         for residual in noise + 20 * (np.arange(200) < 5):
