@@ -19,9 +19,12 @@ from gpytorch.mlls import ExactMarginalLogLikelihood
 from scipy.stats import qmc
 
 import bqcp
-from experiments.common import options, publish
+from experiments.common import mean_and_error, options, publish
 
-TRIALS, DESIGN, GARDNER_SEEDS = 30, 5, 10
+TRIALS, DESIGN = 30, 5
+# These get so many times the seeds: single runs on the bump vary widely, and the others must never fail.
+MORE_SEEDS = {"Gardner": 2.5, "crescent": 2.5, "Keane's bump": 5}
+NEAR = 0.01 / 0.2532  # a regret that counts as a success, which on Gardner's problem is an excess of 0.01
 
 
 class Function(NamedTuple):
@@ -40,6 +43,12 @@ class Function(NamedTuple):
 def gardner(point: np.ndarray) -> tuple[float, list[float]]:
     a, b = 6 * point
     return float(np.sin(a) + b), [float(np.sin(a) * np.sin(b) + 0.95)]
+
+
+def crescent(point: np.ndarray) -> tuple[float, list[float]]:
+    a, b = [13, 0] + point * [87, 100]
+    constraints = [100 - (a - 5) ** 2 - (b - 5) ** 2, (a - 6) ** 2 + (b - 5) ** 2 - 82.81]
+    return float((a - 10) ** 3 + (b - 20) ** 3), list(map(float, constraints))
 
 
 class PressureVessel(synthetic.PressureVessel):
@@ -63,6 +72,7 @@ def from_botorch(
 
 FUNCTIONS = {
     "Gardner": Function(gardner, 2, float(np.arcsin(0.95)) - 1),
+    "crescent": Function(crescent, 2, -6961.81388),
     "Gramacy": from_botorch(synthetic.ConstrainedGramacy()),
     # BoTorch states the unconstrained optimum, which is infeasible in three dimensions. This one is SLSQP's.
     "Hartmann 3": from_botorch(synthetic.ConstrainedHartmannSmooth(3), optimum=-3.838521),
@@ -164,21 +174,24 @@ def main(argv: list[str] | None = None) -> None:
     parser = options(__doc__, repeats=8)
     parser.add_argument("--cache", type=Path, help="a folder in which to keep the peers' results")
     args = parser.parse_args(argv)
+    seeds = {name: range(round(args.repeats * MORE_SEEDS.get(name, 1))) for name in FUNCTIONS}
     runs = {
-        (name, method): np.array([measure(method, name, seed, args.cache) for seed in range(args.repeats)]).T
+        (name, method): np.array([measure(method, name, seed, args.cache) for seed in seeds[name]]).T
         for name in FUNCTIONS
         for method in METHODS
     }
-    rows = [
-        {"function": name} | {method: describe(runs[name, method][0]) for method in METHODS}
-        for name in FUNCTIONS
+
+    def row(name: str, figure: str, show: Callable[[np.ndarray], str]) -> dict[str, str]:
+        cells = {method: show(runs[name, method][0]) for method in METHODS}
+        return {"function": name + figure, "seeds": str(len(seeds[name]))} | cells
+
+    rows = [row(name, "", describe) for name in FUNCTIONS]
+    rows += [row("Keane's bump", ", mean %", lambda regrets: mean_and_error(100 * regrets, 1))]
+    rows += [
+        row(name, ", runs within 4%", lambda regrets: str(sum(regrets < NEAR)))
+        for name in ("Gardner", "crescent")
     ]
-    hits = {method: runs["Gardner", method][0] * FUNCTIONS["Gardner"].optimum < 0.01 for method in METHODS}
-    for method in ("bqcp", "Optuna GP"):
-        regrets = np.array([measure(method, "Gardner", seed, args.cache)[0] for seed in range(GARDNER_SEEDS)])
-        hits[method] = regrets * FUNCTIONS["Gardner"].optimum < 0.01
-    within = {method: f"{found.sum()} of {len(found)}" for method, found in hits.items()}
-    publish("search_constrained", [*rows, {"function": "Gardner, runs within 0.01"} | within], args.write)
+    publish("search_constrained", rows, args.write)
     rows = [
         {"function": name}
         | {method: f"{np.median(runs[name, method][1]) / (TRIALS - DESIGN):.3f}" for method in METHODS}

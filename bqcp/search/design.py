@@ -28,6 +28,8 @@ def planned_trial(problem: Problem, records: list[TrialRecord]) -> tuple[Codes, 
     is_early = len(records) < _design_size(problem) or sum(record.state == "done" for record in records) < 2
     if codes is None and is_early:
         codes = _sobol_params(problem, records)
+    elif codes is None:
+        codes = _repeated_params(problem, records)
     return None if codes is None else (codes, _design_node(problem, records, codes))
 
 
@@ -50,10 +52,9 @@ def _screening_params(problem: Problem, records: list[TrialRecord]) -> Codes | N
     count = min(_CHEAP_PER_KNOB * (len(space) + 1), _MAX_CHEAP)
     spent = problem.cost(itertools.takewhile(lambda record: space.cost(record.codes) < 1, records[::-1]))
     cheap = [record for record in records if record.state == "done" and space.cost(record.codes) < 1]
-    if cheap and spent > (_PROMOTION_COST if len(records) < count else 0):
-        leader = min(cheap, key=lambda record: (_excess(problem, record), record.size))
-        if (promoted := space.at_fidelity(leader.codes, is_full=True)) not in tried:
-            return promoted
+    is_due = cheap and spent > (_PROMOTION_COST if len(records) < count else 0)
+    if is_due and (promoted := space.at_fidelity(_leader(problem, cheap), is_full=True)) not in tried:
+        return promoted
     if len(records) >= count:
         return None
     points = (
@@ -62,8 +63,26 @@ def _screening_params(problem: Problem, records: list[TrialRecord]) -> Codes | N
     return next((codes for codes in points if codes not in tried), None)
 
 
-def _excess(problem: Problem, record: TrialRecord) -> float:
-    return 0 if problem.max_risk is None else np.maximum(np.array(record.risk) - problem.max_risk, 0).sum()
+def _repeated_params(problem: Problem, records: list[TrialRecord]) -> Codes | None:
+    """The best params again, if all trials share one θ. From one fold the GP would take noise for a gain.
+
+    A space of few points is left to the acquisition, which must soon repeat some.
+    """
+    if problem.space.count <= _MAX_DESIGN or len({record.node.tobytes() for record in records}) > 1:
+        return None
+    exhausted = exhausted_params(problem, records)
+    done = [record for record in records if record.state == "done" and record.codes not in exhausted]
+    full = [record for record in done if problem.space.cost(record.codes) == 1]
+    return _leader(problem, full) if full else None
+
+
+def _leader(problem: Problem, done: list[TrialRecord]) -> Codes:
+    """The params of the smallest trial within the limits, or else of the nearest. They should share one θ."""
+
+    def excess(record: TrialRecord) -> float:
+        return 0 if problem.max_risk is None else (np.array(record.risk) - problem.max_risk).clip(0).sum()
+
+    return min(done, key=lambda record: (excess(record), record.size)).codes
 
 
 def _sobol_params(problem: Problem, records: list[TrialRecord]) -> Codes | None:

@@ -31,7 +31,8 @@ class Problem:
         title: What the progress display calls the search.
         budget: The cost of the finished trials to reach. A trial at full fidelity costs 1.
         fewest_trials: These run even when the time is up or a callback has ended the search.
-        is_cheap: Whether an evaluation costs less than choosing it, and so stays off the executor.
+        is_cheap: Whether an evaluation costs less than choosing it. It then stays off the executor, and
+            the acquisition is maximised roughly.
         is_strict: Whether an error or Ctrl-C is raised. Otherwise the one fails a trial, and the other ends
             the search with what it has.
         origin: A hash of what the trials are measured on, by which a workflow knows that it may reuse them.

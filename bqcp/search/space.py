@@ -22,7 +22,6 @@ Condition = Mapping[str, Collection[Any]]
 OMITTED = math.inf
 # To the surrogate, two options of a Choice are as far apart as half the range of a number.
 _CATEGORY_DISTANCE = 0.5
-_FIDELITY_DISTANCE = 0.5
 _FIDELITY_RATIO = 3  # One level of fidelity costs this many times the one below, as in Hyperband.
 
 
@@ -321,7 +320,7 @@ class Fidelity(_Range):
     def _to_unit(self, codes: np.ndarray) -> np.ndarray:
         """To the surrogate the level is one more knob, and a step down is like a change of option."""
         steps = np.log(self.high / np.minimum(codes, self.high)) / math.log(_FIDELITY_RATIO)
-        return _FIDELITY_DISTANCE * steps
+        return _CATEGORY_DISTANCE * steps
 
     def _from_unit(self, unit: np.ndarray) -> np.ndarray:
         return np.full_like(unit, self.high)
@@ -345,7 +344,7 @@ class Space:
     Attributes:
         names: The knobs' names in the user's order.
         knobs: The knobs in order of name, so that the order of a user's dict changes nothing.
-        unordered: For each knob, whether it is a `Choice`.
+        unordered, numeric: For each knob, whether it is a `Choice`, and whether it is a range to search.
         count: The number of points, which is infinite if a knob is continuous. With conditional knobs it is
             an upper bound.
     """
@@ -362,6 +361,7 @@ class Space:
         self.names = list(knobs)
         self.knobs = {name: knobs[name] for name in sorted(knobs)}
         self.unordered = np.array([isinstance(knob, Choice) for knob in self.knobs.values()], dtype=bool)
+        self.numeric = ~self.unordered & (np.array([knob._levels() for knob in self.knobs.values()]) > 1)
         self.count = math.prod(float(knob._levels()) for knob in self.knobs.values())
         self._conditions = _resolve_conditions(self.knobs)
         columns = enumerate(self.knobs.values())

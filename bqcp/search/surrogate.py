@@ -16,8 +16,8 @@ from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from bqcp.gp.fitting import gp_mode
-from bqcp.gp.kernels import ARDKernel, Hyperparameters, normal_prior
-from bqcp.gp.posterior import DiffusePosterior
+from bqcp.gp.kernels import Hyperparameters
+from bqcp.gp.posterior import DiffusePosterior, ExactPosterior
 from bqcp.quadrature.discrete import CategoricalMeasure
 from bqcp.quadrature.integrated import IntegratedGP, JointKernel
 from bqcp.quadrature.kernels import FEW, default_theta_kernel, informative_columns
@@ -63,6 +63,9 @@ _MAX_FIT_ROWS = 256  # Hyperparameters are fitted on at most this many trials.
 _WARP_EVIDENCE = 1.0  # Another warp must beat the default by this much in log marginal likelihood.
 # L-BFGS starts from the previous fit, so a few iterations are enough.
 _ITERATIONS, _FINAL_ITERATIONS = 12, 25
+# A function with no θ is usually exact, and its GP must not take a rugged shape for noise. So it gets this
+# variance of noise a priori, unless a GP with the usual one has a log posterior that is higher by this much.
+_EXACT_NOISE, _NOISE_EVIDENCE = 1e-5, 2.0
 _NEGLIGIBLE_NOISE = 3e-3  # Noise below this share of an outcome's variance is taken for none.
 _CERTAIN_MARGIN = 1e3  # A limit that is this many standard deviations away is met beyond doubt.
 _MANY_REPEATS, _REPEAT_ERRORS = 8, 2.0  # So many trials hold a size within so many errors of their mean.
@@ -163,12 +166,7 @@ def _fit_kernel(
     """
     nodes, x, values = known
     rows, columns = len(values), previous["columns"] if previous else []
-    theta = default_theta_kernel(problem.measure, columns)
-    kernel = JointKernel(theta, problem.space.column_knobs(), prior.lengthscale)
-    # `JointKernel` has one width for its prior on the lengthscales, and outcomes need their own.
-    knobs = kernel.knob_kernel
-    lengthscales = normal_prior(knobs.log_lengthscale_prior.loc, prior.log_lengthscale_std)
-    kernel.knob_kernel = ARDKernel(knobs.smoothness, lengthscales, knobs.groups)
+    kernel = _new_kernel(problem, prior, columns, is_exact=problem.theta_count == 1)
     hyperparameters = Hyperparameters(kernel)
     if previous and len(previous["values"]) == len(hyperparameters):
         hyperparameters.set(previous["values"])
@@ -188,9 +186,30 @@ def _fit_kernel(
         informative = informative_columns(nodes, y - gp.sweep(x, gp.kernel_mean[None])[:, 0])
         if informative != columns:
             columns, kernel.theta = informative, default_theta_kernel(problem.measure, informative)
-    kernel.fit(nodes, x, y, iterations=_FINAL_ITERATIONS if final else _ITERATIONS)
+    iterations = _FINAL_ITERATIONS if final else _ITERATIONS
+    kernel.fit(nodes, x, y, iterations=iterations)
+    if problem.theta_count == 1:
+        noisy = _new_kernel(problem, prior, columns, is_exact=False)
+        noisy.fit(nodes, x, y, iterations=iterations)
+        if _log_posterior(noisy, nodes, x, y) > _log_posterior(kernel, nodes, x, y) + _NOISE_EVIDENCE:
+            kernel = noisy
     fitted = Hyperparameters(kernel).get().tolist()
     return kernel, {"rows": rows, "columns": columns, "values": fitted, "warp": choice}
+
+
+def _new_kernel(problem: Problem, prior: OutcomePrior, columns: list[int], *, is_exact: bool) -> JointKernel:
+    """`JointKernel`, with the priors in which outcomes differ."""
+    theta = default_theta_kernel(problem.measure, columns)
+    kernel = JointKernel(theta, problem.space.column_knobs(), prior.lengthscale)
+    kernel.knob_kernel.log_lengthscale_prior.scale.fill_(prior.log_lengthscale_std)
+    if is_exact:
+        kernel.log_variances.value_prior.loc[-1] = kernel.log_variances.value[-1] = math.log(_EXACT_NOISE)
+    return kernel
+
+
+def _log_posterior(kernel: JointKernel, nodes: Tensor, x: Tensor, y: Tensor) -> float:
+    evidence = ExactPosterior(kernel.gram(torch.cat([x, nodes], 1)), y).log_marginal_likelihood()
+    return evidence - 0.5 * float(Hyperparameters(kernel).get_standardized().square().sum())
 
 
 def _select_warp(covariance: Tensor, values: Tensor, warps: Sequence[Warp]) -> int:

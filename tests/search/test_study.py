@@ -1,5 +1,6 @@
 import dataclasses
 import random
+import warnings
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -219,6 +220,35 @@ def test_the_better_of_two_small_feasible_regions_is_found_with_no_theta():
     best = Study(dict.fromkeys("ab", Real(0, 6)), Indices(1), max_risk=-0.95).optimize(gardner, 30).best
     assert (best.size, best.risk) == gardner(0, best.params)
     assert best.risk <= -0.95 and best.size == pytest.approx(np.arcsin(0.95) - 1, abs=0.01)
+
+
+def test_gradients_find_the_tip_of_a_thin_feasible_crescent():
+    """G06 of the CEC 2006 problems, of which 0.007% is feasible."""
+
+    def crescent(_, p):
+        outer, inner = (p["a"] - 6) ** 2 + (p["b"] - 5) ** 2, (p["a"] - 5) ** 2 + (p["b"] - 5) ** 2
+        return (p["a"] - 10) ** 3 + (p["b"] - 20) ** 3, [100 - inner, outer - 82.81]
+
+    best = Study({"a": Real(13, 100), "b": Real(0, 100)}, Indices(1), max_risk=0).optimize(crescent, 30).best
+    assert best.feasible and best.size == pytest.approx(-6961.81, rel=0.04)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_maximiser_leaves_the_warning_filters_alone(monkeypatch):
+    """Other threads may be running the user's code. A worst case has kinks, at which line searches fail."""
+    study = Study(LINE | {"n": Integer(1, 99)}, NORMAL, max_risk=0.5, constraint="worst")
+    with monkeypatch.context() as patch:
+        patch.setattr(warnings, "catch_warnings", None)
+        study.optimize(lambda theta, p: (p["x"], abs(theta[0] * (p["n"] - 40)) / 99 + 1 - p["x"]), 14)
+    assert len(study.trials) == 14
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_with_no_theta_a_rugged_function_is_seldom_taken_for_noise(seed):
+    points = np.random.default_rng(seed).random((12, 2))
+    study = inspected(LINE | {"y": Real(0, 1)}, Indices(1), start=[{"x": x, "y": y} for x, y in points])
+    study.optimize(lambda _, p: np.sin(12 * p["x"]) * np.sin(12 * p["y"]), 12)
+    assert study.surrogate().size.gp.kernel.noise < 1e-3
 
 
 def test_with_no_theta_noise_is_still_averaged_out():
