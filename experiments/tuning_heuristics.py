@@ -5,26 +5,32 @@ a choice is computed on many further rows, as its mean over calibration samples.
 """
 
 import copy
+import itertools
 from collections import defaultdict
 
 import numpy as np
+from lightgbm import LGBMRegressor
 from scipy import stats
 from sklearn.ensemble import ExtraTreesClassifier
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import bqcp
+from bqcp.conformal.guarantee import Guarantee
 from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.targets import encode_targets
 from bqcp.conformal.threshold import conformal_rank
+from bqcp.models.learned_scale import LearnedScale
 from bqcp.search.space import sobol_params
+from bqcp.tuning.split import least_rounded_count
 from experiments.common import options, publish, read_table
 from experiments.tuning_fits import POWER, TABLES, gp, problem
 
 CONFIDENCE = 0.9
 TUNING_ROWS = (100, 400)
 MODELS = 16
+POWERS = (0.5, 0.75, 1.0, 1.25)
 
 
 def levels(calibration_rows, rows, count):
@@ -36,10 +42,9 @@ def levels(calibration_rows, rows, count):
     return stats.beta.ppf((np.arange(count) + 0.5) / count, coverage * cells, (1 - coverage) * cells)
 
 
-def mean_size(score, outputs, y, coverages, weights=None):
-    weights = np.ones(len(y)) if weights is None else weights
-    thresholds = np.quantile(score.scores(outputs, y), coverages, weights=weights, method="inverted_cdf")
-    return np.average(score.sizes(outputs, thresholds).mean(axis=1), weights=weights)
+def mean_size(score, outputs, y, coverages):
+    thresholds = np.quantile(score.scores(outputs, y), coverages, method="inverted_cdf")
+    return score.sizes(outputs, thresholds).mean()
 
 
 def variants(default, per_knob, seed):
@@ -87,18 +92,63 @@ def choose_scores(folder, repeats):
                 drawn = rng.integers(len(y), size=rows)
                 sample = outputs[drawn], y[drawn]
                 best, single = (np.argmin([mean_size(s, *sample, at) for s in scores]) for at in (nine, one))
-                screened = best if best and wins(scores[best], scores[0], sample, nine, rng) >= 14 else 0
                 ratios[kind, "nine thresholds"].append(np.log(truth[single] / truth[best]))
-                ratios[kind, "14 wins in 20 reweightings"].append(np.log(truth[best] / truth[screened]))
     return ratios
 
 
-def wins(score, default, sample, coverages, rng):
-    """In how many of 20 random reweightings of the rows the score's sets are smaller than the default's."""
-    return sum(
-        mean_size(score, *sample, coverages, weights) < mean_size(default, *sample, coverages, weights)
-        for weights in rng.exponential(size=(20, len(sample[1])))
-    )
+def point_models(folder, repeats):
+    """(kind of rows, X, predictions, y, repeats) for rows that the model has not seen."""
+    for table in ("concrete", "energy", "power_plant", "wine_red", "speed_flow"):
+        X, y = (part[:1500] for part in shuffled(folder, table, 0))
+        for model in (make_pipeline(StandardScaler(), Ridge()), LGBMRegressor(n_estimators=60, verbose=-1)):
+            yield "a scale", X[200:], model.fit(X[:200], y[:200]).predict(X[200:]), y[200:], repeats
+    noise = np.random.default_rng(0).normal(size=(5000, 6))
+    yield "a scale, on even noise", noise[:, 1:], np.zeros(len(noise)), noise[:, 0], 4 * repeats
+
+
+def choose_scales(folder, repeats):
+    """The same for a learned scale. Its power 0 stands for no scale."""
+    ratios, score = defaultdict(list), bqcp.make_score("normalized")
+    for case, (kind, X, prediction, y, count) in enumerate(point_models(folder, repeats)):
+        for rows, seed in itertools.product(TUNING_ROWS, range(count)):
+            own, rest = np.split(np.random.default_rng([case, rows, seed]).permutation(len(y)), [rows])
+            scale, held_out = LearnedScale.fit(X[own], prediction[own], y[own], seed)
+            new = scale.add_to(Outputs(prediction[rest]), X[rest]).scale
+            nine, exact = levels(rows // 3, rows, 9), levels(rows // 3, np.inf, 15)
+            seen, truth = {}, {}
+            for power in (0, *POWERS):
+                seen[power] = mean_size(score, Outputs(prediction[own], held_out**power), y[own], nine)
+                truth[power] = np.log(mean_size(score, Outputs(prediction[rest], new**power), y[rest], exact))
+            best = min(POWERS, key=seen.get)
+            chosen, plain = (power if seen[power] < 0.98 * seen[0] else 0 for power in (best, 1))
+            ratios[kind, "four powers"].append(truth[plain] - truth[chosen])
+            ratios[kind, "a gain of 2%"].append(truth[min(seen, key=seen.get)] - truth[chosen])
+    return ratios
+
+
+def choose_under_posterior(repeats):
+    """The study's own best knobs against those that `tune` keeps, for a right model of growing noise."""
+    draws, ratios = np.linspace(0.95, 1.05, 16)[:, None], []
+    model = bqcp.Posterior(np.multiply, lambda mean, _: stats.norm(mean, mean / 4), draws)
+    for seed in range(repeats):
+        rng = np.random.default_rng(seed)
+        x = rng.lognormal(0, 0.7, 3000)
+        y = rng.normal(x, x / 4)
+        predictor = bqcp.tune(model, x[:400], y[:400], risk="posterior", budget=20, seed=seed)
+        knobs = [key for key in predictor.study.best.params if key != "tail"]
+        best = {key.partition("__")[2]: predictor.study.best.params[key] for key in knobs}
+        scores = copy.deepcopy(predictor.score_).set_params(**best), predictor.score_
+        outputs, exact = model.predict_outputs(x[400:]), levels(300, np.inf, 15)
+        found, kept = (mean_size(score, outputs, y[400:], exact) for score in scores)
+        ratios.append(np.log(found / kept))
+    return {("a score under the posterior", "a gain of 1%"): ratios}
+
+
+def choose_counts():
+    """For normal errors, at 20 to 300 calibration rows, leaving out what the model loses with its rows."""
+    counts = [(count, least_rounded_count(count, 2 * count, Guarantee())) for count in range(20, 301)]
+    widths = [[stats.halfnorm.ppf(levels(n, np.inf, 99)).mean() for n in pair] for pair in counts]
+    return {("the calibration count", "little rounding of the rank"): -np.diff(np.log(widths))[:, 0]}
 
 
 def choose_models(folder, repeats):
@@ -129,6 +179,8 @@ def choose_models(folder, repeats):
 def main(argv=None):
     args = options(__doc__, repeats=12, data=True).parse_args(argv)
     ratios = choose_scores(args.data, 2 * args.repeats) | choose_models(args.data, args.repeats)
+    ratios |= choose_scales(args.data, 2 * args.repeats) | choose_under_posterior(8 * args.repeats)
+    ratios |= choose_counts()
     rows = [
         {
             "choosing": kind,

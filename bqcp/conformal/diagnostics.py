@@ -124,6 +124,7 @@ class CoverageTable:
     covered: np.ndarray  # (n,) whether each was covered; under a loss, 1 - loss
     size: np.ndarray  # (n,)
     weights: np.ndarray | None = None  # (n,)
+    skips_unbounded: bool = False  # in the mean size, as for a stream, whose sets may be full for a while
 
     def of(self, rows: np.ndarray | slice = slice(None), tail: float = 0.025) -> Coverage:
         """The part at some positions or under a mask. Each end of its interval errs with probability `tail`.
@@ -132,16 +133,18 @@ class CoverageTable:
         interval, as Kish's effective sample size.
         """
         covered, size = self.covered[rows], self.size[rows]
+        if self.skips_unbounded and (is_bounded := np.isfinite(size)).any():
+            size = np.where(is_bounded, size, size[is_bounded].mean())
         count = len(size)
         if self.weights is None and count:
             hits = float(covered.sum())
-            return Coverage(count, hits / count, coverage_interval(hits, count, tail), float(size.mean()))
+            return Coverage(count, hits / count, _coverage_interval(hits, count, tail), float(size.mean()))
         if self.weights is None or not (counted := self.weights[rows] > 0).any():
             return Coverage(count, np.nan, (0.0, 1.0), np.nan)
         weights = self.weights[rows][counted] / self.weights[rows].max()
         coverage, mean_size = (float(np.average(each[counted], weights=weights)) for each in (covered, size))
         effective = weights.sum() ** 2 / (weights**2).sum()
-        return Coverage(count, coverage, coverage_interval(coverage * effective, effective, tail), mean_size)
+        return Coverage(count, coverage, _coverage_interval(coverage * effective, effective, tail), mean_size)
 
     def by(self, parts: Iterable[tuple[Any, np.ndarray]]) -> dict[Any, Coverage]:
         """A line for each named part, such as a slice. Parts may overlap."""
@@ -218,7 +221,7 @@ def diagnose(
         if isinstance(by, str):
             by_group = table.by_group(y) if truth.ndim == 1 else table.by_label(sets, truth)
         if truth.ndim == 1:
-            class_note = _note_on_classes(sets.classes, truth, table.covered, confidence)
+            class_note = note_on_classes(sets.classes, truth, table.covered, confidence)
         else:
             missed_share = float(false_negative_rates(sets, truth).mean())
     return Diagnostics(
@@ -235,8 +238,12 @@ def diagnose(
     )
 
 
-def _note_on_classes(
-    classes: np.ndarray, columns: np.ndarray, covered: np.ndarray, confidence: float
+def note_on_classes(
+    classes: np.ndarray,
+    columns: np.ndarray,
+    covered: np.ndarray,
+    confidence: float,
+    remedy: str = 'by="class"',
 ) -> str | None:
     """A sentence on the classes that are covered far less often than asked, and not by chance; or None.
 
@@ -255,11 +262,11 @@ def _note_on_classes(
     others = f" (one of {len(short):,} classes that fall short)" * (len(short) > 1)
     return (
         f"class {plain(classes[worst])!r} is covered in {coverage[worst]:.0%} of its {rows[worst]:,} rows"
-        f'{others}; the guarantee is an average over classes, and by="class" gives it to each'
+        f"{others}; the guarantee is an average over classes, and {remedy} gives it to each"
     )
 
 
-def coverage_interval(hits: float, rows: float, tail: float = 0.025) -> tuple[float, float]:
+def _coverage_interval(hits: float, rows: float, tail: float = 0.025) -> tuple[float, float]:
     """Clopper and Pearson's interval for a share, each of whose ends is wrong with probability `tail`."""
     low = betaincinv(hits, rows - hits + 1, tail) if hits else 0.0
     high = betaincinv(hits + 1, rows - hits, 1 - tail) if hits < rows else 1.0

@@ -227,6 +227,12 @@ class Calibration:
         """Whether the labels have thresholds of their own, but one correction and a marginal guarantee."""
         return self.by is not None and (self.ranked is None or self.ranked.codes is None)
 
+    @property
+    def is_raised(self) -> np.ndarray:
+        """(L,) whether each threshold is a floor that was asked for, and not what the scores gave."""
+        floors = np.full(len(self.labels), -np.inf) if self.ranked is None else self.ranked.floors
+        return np.isfinite(floors) & (self.table.min(axis=1) <= floors)
+
     @cached_property
     def ranked_residuals(self) -> RankedScores:
         """The negated and the plain residuals, as two tails."""

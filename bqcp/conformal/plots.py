@@ -50,7 +50,7 @@ def interval_sets(sets: Any, ax: "Axes | None", x: ArrayLike | None, y: ArrayLik
             place[shown.empty], np.full(shown.empty.sum(), low), "o", color=GREY, mfc="none", label="empty"
         )
     if covered is not None:
-        _mark_targets(ax, place, targets, covered[rows])
+        mark_targets(ax, place, targets, covered[rows])
     name = "rows, in order of their sets" if x is None else plain_text(getattr(x, "name", None) or "x")
     ax.set(
         xlabel=name, ylabel=plain_text(getattr(y, "name", None) or "y"), ylim=(low - margin, high + margin)
@@ -84,7 +84,7 @@ def label_sets(
     if truth is not None:
         truth = truth[rows] if truth.ndim == 2 else truth[rows, None] == np.arange(count)
         places, columns = np.nonzero(truth)
-        _mark_targets(ax, places, columns, mask[truth])
+        mark_targets(ax, places, columns, mask[truth])
     ticks = _spread_rows(count, _MOST_NAMES)
     ax.set_yticks(ticks, [plain_text(label) for label in sets.classes[ticks]])
     ax.set(xlabel="rows, in order of their sets (shaded)", xticks=[])
@@ -151,7 +151,7 @@ def finish(ax: "Axes", title: str = "") -> "Figure":
     return ax.figure
 
 
-def _mark_targets(ax: "Axes", x: np.ndarray, y: np.ndarray, covered: np.ndarray) -> None:
+def mark_targets(ax: "Axes", x: np.ndarray, y: np.ndarray, covered: np.ndarray) -> None:
     ax.plot(x[covered], y[covered], ".", color="black", ms=3, label="covered")
     ax.plot(x[~covered], y[~covered], "x", color=RED, ms=5, label="missed")
 

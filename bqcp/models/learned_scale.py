@@ -5,13 +5,19 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from scipy import sparse
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import Pipeline
+from sklearn.utils import _safe_indexing
 
 from bqcp.conformal.outputs import Outputs
 from bqcp.models.encoding import TableEncoder
+from bqcp.models.protocols import UserModel
 from bqcp.models.stack.forest import Forest, fit_forest
 from bqcp.models.stack.training import TrainingSet
 from bqcp.tables.containers import TableLike, as_frame, column_names, input_batches, is_dataset
+from bqcp.tables.rows import Rows
 
 _TREES, _LEAF_ROWS = 120, 8
 _MOST_SPARSE_COLUMNS = 512  # A wider matrix, such as counts of words, is not made dense.
@@ -29,6 +35,18 @@ class LearnedScale:
     spread: float
     power: float = 1.0
     names: list | None = None  # of all columns of X, if the encoder reads only some of them
+
+    @classmethod
+    def of_errors(cls, rows: Rows, model: UserModel, seed: int) -> tuple[Self, np.ndarray]:
+        """As `fit`, from rows with held-out outputs.
+
+        It reads no column that the fitted `model` drops, since new rows may not have that one.
+        """
+        columns, names = _columns_read(model), list(column_names(rows.X) or ())
+        is_picked = columns is not None and set(columns) < set(names)
+        X = as_frame(rows.X)[columns] if is_picked else rows.X
+        scale, own = cls.fit(X, rows.outputs.prediction, rows.targets, seed, rows.clusters)
+        return replace(scale, names=names) if is_picked else scale, own
 
     @classmethod
     def fit(
@@ -72,6 +90,24 @@ class LearnedScale:
         encoder = state["encoder"] and TableEncoder.from_state(state["encoder"])
         plain = (state["centre"], state["spread"], state["power"], state.get("names"))
         return cls(Forest(**state["forest"]), encoder, *plain)
+
+
+def _columns_read(model: UserModel) -> list[str] | None:
+    """The columns that a fitted pipeline's first step keeps, if it picks them from a table with names."""
+    if isinstance(model, FrozenEstimator):
+        return _columns_read(model.estimator)
+    if isinstance(model, Pipeline):
+        return _columns_read(model[0])
+    for name in ("best_estimator_", "regressor_"):
+        if hasattr(model, name):
+            return _columns_read(getattr(model, name))
+    if not (hasattr(model, "transformers_") and hasattr(model, "feature_names_in_")):
+        return None
+    names = pd.DataFrame([model.feature_names_in_], columns=model.feature_names_in_)
+    kept = [
+        np.ravel(_safe_indexing(names, own, axis=1)) for _, step, own in model.transformers_ if step != "drop"
+    ]
+    return [name for name in names if any(name in each for each in kept)]
 
 
 def _inputs(encoder: TableEncoder | None, X: TableLike, prediction: np.ndarray) -> np.ndarray:

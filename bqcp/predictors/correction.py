@@ -78,7 +78,7 @@ _TABLE: dict[str, tuple[set[Correction], str]] = {
     # What `tune` may ask of the thresholds.
     "pooled": ({_SPLIT, _RISK}, "{lacks} pooled=True"),
     "widen": ({_SPLIT, _RISK}, "{lacks} correction='widen'"),
-    "slice_floor": ({_SPLIT}, "{lacks} min_slice_coverage"),
+    "slice_floor": ({_SPLIT, _STREAM}, "{lacks} min_slice_coverage"),
     # What a calibrated predictor is asked for, besides sets.
     "threshold": ({_SPLIT, _RISK}, "has no threshold to certify"),
     "p-values": ({_SPLIT, _RISK, _CROSS, _BOOTSTRAP, _FULL}, "gives no p-values"),

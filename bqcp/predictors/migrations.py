@@ -4,6 +4,7 @@ Version 1 holds no probe rows, and none can be made up. It recognises a user's m
 over the arrays that the model has learned, which miss a change behind a library's own handle.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -30,6 +31,8 @@ def migrate(state: dict[str, Any]) -> dict[str, Any]:
     """A state of any earlier version, or one that lacks later keys, in today's layout."""
     # Before there was an entry for the study, a folder had one if it had a report.
     state = {"draws": None, "scale": None, "keeps_units": False, "study": {"origin": None}} | state
+    if state["report"] and state["report"].pop("untuned_is_estimate", False):
+        state["report"]["untuned_size"] = math.nan  # which was not measured, and was never shown
     if state["version"] > 1:
         return state
     state |= {"probe": None, "features": None}

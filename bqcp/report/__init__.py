@@ -1,1 +1,1 @@
-"""What tuning found, as numbers, text, plots and a page."""
+"""What a workflow found. `builder.py` measures it, `report.py` holds and prints it, `page.py` draws it."""

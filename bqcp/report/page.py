@@ -1,4 +1,4 @@
-"""The report as one HTML page."""
+"""The report as one HTML page, and its plots, which are drawn from plain arrays."""
 
 import io
 import warnings
@@ -6,12 +6,20 @@ from html import escape
 from typing import Any
 
 import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
-from bqcp.report.plots import FIGURE, draw
-from bqcp.report.tables import TextTable
+from bqcp.conformal.plots import BLUE, GREY, RED, finish, mark_targets, plain_text
+from bqcp.streaming.status import draw_history
 
-# What the page's words mean, and what each of its tables shows.
+TextTable = list[dict[str, str]]
+
+FIGURE: dict[str, Any] = {"figsize": (10, 7), "layout": "constrained"}
+_ORANGE, _GREEN = "#dd6b20", "#38a169"
+_LOG_SCALE_RATIO = 5  # sizes that span more than this factor get a logarithmic axis
+_MOST_CLASS_NAMES = 30
 
 _TERMS = {
     "set": (
@@ -48,7 +56,7 @@ _RARER_TERMS = {
     "interval score": "The size of a set, plus a penalty if it misses. Lower is better.",
     "stream": "Predicts rows in time order, and corrects its threshold as their true values come in.",
 }
-CAPTIONS = {
+_CAPTIONS = {
     "By slice": (
         "The worst comes first. The range shows how far chance alone could move a figure from this many "
         "rows. A slice has no guarantee of its own: only by= (--by on the command line) gives one to a group."
@@ -62,12 +70,6 @@ CAPTIONS = {
     "Which knobs mattered": "Each knob's share in how much the size varied over the search.",
     "Trials": "A trial is judged on tuning rows, often only a part of them, so the lowest may be lucky.",
 }
-
-
-def glossary(text: str) -> dict[str, str]:
-    """The terms for a report that holds this text."""
-    return _TERMS | {term: meaning for term, meaning in _RARER_TERMS.items() if term in text}
-
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
@@ -105,7 +107,8 @@ def page(
     sections = {title: _section(title, rows) for title, rows in tables.items() if rows}
     search = [sections.pop(title, "") for title in ("Which knobs mattered", "Trials")]
     knobs = " ".join(row["knobs"] for row in tables["Trials"][:1])
-    terms = glossary(" ".join([sentence, knobs, *result, *method, *method.values()]))
+    text = " ".join([sentence, knobs, *result, *method, *method.values()])
+    terms = _TERMS | {term: meaning for term, meaning in _RARER_TERMS.items() if term in text}
     parts = [
         '<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>bqcp report</title>',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
@@ -117,7 +120,8 @@ def page(
         f'<h2>What deserves a look</h2><ul class="notes">{items}</ul>' if notes else "",
         *sections.values(),
         f"<h2>How the sets were made</h2>{_pairs(method)}",
-        f'<div class="wide" role="img" aria-label="Size, coverage, trials and sets">{_svg(pictures)}</div>',
+        f'<div class="wide" role="img" aria-label="Size, coverage, trials and sets">{_svg(pictures)}</div>'
+        * bool(pictures),
         *search,
         f'<h2 id="terms">Terms</h2>{_pairs(terms)}</html>\n',
     ]
@@ -144,10 +148,98 @@ def _section(title: str, rows: TextTable) -> str:
     """A table under its heading. The rows after the first few are folded away."""
     shown, folded = rows[:_ROWS_SHOWN], rows[_ROWS_SHOWN:]
     more = f"<details><summary>{len(folded):,} more</summary>{_table(folded)}</details>" if folded else ""
-    return f'<h2>{title}</h2><p class="caption">{escape(CAPTIONS[title])}</p>{_table(shown)}{more}'
+    return f'<h2>{title}</h2><p class="caption">{escape(_CAPTIONS[title])}</p>{_table(shown)}{more}'
 
 
 def _table(rows: TextTable) -> str:
     head = "".join(f"<th>{escape(name)}</th>" for name in rows[0])
     body = "".join(f"<tr>{''.join(f'<td>{escape(text)}</td>' for text in row.values())}</tr>" for row in rows)
     return f'<div class="wide"><table><tr>{head}</tr>{body}</table></div>'
+
+
+def draw(figure: Figure, pictures: dict[str, Any]) -> Figure:
+    """Draw those plots that the report has the arrays of."""
+    count = len(pictures) + ("rolling" in pictures or "curve" in pictures)
+    axes = (figure.add_subplot((count + 1) // 2, min(count, 2), place + 1) for place in range(count))
+    if "rolling" in pictures:
+        draw_history([next(axes), next(axes)][::-1], pictures["rolling"])
+    if "curve" in pictures:
+        _against_threshold(next(axes), next(axes), pictures["curve"])
+    if "progress" in pictures:
+        _progress(
+            next(axes), pictures["progress"], "interval score" if "rolling" in pictures else "mean size"
+        )
+    if "sets" in pictures:
+        (_label_sets if "mask" in pictures["sets"] else _intervals)(next(axes), pictures["sets"])
+    for ax in figure.axes:
+        finish(ax)
+    return figure
+
+
+def _against_threshold(size: Axes, coverage: Axes, curve: dict[str, Any]) -> None:
+    grid, is_loss = curve["grid"], curve["is_loss"]
+
+    def shown(risk: np.ndarray) -> np.ndarray:
+        return risk if is_loss else 1 - risk
+
+    size.plot(grid, curve["size"], color=BLUE)
+    coverage.plot(grid, shown(curve["searched_risk"]), color=BLUE, label=curve["source"])
+    coverage.plot(grid, shown(curve["calibration_risk"]), color=GREY, label="calibration rows")
+    coverage.axhline(shown(curve["target"]), color="black", linestyle=":", linewidth=1, label="asked for")
+    feasible = grid[curve["feasible"]]
+    for ax, searched, corrected in (
+        (size, curve["size"], curve["size"]),
+        (coverage, shown(curve["searched_risk"]), shown(curve["calibration_risk"])),
+    ):
+        if len(feasible):
+            ax.axvspan(
+                feasible[0], grid[-1], color=_GREEN, alpha=0.12, lw=0, label="high enough in the search"
+            )
+        for name, values, marker, colour, label in (
+            ("searched", searched, "o", BLUE, "expected by the search"),
+            ("corrected", corrected, "D", _ORANGE, "in use, after calibration"),
+        ):
+            if np.isfinite(curve[name]):
+                ax.plot(curve[name], np.interp(curve[name], grid, values), marker, color=colour, label=label)
+        ax.set_xlabel(curve["axis"])
+    what = "mean loss" if is_loss else "coverage"
+    size.set(title="Size against the threshold", ylabel="mean size")
+    coverage.set(title=f"{what.capitalize()} against the threshold", ylabel=what)
+
+
+def _progress(ax: Axes, progress: dict[str, Any], objective: str) -> None:
+    sizes, feasible, chosen = progress["size"], progress["feasible"], progress["chosen"]
+    step, done = np.arange(1, len(sizes) + 1), np.isfinite(sizes)
+    ax.plot(step[done & feasible], sizes[done & feasible], "o", color=BLUE, ms=4, label="one trial")
+    if (over := done & ~feasible).any():
+        ax.plot(step[over], sizes[over], "o", color=GREY, mfc="none", ms=4, label="missed too often")
+    if not done.all():
+        top = np.full((~done).sum(), 0.97)
+        ax.plot(step[~done], top, "x", color=RED, label="failed", transform=ax.get_xaxis_transform())
+    ax.axhline(chosen, color=_ORANGE, linewidth=1, label="expected of the chosen knobs")
+    if done.any() and 0 < _LOG_SCALE_RATIO * np.min(sizes[done]) < np.max(sizes[done]):
+        ax.set_yscale("log")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    ax.set(title="The search", xlabel="trial", ylabel=objective)
+
+
+def _intervals(ax: Axes, sets: dict[str, Any]) -> None:
+    x, y, covered = sets["x"], sets["y"], sets["covered"]
+    ends = np.concatenate([y, sets["low"], sets["high"]])
+    ends = ends[np.isfinite(ends)]
+    low, high = (np.clip(sets[end], ends.min(), ends.max()) for end in ("low", "high"))
+    ax.vlines(x[sets["row"]], low, high, color=BLUE, alpha=0.3, linewidth=2, label="set")
+    mark_targets(ax, x, y, covered)
+    ax.set(title="Sets of some calibration rows")
+    ax.set_ylabel(sets.get("target", "target"), parse_math=False)  # of a box, the first is drawn
+    ax.set_xlabel(sets["axis"], parse_math=False)
+
+
+def _label_sets(ax: Axes, sets: dict[str, Any]) -> None:
+    mask, truth = sets["mask"], sets["truth"]
+    ax.imshow(mask.T, aspect="auto", cmap="Blues", vmin=0, vmax=2.5, interpolation="nearest", origin="lower")
+    rows, columns = np.nonzero(truth)
+    mark_targets(ax, rows, columns, mask[truth])
+    if len(sets["classes"]) <= _MOST_CLASS_NAMES:
+        ax.set_yticks(range(len(sets["classes"])), map(plain_text, sets["classes"]), fontsize=7)
+    ax.set(title="Sets of some calibration rows", xlabel="rows, by true class", ylabel="class")

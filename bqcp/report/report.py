@@ -1,34 +1,35 @@
-"""What `tune` found, as plain values that can be printed, drawn and stored."""
+"""What a workflow found, as plain values that can be printed, drawn and stored."""
 
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from bqcp.models.simulators.usage import describe_emulator
-from bqcp.report.tables import (
-    TextTable,
-    aligned,
-    as_text,
-    coverage_table,
-    params_as_text,
-    percent,
-    printable,
-    trial_table,
-)
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 TableRow = dict[str, Any]  # one line of a table, by column name
 PlotData = dict[str, Any]  # the arrays and labels of one plot, by name
+TextTable = list[dict[str, str]]  # with its cells as text, for the terminal and for the page alike
+
 _MOST_ROWS_PRINTED = 6  # of each table
+_MOST_WARNINGS = 20  # A model may warn in other words at every fit.
+_HEADINGS = {
+    "size": "mean size",
+    "from": "sizes from",
+    "true_coverage_from": "true coverage from",
+    "true_coverage_to": "true coverage to",
+    "untuned_coverage": "untuned coverage",
+}
+_MOST_ENTRIES_PRINTED, _LONGEST_CELL = 6, 70
 _LEAST_SHARE = 0.05  # A knob of less importance is not printed.
 
 
-@dataclass(frozen=True, repr=False, eq=False)
+@dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class Report:
     """The outcome of `tune`, found at `predictor.report`. Printing it shows the main figures.
 
@@ -51,11 +52,10 @@ class Report:
         size: the mean size of the sets.
         untuned_size: the same for the default score. It is NaN if the search chose other knobs for the
             model, because the default model was then never fitted on all tuning rows.
-        untuned_is_estimate: True only in reports of earlier versions, which estimated that missing size.
         coverage_range: an interval that holds the true coverage with probability 0.9 or more, or None.
         empty_share: the share of sets that are empty.
         by_group: the rows, threshold, size and coverage of each group or class of `by`.
-        by_size: the rows and coverage of sets in up to five ranges of size.
+        by_size: the rows and coverage of sets in about five ranges of size.
         notes: what deserves a look, with every warning that was shown.
         cost: the calls of the model: its "fits", its "predictions" of rows, or its "solves" of one row at one
             θ, with the "solves_per_row" of a new row. An emulated model adds its "draws", "emulator_error"
@@ -84,24 +84,23 @@ class Report:
     task: str
     model: str
     score: str
-    params: dict[str, str | int | float | None]
+    params: dict[str, str | int | float | None] = field(default_factory=dict)
     guarantee: str
-    risk: str
-    tuning_rows: int
+    risk: str = "data"
+    tuning_rows: int = 0
     calibration_rows: int
-    evaluations: int
-    failures: int
-    searched_threshold: float | dict[Any, float]
-    threshold: float | dict[Any, float]
+    evaluations: int = 0
+    failures: int = 0
+    searched_threshold: float | dict[Any, float] = math.nan
+    threshold: float | dict[Any, float] = math.nan
     size: float
     untuned_size: float
-    untuned_is_estimate: bool
-    coverage_range: tuple[float, float] | None
-    empty_share: float
-    by_group: list[TableRow]
-    by_size: list[TableRow]
-    notes: list[str]
-    _pictures: dict[str, PlotData]
+    coverage_range: tuple[float, float] | None = None
+    empty_share: float = math.nan
+    by_group: list[TableRow] = field(default_factory=list)
+    by_size: list[TableRow] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    _pictures: dict[str, PlotData] = field(default_factory=dict)
     cost: dict[str, float] | None = None
     importance: dict[str, float] = field(default_factory=dict)
     replay: dict[str, float] | None = None
@@ -139,7 +138,7 @@ class Report:
         """
         import matplotlib.pyplot as plt
 
-        from bqcp.report.plots import FIGURE, draw
+        from bqcp.report.page import FIGURE, draw
 
         return draw(plt.figure(**FIGURE), self._pictures)
 
@@ -158,11 +157,11 @@ class Report:
         from bqcp.report.page import page
 
         tables = self._tables() | {
-            "By set size": coverage_table(self.by_size),
+            "By set size": _coverage_table(self.by_size),
             "Which knobs mattered": [
                 {"knob": name, "share": f"{share:.0%}"} for name, share in self.importance.items()
             ],
-            "Trials": trial_table(self.trials, "mean size" if self.replay is None else "interval score"),
+            "Trials": _trial_table(self.trials, "mean size" if self.replay is None else "interval score"),
         }
         lines = self._result_lines(), self._method_lines()
         return page(self._sentence(), *lines, tables, self.notes, self._pictures, self.replay is not None)
@@ -174,9 +173,9 @@ class Report:
         blocks = [[self._sentence()], result]
         for table in filter(None, self._tables().values()):
             hidden = len(table) - _MOST_ROWS_PRINTED
-            blocks.append(aligned(table[:_MOST_ROWS_PRINTED]) + [f"and {hidden:,} more"] * (hidden > 0))
+            blocks.append(_aligned(table[:_MOST_ROWS_PRINTED]) + [f"and {hidden:,} more"] * (hidden > 0))
         blocks += [method, self.notes]
-        return "\n\n".join("\n".join(map(printable, block)) for block in blocks if block)
+        return "\n\n".join("\n".join(map(_printable, block)) for block in blocks if block)
 
     def _sentence(self) -> str:
         return self.promise or f"The guarantee is {self.guarantee}."
@@ -184,24 +183,24 @@ class Report:
     def _tables(self) -> dict[str, TextTable]:
         """The tables that say who is covered."""
         tables = {"By slice": self.by_slice, "By class": self.by_class, "By group": self.by_group}
-        return {title: coverage_table(rows) for title, rows in tables.items()}
+        return {title: _coverage_table(rows) for title, rows in tables.items()}
 
     def _result_lines(self) -> dict[str, str]:
         """How large the sets are, and where they miss the most."""
         lines, change = {}, ""
-        if not (self.untuned_is_estimate or math.isnan(self.untuned_size)):
-            lines["mean size, untuned"] = as_text(self.untuned_size)
+        if not math.isnan(self.untuned_size):
+            lines["mean size, untuned"] = _as_text(self.untuned_size)
             if 0 < self.untuned_size < math.inf:
                 change = f" ({self.size / self.untuned_size - 1:+.1%})"
-        lines["mean size, tuned"] = as_text(self.size) + change
+        lines["mean size, tuned" if self.evaluations else "mean size"] = _as_text(self.size) + change
         for kind, table in {"slice": self.by_slice, "class": self.by_class}.items():
             if table:
                 lines[f"worst {kind}"] = _describe_worst(table[0], kind)
         if self.min_slice_coverage is not None:
             lines["floor for slices"] = (
-                f"{percent(self.min_slice_coverage)}, an aim on the tuning rows; only by= guarantees a group"
+                f"{_percent(self.min_slice_coverage)}, an aim on the tuning rows; only by= guarantees a group"
             )
-        lines["empty sets"] = percent(self.empty_share)
+        lines["empty sets"] = _percent(self.empty_share)
         if self.replay is not None:
             lines |= _replay_lines(self.replay)
         if self.coverage_range is not None:
@@ -216,14 +215,17 @@ class Report:
         lines = {
             "guarantee": self.guarantee,
             "model": f"{self.model}, {self.score} score",
-            "knobs": params_as_text(self.params),
+            "knobs": _params_as_text(self.params),
             "rows": f"{self.tuning_rows:,} to fit and tune, {self.calibration_rows:,} to calibrate",
             "evaluations": f"{self.evaluations}{failures}",
         }
-        if self.replay is None:  # a stream's thresholds move, so there is none to show
-            source = "the tuning rows" if self.risk == "data" else "the model's posterior"
-            lines["searched threshold"] = f"{as_text(self.searched_threshold)} (expected from {source})"
-            lines["corrected threshold"] = f"{as_text(self.threshold)} (in use, from the calibration rows)"
+        source = "the tuning rows" if self.risk == "data" else "the model's posterior"
+        for name, threshold, origin in (
+            ("searched", self.searched_threshold, f"expected from {source}"),
+            ("corrected", self.threshold, "in use, from the calibration rows"),
+        ):
+            if self.replay is None and _as_text(threshold) != "nan":  # A stream's thresholds move.
+                lines[f"{name} threshold"] = f"{_as_text(threshold)} ({origin})"
         mattered = [f"{name} {share:.0%}" for name, share in self.importance.items() if share >= _LEAST_SHARE]
         if mattered:
             lines["knobs that mattered"] = ", ".join(mattered)
@@ -253,16 +255,16 @@ def report_from_state(state: dict[str, Any]) -> Report:
 def _describe_worst(line: TableRow, kind: str) -> str:
     where = f"of {line['rows']:,} rows: {line[kind]}"
     if "loss" in line:
-        return f"mean loss {as_text(line['loss'])} {where}"
-    untuned = f" (untuned {percent(line['untuned_coverage'])})" if "untuned_coverage" in line else ""
-    return f"covered in {percent(line['coverage'])}{untuned} {where}"
+        return f"mean loss {_as_text(line['loss'])} {where}"
+    untuned = f" (untuned {_percent(line['untuned_coverage'])})" if "untuned_coverage" in line else ""
+    return f"covered in {_percent(line['coverage'])}{untuned} {where}"
 
 
 def _replay_lines(replay: dict[str, float]) -> dict[str, str]:
     untuned = replay["untuned_interval_score"]
     return {
-        "interval score": as_text(replay["interval_score"])
-        + ("" if math.isnan(untuned) else f", untuned {as_text(untuned)}"),
+        "interval score": _as_text(replay["interval_score"])
+        + ("" if math.isnan(untuned) else f", untuned {_as_text(untuned)}"),
         "coverage": f"{replay['coverage']:.1%}, in a stream replayed on the latest {replay['rows']:,} rows",
     }
 
@@ -293,11 +295,6 @@ def _json(value: object) -> object:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-# Carry the warnings that were shown during a run into its report.
-
-_MOST_WARNINGS = 20  # a model may warn in other words at every fit
-
-
 @contextmanager
 def recorded_warnings() -> Iterator[list[str]]:
     """Yield a list that receives the text of each warning shown, in any thread. They are still shown.
@@ -324,3 +321,69 @@ def add_notes(report: Report, warned: Iterable[str]) -> None:
     report.notes.extend(new[:_MOST_WARNINGS])
     if len(new) > _MOST_WARNINGS:
         report.notes.append(f"There were {len(new) - _MOST_WARNINGS:,} more warnings.")
+
+
+def _as_text(value: object) -> str:
+    """A number to four digits, a dict as its first few entries, and anything else as it is."""
+    if isinstance(value, dict):
+        shown = [f"{label}: {_as_text(number)}" for label, number in value.items()][:_MOST_ENTRIES_PRINTED]
+        return ", ".join(shown) + (f" and {len(value) - len(shown)} more" if len(value) > len(shown) else "")
+    if not isinstance(value, float):
+        return str(value)
+    rounded = float(f"{value:.4g}")
+    return f"{rounded:,.0f}" if 1e4 <= abs(rounded) < 1e12 else f"{value:.4g}"
+
+
+def _params_as_text(params: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={_as_text(value)}" for name, value in params.items()) or "defaults"
+
+
+def _percent(share: float) -> str:
+    return "unknown" if math.isnan(share) else f"{share:.1%}"
+
+
+def _printable(text: str) -> str:
+    """The text with line breaks and a terminal's control characters written as escapes."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def _coverage_table(rows: Sequence[dict[str, Any]]) -> TextTable:
+    """One of the report's tables by slice, class, group or size."""
+    table = []
+    for row in rows:
+        cells = {}
+        for name, value in row.items():
+            if name == "coverage_from":
+                cells["95% range"] = f"{value:.0%} to {row['coverage_to']:.0%}"
+            elif name != "coverage_to":
+                text = f"{value:,}" if name == "rows" else _percent(value) if "coverage" in name else None
+                cells[_HEADINGS.get(name, name)] = text or _as_text(value)
+        table.append(cells)
+    return table
+
+
+def _trial_table(trials: Sequence[dict[str, Any]], objective: str) -> TextTable:
+    """The trials, numbered from 1 as in the plot. `objective` names what the search minimised."""
+    has_failures = any(trial["error"] for trial in trials)
+    return [
+        {
+            "trial": str(trial["number"] + 1),
+            objective: "failed" if trial["error"] else _as_text(trial["size"]),
+            "knobs": _params_as_text(trial["params"]),
+        }
+        | ({"error": trial["error"] or ""} if has_failures else {})
+        for trial in trials
+    ]
+
+
+def _aligned(table: TextTable) -> list[str]:
+    """The lines of a table for a terminal, with its first column on the left and the others on the right."""
+    rows = [list(table[0]), *([_shorten(_printable(cell)) for cell in row.values()] for row in table)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows
+    ]
+
+
+def _shorten(text: str) -> str:
+    return text if len(text) <= _LONGEST_CELL else text[: _LONGEST_CELL - 3] + "..."

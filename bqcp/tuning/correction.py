@@ -1,79 +1,80 @@
-"""The last step, and the only one that the guarantee rests on: split conformal on untouched rows."""
+"""The last step, and the only one that the guarantee rests on: split conformal on untouched rows.
 
+In time, those rows give the scores that a stream starts from, and each later label corrects it further.
+"""
+
+import math
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
 from bqcp.conformal.calibration import calibrate
 from bqcp.conformal.fitted import Calibration
-from bqcp.conformal.scores import Score
+from bqcp.conformal.nested import Score
 from bqcp.conformal.targets import encode_targets
+from bqcp.models.model import Model
+from bqcp.models.protocols import Params
+from bqcp.streaming.track import StreamKnobs
 from bqcp.tables.labels import name_labels
 from bqcp.tables.rows import Rows
-from bqcp.tuning.data import outputs_for
-from bqcp.tuning.objective import Sample
-from bqcp.tuning.problem import Selection
+from bqcp.tuning.settings import Settings
+from bqcp.tuning.slices import SlicedObjective
+from bqcp.tuning.split import CALIBRATION, Split
 
 
 @dataclass(frozen=True)
-class Corrected:
-    """The final thresholds, and the calibration rows that were scored to find them."""
+class Selection:
+    """What a problem's `select` makes of its finished study. Nothing changes it afterwards."""
 
-    calibration: Calibration
-    untuned: Calibration | None  # the default score's, if the model is the default; it decides nothing
-    rows: Rows
-    sample: Sample
+    model: Model  # fitted on all tuning rows, and with any scale that was learned
+    score: Score
+    params: Params
+    size: float  # the study's estimate for these params
+    objective: SlicedObjective  # on held-out or simulated targets, with the slices that were found there
+    threshold: float | dict = math.nan  # as searched; by label if there are several. A stream has none.
+    raised_confidence: float | None = None  # at which to calibrate, so that the slices meet their floor
+    knobs: StreamKnobs | None = None
+    untuned: "Selection | None" = None  # the same model with the default score and knobs, for the report
+    notes: list[str] = field(default_factory=list)
 
 
-def correct(selection: Selection, rows: Rows, classes: np.ndarray | None) -> Corrected:
-    """Calibrate the selected model and score. `classes` lists every class, even one that only `rows` have."""
-    objective, settings = selection.objective, selection.objective.settings
-    outputs = outputs_for(settings, selection.model, rows, selection.score.name, classes)
-    if selection.scale is not None:
-        outputs = selection.scale.add_to(outputs, rows.X)
-    if rows.clusters is not None:
-        kept = rows.scored(settings.seed)
-        outputs, rows = outputs[kept], rows.take(kept)
-    y = encode_targets(rows.y, outputs)
+def scored_rows(settings: Settings, selection: Selection, split: Split) -> Rows:
+    """One calibration row of each cluster, with the model's outputs. A frozen model is not run again."""
+    model, rows = selection.model, split.rows.take(np.flatnonzero(split.assigned == CALIBRATION))
+    rows = rows if rows.clusters is None else rows.take(rows.scored(settings.seed))
+    if rows.outputs is None:
+        model = replace(model, classes=settings.task.classes(split.rows))  # which some rows here alone have
+        outputs = model.outputs(rows.X, settings.guarantee.confidence, selection.score.name)
+        return replace(rows, outputs=outputs)
+    return rows if model.scale is None else replace(rows, outputs=model.scale.add_to(rows.outputs, rows.X))
 
-    def calibrate_score(
-        score: Score, thresholds: np.ndarray, raised: float | None, warn: bool
-    ) -> Calibration:
-        searched = objective.by_label(thresholds)
-        if isinstance(searched, dict):  # leave out the classes that the search had no rows of
-            searched = {label: threshold for label, threshold in searched.items() if np.isfinite(threshold)}
-        calibrate_for = partial(
-            calibrate,
-            score,
-            outputs,
-            y,
-            groups=rows.groups,
-            per_class=settings.per_class,
-            weights=rows.weights,
-            offsets=searched if settings.pooled and isinstance(searched, dict) else None,
-        )
-        floor = searched if settings.correction == "widen" else None
-        usual = calibrate_for(settings.guarantee, floor=floor, warn=warn)
-        if raised is None:
-            return usual
-        # A higher threshold keeps the guarantee, whatever rows it comes from.
-        higher = replace(settings.guarantee, confidence=raised, assurance=None)
-        for_slices = calibrate_for(higher, floor=floor, warn=False)
-        _warn_if_out_of_reach(for_slices, usual, raised)
-        return calibrate_for(settings.guarantee, floor=_as_floor(for_slices), warn=False)
 
-    calibration = calibrate_score(
-        selection.score, selection.thresholds, selection.raised_confidence, warn=True
+def correct(settings: Settings, selection: Selection, rows: Rows, warn: bool = True) -> Calibration:
+    """The thresholds of the selected score, from the result of `scored_rows`."""
+    searched, raised = selection.threshold, selection.raised_confidence
+    if isinstance(searched, dict):  # leave out the classes that the search had no rows of
+        searched = {label: threshold for label, threshold in searched.items() if np.isfinite(threshold)}
+    calibrate_for = partial(
+        calibrate,
+        selection.score,
+        rows.outputs,
+        encode_targets(rows.y, rows.outputs),
+        groups=rows.groups,
+        per_class=settings.per_class,
+        weights=rows.weights,
+        offsets=searched if settings.pooled and isinstance(searched, dict) else None,
     )
-    untuned = calibration if selection.is_default_model else None
-    is_tuned = selection.score != selection.default_score or selection.raised_confidence is not None
-    if selection.is_default_model and is_tuned:
-        default = selection.default_score
-        untuned = calibrate_score(default, objective.thresholds(default), None, warn=False)
-    weights = np.ones(len(rows)) if rows.weights is None else rows.weights
-    return Corrected(calibration, untuned, rows, Sample(outputs, y[None], rows.groups, weights))
+    floor = searched if settings.correction == "widen" else None
+    usual = calibrate_for(settings.guarantee, floor=floor, warn=warn and not settings.in_time)
+    if raised is None:
+        return usual
+    # A higher threshold keeps the guarantee, whatever rows it comes from.
+    higher = replace(settings.guarantee, confidence=raised, assurance=None)
+    for_slices = calibrate_for(higher, floor=floor, warn=False)
+    _warn_if_out_of_reach(for_slices, usual, raised)
+    return calibrate_for(settings.guarantee, floor=_as_floor(for_slices), warn=False)
 
 
 def _as_floor(calibration: Calibration) -> float | dict:

@@ -30,31 +30,27 @@ class FitParams:
     validation_name: str | None = None  # the argument that gets a share of each fit's own rows
     validation_share: float = 0.0
 
-    def validation_mask(self, rows: Rows, labels: np.ndarray | None, seed: int) -> np.ndarray:
-        """(n,) whether each row of a fit validates it. Each class in `labels` keeps a row to fit on."""
-        units, count = rows.units, rows.unit_count
-        mask = rows.split(min(math.ceil(self.validation_share * count), count - 1), [seed, 4])
-        if labels is None:
-            return mask
-        return mask & ~np.isin(units, units[~np.isin(labels, labels[~mask])])
-
-    def validation_arguments(self, X: TableLike, y: TableLike, labels: np.ndarray | None) -> Params:
-        """Validation rows in the form that their argument takes. `labels` are a classifier's, in all rows."""
-        name, classes = self.validation_name, [] if labels is None else np.unique(labels).tolist()
-        if name == "eval_X" and classes != list(range(len(classes))):
-            name = (
-                "eval_set"  # LightGBM 4.7 numbers the labels of this, but takes those of eval_y as they are.
-            )
-        if name in TARGET_ARGUMENT:
-            return {name: X, TARGET_ARGUMENT[name]: y}
-        return {"eval_set": [(X, y)]} if name == "eval_set" else {"validation_data": (X, y)}
-
-    def shared_arguments(self) -> Params:
-        """Each fit gets its own callbacks, since one for early stopping remembers the best round."""
-        return {
+    def arguments(self, rows: Rows, has_classes: bool, seed: int) -> tuple[Rows, Params]:
+        """The rows to fit on and the arguments of `fit`, which hold the others if any are to validate it."""
+        # Each fit gets its own callbacks, since one for early stopping remembers the best round.
+        arguments = {
             name: copy.deepcopy(value) if unprefixed(name) == "callbacks" else value
             for name, value in self.shared.items()
         }
+        if (name := self.validation_name) is not None:
+            units, count, labels = rows.units, rows.unit_count, rows.targets
+            is_held = rows.split(min(math.ceil(self.validation_share * count), count - 1), [seed, 4])
+            if has_classes:  # Each keeps a row to fit on.
+                is_held &= ~np.isin(units, units[~np.isin(labels, labels[~is_held])])
+                classes = np.unique(labels).tolist()
+                # LightGBM 4.7 numbers the labels of eval_set, but takes those of eval_y as they are.
+                name = "eval_set" if name == "eval_X" and classes != list(range(len(classes))) else name
+            held, rows = rows.take(np.flatnonzero(is_held)), rows.take(np.flatnonzero(~is_held))
+            if name in TARGET_ARGUMENT:
+                arguments |= {name: held.X, TARGET_ARGUMENT[name]: held.targets}
+            else:
+                arguments[name] = [(held.X, held.targets)] if name == "eval_set" else (held.X, held.targets)
+        return rows, arguments | (rows.fit_params or {})
 
 
 def check_fit_params(

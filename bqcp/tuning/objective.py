@@ -1,11 +1,10 @@
 """The size and risk of one model's sets on some rows, as functions of the score and its thresholds.
 
-Shapes: n rows, S targets a row, T thresholds tried, and P strata. A stratum is what has a threshold of its
-own: a group, a class, or all rows together.
+Shapes: n rows, S targets a row, m entries, T thresholds tried, and P strata. A stratum is what has a
+threshold of its own: a group, a class, or all rows together. An entry is what such a threshold is to cover:
+one of the S × n targets, or one true label if a multilabel task is calibrated by class.
 """
 
-import copy
-from dataclasses import dataclass, replace
 from fractions import Fraction
 
 import numpy as np
@@ -15,10 +14,11 @@ from bqcp.conformal.calibration import calibrate, tail_levels
 from bqcp.conformal.interval_scores import TwoTailed
 from bqcp.conformal.label_scores import LabelScore
 from bqcp.conformal.nested import Knobs, Score
-from bqcp.conformal.outputs import Outputs
 from bqcp.conformal.sets import Sets
+from bqcp.conformal.targets import encode_targets
 from bqcp.conformal.threshold import conformal_rank
-from bqcp.tables.labels import factorize, plain, rows_by_code
+from bqcp.tables.labels import factorize, plain_list, rows_by_code
+from bqcp.tables.rows import Rows
 from bqcp.tuning.settings import Settings
 
 # One order statistic of a hundred scores is too noisy to rank candidates by. So the size is averaged over
@@ -30,60 +30,52 @@ _GROUP_COUNT_MARGIN = 3  # standard deviations by which a group may fall short o
 _SHARE_MARGIN = 1e-6  # keeps a tail's share clear of the value at which its threshold becomes infinite
 
 
-@dataclass(frozen=True)
-class Sample:
-    """A model's outputs for n rows. `targets` is (S, n, ...): one true target a row, or S simulated ones."""
-
-    outputs: Outputs
-    targets: np.ndarray
-    groups: np.ndarray | None
-    weights: np.ndarray
-
-    def __getitem__(self, rows: np.ndarray) -> "Sample":
-        groups = None if self.groups is None else self.groups[rows]
-        return Sample(self.outputs[rows], self.targets[:, rows], groups, self.weights[rows])
-
-
-def weighted_mean(values: np.ndarray, weights: np.ndarray) -> float:
-    """A row of no weight counts for nothing, even if its value is infinite. NaN if no row counts."""
-    counted = weights > 0
-    return float(np.average(values[counted], weights=weights[counted])) if counted.any() else np.nan
-
-
 class Objective:
-    """What a sample says of the sets that the correction will give. Of that step it knows only the row count.
+    """What some rows say of the sets that the correction will give. Of that step it knows only the row count.
+
+    The rows have `outputs`. Their own targets count, unless (S, n) `simulated` ones are given.
 
     Attributes:
+        targets: (S, n, ...) encoded.
         labels: the name of each stratum, or None if all rows form one.
-        members: for each stratum, the positions of its entries among the flattened (S, n) targets.
+        entry_rows: (m,) the row of each entry.
     """
 
-    def __init__(self, settings: Settings, calibration_count: int, sample: Sample) -> None:
-        self.settings, self.guarantee, self.sample = settings, settings.guarantee, sample
-        self.calibration_count = calibration_count
-        self._groups, self.labels = np.zeros(len(sample.weights), np.intp), None
-        if sample.groups is not None:
-            self._groups, self.labels = factorize("by", sample.groups)
+    def __init__(
+        self, settings: Settings, calibration_count: int, rows: Rows, simulated: np.ndarray | None = None
+    ) -> None:
+        self.settings, self.guarantee, self.calibration_count = (
+            settings,
+            settings.guarantee,
+            calibration_count,
+        )
+        self.rows, self.outputs = rows, rows.outputs
+        self.weights = np.ones(len(rows)) if rows.weights is None else rows.weights
+        self.targets = encode_targets(rows.y, self.outputs)[None] if simulated is None else simulated
+        self._groups, self.labels = np.zeros(len(rows), np.intp), None
+        if rows.groups is not None:
+            self._groups, self.labels = factorize("by", rows.groups)
         elif settings.per_class:
-            self.labels = [plain(label) for label in sample.outputs.labels]
+            self.labels = plain_list(self.outputs.labels)
         self.stratum_count = 1 if self.labels is None else len(self.labels)
-        self.members = rows_by_code(self._strata_of(sample.targets).ravel(), self.stratum_count)
+        self._is_by_label = settings.per_class and self.outputs.multilabel
+        entries, self._strata = self._entries(self.targets)
+        self.entry_rows, self._members = entries % len(rows), rows_by_code(self._strata, self.stratum_count)
         self._group_rows = rows_by_code(self._groups, self._groups.max() + 1)
         # These objects are kept because a score caches on them what it learns about a density.
-        self._group_outputs = [sample.outputs]
+        self._group_outputs = [self.outputs]
         if len(self._group_rows) > 1:
-            self._group_outputs = [sample.outputs[rows] for rows in self._group_rows]
+            self._group_outputs = [self.outputs[own] for own in self._group_rows]
         self._loss_targets: np.ndarray | None = None
 
-    def on(self, sample: Sample) -> "Objective":
+    def on(self, rows: Rows) -> "Objective":
         """The same objective on other rows."""
-        return Objective(self.settings, self.calibration_count, sample)
+        return Objective(self.settings, self.calibration_count, rows)
 
-    def reweighted(self, factors: np.ndarray) -> "Objective":
-        """The same objective and risk targets, with the rows' weights multiplied by (n,) factors."""
-        other = copy.copy(self)
-        other.sample = replace(self.sample, weights=self.sample.weights * factors)
-        return other
+    def default_score(self, name: str | None) -> Score:
+        """The user's score, with the units of its knobs taken from these rows."""
+        score = self.settings.candidates.default_score(name, self.outputs)
+        return score.anchored(self.outputs, self.targets[0])
 
     def expected_size(self, score: Score) -> float:
         """The mean size after calibration, averaged over the sampling of calibration rows and of these."""
@@ -91,7 +83,7 @@ class Objective:
         if self.guarantee.loss is not None:
             thresholds = self._loss_thresholds(score)[:, None]
         elif isinstance(score, TwoTailed) and len(confidences) > 1:
-            scores = np.stack([score.tail_scores(self.sample.outputs, y) for y in self.sample.targets])
+            scores = np.concatenate([score.tail_scores(self.outputs, y) for y in self.targets])
             tails = [
                 self._quantiles_of(scores[..., tail], self._likely_coverages(confidence, assurance))
                 for tail, confidence in enumerate(confidences)
@@ -116,8 +108,8 @@ class Objective:
         counts = counts[least_share(counts) <= 0.5 + _SHARE_MARGIN]
         if self.stratum_count > 1:
             counts = np.maximum(counts - _GROUP_COUNT_MARGIN * np.sqrt(counts), 1)
-        if np.ptp(self.sample.weights):  # a heavy row takes up more of a tail
-            counts = counts * self.sample.weights.mean() / self.sample.weights.max()
+        if np.ptp(self.weights):  # a heavy row takes up more of a tail
+            counts = counts * self.weights.mean() / self.weights.max()
         least = least_share(counts).max(initial=0) + _SHARE_MARGIN
         low, high, _ = score.knobs["lower_share"]
         return {"lower_share": (max(low, least), min(high, 1 - least), False)} if least < 0.5 else {}
@@ -146,19 +138,15 @@ class Objective:
             return float(thresholds[0])
         return dict(zip(self.labels, thresholds.tolist(), strict=True))
 
-    def by_row(self, thresholds: np.ndarray) -> np.ndarray:
-        """(P,) thresholds as a score takes them: one for each row, or one for each class."""
-        return thresholds[None] if self.settings.per_class else thresholds[self._groups]
-
     def scores(self, score: Score) -> np.ndarray:
-        """(S, n) the scores of the targets."""
-        return np.stack(
-            [score.scores(self.sample.outputs, y, self.settings.seed) for y in self.sample.targets]
-        )
+        """(m,) the scores of the entries."""
+        if self._is_by_label and isinstance(score, LabelScore):
+            return score.label_scores(self.outputs, self.settings.seed)[self.targets[0]]
+        return np.concatenate([score.scores(self.outputs, y, self.settings.seed) for y in self.targets])
 
     def excess(self, score: Score, thresholds: np.ndarray) -> np.ndarray:
-        """(S, n) how far each score lies above the threshold of its stratum."""
-        own, scores = thresholds[self._strata_of(self.sample.targets)], self.scores(score)
+        """(m,) how far each score lies above the threshold of its stratum."""
+        own, scores = thresholds[self._strata], self.scores(score)
         return np.subtract(scores, own, out=np.where(scores <= own, -np.inf, np.inf), where=np.isfinite(own))
 
     def quantiles(self, score: Score, levels: np.ndarray) -> np.ndarray:
@@ -166,66 +154,72 @@ class Objective:
         return self._quantiles_of(self.scores(score), levels)
 
     def ranks(self, score: Score) -> np.ndarray:
-        """(S, n) the share of a target's stratum with a lower score. Any higher coverage includes it."""
-        scores = self.scores(score)
-        values, weights = scores.ravel(), np.broadcast_to(self.sample.weights, scores.shape).ravel()
-        ranks = np.zeros(len(values))
-        for members in self.members:
-            ordered = members[np.argsort(values[members])]
+        """(m,) the share of an entry's stratum with a lower score. Any higher coverage includes it."""
+        scores, weights = self.scores(score), self.weights[self.entry_rows]
+        ranks = np.zeros(len(scores))
+        for members in self._members:
+            ordered = members[np.argsort(scores[members])]
             below = np.concatenate([[0], np.cumsum(weights[ordered])])
-            ranks[members] = below[np.searchsorted(values[ordered], values[members])] / (below[-1] or 1)
-        return ranks.reshape(scores.shape)
+            ranks[members] = below[np.searchsorted(scores[ordered], scores[members])] / (below[-1] or 1)
+        return ranks
 
     def sets(self, score: Score, thresholds: np.ndarray) -> Sets:
         """The sets at (P,) thresholds."""
-        return self.guarantee.sets(score, self.sample.outputs, self.by_row(thresholds))
+        own = thresholds[None] if self.settings.per_class else thresholds[self._groups]
+        return self.guarantee.sets(score, self.outputs, own)
 
     def sizes(self, score: Score, thresholds: np.ndarray) -> np.ndarray:
         """(T,) mean sizes at (P, T) thresholds, or at (P, T, 2) for two tails."""
-        weights = self.sample.weights
-        sizes = np.empty((len(weights), thresholds.shape[1]))
+        sizes = np.empty((len(self.rows), thresholds.shape[1]))
         if self.settings.per_class:
             sizes[:] = np.column_stack([self.sets(score, column).size for column in thresholds.T])
         else:
             for rows, outputs, own in zip(self._group_rows, self._group_outputs, thresholds, strict=True):
                 sizes[rows] = self.guarantee.sizes(score, outputs, own)
-        counted = weights > 0
-        return weights[counted] @ sizes[counted] / weights.sum()
+        return self.mean(sizes)
 
-    def losses(self, sets: Sets, targets: np.ndarray) -> np.ndarray:
-        """(S, n) the losses of the sets for (S, n, ...) targets."""
-        return np.stack([self.guarantee.losses(sets, y) for y in targets])
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        """The mean of (n, ...) values. A row of no weight counts for nothing, even if its own is infinite."""
+        counted = self.weights > 0
+        return self.weights[counted] @ values[counted] / self.weights.sum()
 
     def risks(self, sets: Sets, targets: np.ndarray) -> np.ndarray:
-        """(P,) the mean of those losses in each stratum; 0 for one with no rows."""
-        losses = self.losses(sets, targets)
-        weights, strata = (
-            np.broadcast_to(self.sample.weights, losses.shape).ravel(),
-            self._strata_of(targets).ravel(),
-        )
+        """(P,) the sets' mean loss in each stratum, for (S, n, ...) targets; 0 for one with no rows."""
+        entries, strata = self._entries(targets)
+        losses = np.concatenate([self.guarantee.losses(sets, y) for y in targets])[entries]
+        weights = self.weights[entries % len(self.weights)]
         totals = np.bincount(strata, weights, self.stratum_count)
-        return np.bincount(strata, weights * losses.ravel(), self.stratum_count) / np.where(
-            totals > 0, totals, 1
-        )
+        return np.bincount(strata, weights * losses, self.stratum_count) / np.where(totals > 0, totals, 1)
 
-    def _strata_of(self, targets: np.ndarray) -> np.ndarray:
-        """(S, n) the stratum of each target."""
-        return targets if self.settings.per_class else np.broadcast_to(self._groups, targets.shape[:2])
+    def risk_curve(self, score: Score, thresholds: np.ndarray, shifts: np.ndarray) -> np.ndarray:
+        """(T,) the risk of all entries together, when (P,) thresholds are moved by each of (T,) shifts."""
+        weights = self.weights[self.entry_rows]
+        if self.guarantee.loss is None:
+            return weights @ (self.excess(score, thresholds)[:, None] > shifts) / weights.sum()
+        shares = np.bincount(self._strata, weights, self.stratum_count) / weights.sum()
+        sets = (self.sets(score, thresholds + shift) for shift in shifts)
+        return np.array([shares @ self.risks(each, self.targets) for each in sets])
+
+    def _entries(self, targets: np.ndarray) -> tuple[np.ndarray, ...]:
+        """(m,) each entry's position among the S × n targets, and its stratum."""
+        if self._is_by_label:
+            return np.nonzero(targets[0])
+        strata = targets.ravel() if self.settings.per_class else np.tile(self._groups, len(targets))
+        return np.arange(len(strata)), strata
 
     def _quantiles_of(self, scores: np.ndarray, levels: np.ndarray) -> np.ndarray:
-        values, weights = scores.ravel(), np.broadcast_to(self.sample.weights, scores.shape).ravel()
-        found = np.full(levels.shape, np.inf)
-        for stratum, members in enumerate(self.members):
+        weights, found = self.weights[self.entry_rows], np.full(levels.shape, np.inf)
+        for stratum, members in enumerate(self._members):
             if weights[members].any():
                 found[stratum] = np.quantile(
-                    values[members], levels[stratum], weights=weights[members], method="inverted_cdf"
+                    scores[members], levels[stratum], weights=weights[members], method="inverted_cdf"
                 )
         return found
 
     def _calibration_counts(self) -> np.ndarray:
-        """(P,) the calibration rows behind each threshold, judged by the strata's shares of this sample."""
-        counts = np.array([len(members) for members in self.members], dtype=float)
-        shares = np.ones(self.stratum_count) if self.settings.pooled else counts / counts.sum()
+        """(P,) the calibration rows behind each threshold, judged by the strata's shares of these rows."""
+        shares = np.array([len(members) for members in self._members]) / (len(self.targets) * len(self.rows))
+        shares = np.ones(self.stratum_count) if self.settings.pooled else shares
         return np.maximum(np.round(self.calibration_count * shares), 1)
 
     def _mean_coverages(self, confidence: float | Fraction, assurance: float | None) -> np.ndarray:
@@ -235,42 +229,42 @@ class Objective:
         return np.where(ranks > counts, float(confidence), ranks / (counts + 1))[index]
 
     def _likely_coverages(self, confidence: float | Fraction, assurance: float | None) -> np.ndarray:
-        """(P, T) quantiles of the share of this sample that the calibrated thresholds will cover.
+        """(P, T) quantiles of the share of these rows that the calibrated thresholds will cover.
 
         The share is taken to be beta distributed, with the variances from both samples added.
         """
         mean = self._mean_coverages(confidence, assurance)[:, None]
-        rows = np.maximum([len(members) for members in self.members], 1)
+        rows = np.maximum([len(members) for members in self._members], 1)
         concentration = (1 / (1 / self._calibration_counts() + 1 / rows))[:, None] + 1
         return stats.beta.ppf(_CALIBRATION_QUANTILES, mean * concentration, (1 - mean) * concentration)
 
     def _risks_after_calibrating(self, score: Score) -> np.ndarray:
-        """(P,) the risks left by a trial calibration on this sample, resampled to the calibration count.
+        """(P,) the risks left by a trial calibration on these rows, resampled to the calibration count.
 
         A stratum too small for a finite threshold gets the stated risk.
         """
         order = np.random.default_rng(self.settings.seed).permutation(len(self._groups))
-        sample = self.sample[np.resize(order, min(self.calibration_count, _MOST_RESAMPLED_ROWS))]
-        groups = None if self.settings.pooled else sample.groups
-        y = sample.targets[0]
-        found = calibrate(score, sample.outputs, y, self.guarantee, groups=groups, warn=False).thresholds
+        rows = np.resize(order, min(self.calibration_count, _MOST_RESAMPLED_ROWS))
+        groups = None if self.settings.pooled or self.rows.groups is None else self.rows.groups[rows]
+        outputs, y = self.outputs[rows], self.targets[0][rows]
+        found = calibrate(score, outputs, y, self.guarantee, groups=groups, warn=False).thresholds
         if isinstance(found, dict):
             thresholds = np.array([found.get(label, np.inf) for label in self.labels or ()])
         else:
             thresholds = np.full(self.stratum_count, found)
-        risks = self.risks(self.sets(score, thresholds), self.sample.targets)
+        risks = self.risks(self.sets(score, thresholds), self.targets)
         return np.where(np.isposinf(thresholds), self.guarantee.target, risks)
 
     def _loss_thresholds(self, score: Score) -> np.ndarray:
         """(P,) the smallest thresholds on a grid that meet each stratum's risk target, by bisection."""
         pools = [self.scores(score)]
         if isinstance(score, LabelScore):
-            pools.append(score.label_scores(self.sample.outputs, self.settings.seed))
+            pools.append(score.label_scores(self.outputs, self.settings.seed))
         grid = np.unique([np.quantile(pool, _LOSS_GRID, method="inverted_cdf") for pool in pools])
         targets = self.risk_targets(score)
         low, high = np.zeros(self.stratum_count, int), np.full(self.stratum_count, len(grid) - 1)
         while (low < high).any():
             middle = (low + high) // 2
-            met = self.risks(self.sets(score, grid[middle]), self.sample.targets) <= targets
+            met = self.risks(self.sets(score, grid[middle]), self.targets) <= targets
             low, high = np.where(met, low, np.minimum(middle + 1, high)), np.where(met, middle, high)
         return grid[high]

@@ -1,29 +1,40 @@
-"""The user's rows as `tune` needs them, with the outputs of a frozen model."""
+"""The user's rows as `tune` needs them: their task, their order in time, and a frozen model's outputs."""
 
+import os
 import warnings
+from concurrent.futures import Executor
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import ArrayLike
 from scipy import sparse
 
+from bqcp.checks import check_option, name_rows, to_numpy
 from bqcp.conformal.box_score import check_box_score
 from bqcp.conformal.outputs import Outputs
+from bqcp.conformal.scores import CLASS_SCORES, REGRESSION_SCORES
 from bqcp.conformal.targets import encode_targets
+from bqcp.conformal.tasks import REGRESSION, Task
 from bqcp.limits import check_limit
 from bqcp.models.encoding import typed_table
+from bqcp.models.model import Model, adapt
 from bqcp.models.per_target import name_targets
 from bqcp.models.precomputed import name_classes
-from bqcp.models.protocols import Params
+from bqcp.models.protocols import UserModel
 from bqcp.predictors.correction import Correction
 from bqcp.tables.containers import TableLike, count_rows, take_rows
-from bqcp.tables.labels import factorize
+from bqcp.tables.labels import as_labels, factorize
 from bqcp.tables.rows import Rows
+from bqcp.tables.spelling import quote
 from bqcp.tables.suspects import find_suspects
-from bqcp.tuning.candidates import check_score_keys
-from bqcp.tuning.settings import Settings
-from bqcp.tuning.slices import SlicesLike, check_slices
+from bqcp.tables.text import parse_dates, possible_orders, to_utc
+from bqcp.tuning.settings import Settings, check_score_keys
+
+ISSUED, LABELLED = 0, 1  # the columns of a schedule
+# A target with up to this many different whole numbers could as well be classes as a quantity.
+_MOST_AMBIGUOUS_VALUES = 20
 
 
 def check_table(X: TableLike) -> TableLike:
@@ -36,17 +47,51 @@ def check_table(X: TableLike) -> TableLike:
     return X
 
 
+def model_with_task(
+    estimator: UserModel, X: TableLike, y: ArrayLike, score: object, task: str | None, *, has_support: bool
+) -> Model:
+    """The user's model, for the task that was asked for or that it, the score, a support or y implies."""
+    model = adapt(estimator, REGRESSION)  # What a model shows of its task does not depend on this one.
+    of_model = model.shown_task(X)
+    if y is None:
+        raise TypeError("y is required, got None")
+    targets, name = to_numpy(y), getattr(score, "name", score)
+    is_table, has_numbers = targets.ndim == 2 and targets.shape[1] > 1, targets.dtype.kind in "iuf"
+    # Precomputed predictions may look like probabilities, but only a classifier's y must be zeros and ones.
+    may_be_boxes = task in (None, "regression") and is_table and has_numbers and not model.declared_task
+    if may_be_boxes and not (np.isin(targets, (0, 1)) | np.isnan(targets)).all():
+        of_model = "regression"
+    if task is not None:
+        check_option("task", task, ("regression", "classification", "multilabel"))
+        if of_model is not None and (of_model == "regression") != (task == "regression"):
+            raise ValueError(f"task is {task!r}, but the model is for {of_model}")
+    of_score = (
+        "regression" if name in REGRESSION_SCORES else "classification" if name in CLASS_SCORES else None
+    )
+    task = task or of_model or of_score or ("regression" if has_support and has_numbers else None)
+    task = "multilabel" if is_table and task != "regression" else task or _task_of_targets(targets)
+    return replace(model, task=Task.of(task, y))
+
+
+def _task_of_targets(targets: np.ndarray) -> str:
+    if targets.dtype == object:
+        targets = np.array(targets.tolist())
+    if targets.dtype.kind not in "iuf":
+        return "classification"
+    distinct = np.unique(targets)
+    if len(distinct) <= _MOST_AMBIGUOUS_VALUES and (distinct == np.round(distinct)).all():
+        raise ValueError(
+            f"y holds {len(distinct)} different whole numbers, which may be classes or quantities: "
+            "pass task='classification' or task='regression'"
+        )
+    return "regression"
+
+
 def prepare_rows(
-    settings: Settings,
-    rows: Rows,
-    y: ArrayLike,
-    *,
-    fit_params: Params,
-    schedule: np.ndarray | None,
-    slices: SlicesLike,
+    settings: Settings, rows: Rows, y: ArrayLike, storage: str | os.PathLike | None, executor: Executor | None
 ) -> Rows:
     """The checked rows as the search takes them. This precedes the split, so errors name the user's rows."""
-    model, timed, clustered = settings.candidates.model, schedule is not None, rows.clusters is not None
+    model, timed, clustered = settings.candidates.model, settings.in_time, rows.clusters is not None
     (Correction.STREAM if timed else Correction.held_out(settings.guarantee)).check(
         model.task,
         settings.guarantee,
@@ -56,27 +101,19 @@ def prepare_rows(
         weights=rows.weights is not None,
         pooled=settings.pooled,
         widen=settings.correction == "widen",
-        slice_floor=settings.min_slice_coverage is not None or settings.keeps_worst_slice,
+        slice_floor=settings.min_slice_coverage is not None,
     )
     settings.guarantee.support_of().check(rows.targets)
     if rows.groups is not None:
         check_limit("groups", len(pd.unique(rows.groups)))
     if rows.weights is not None and not rows.weights.any():
         raise ValueError("weights are all zero")
-    rows = replace(
-        rows,
-        X=typed_table(rows.X) if model.is_builtin else rows.X,
-        y=_targets_to_fit(settings, rows),
-        fit_params=fit_params or None,
-        schedule=schedule,
-        slices=check_slices(slices, len(rows)),
-    )
+    X = typed_table(rows.X) if model.is_builtin else rows.X
+    rows = replace(rows, X=X, y=_targets_to_fit(settings, rows))
     if model.is_frozen:
-        rows = replace(rows, outputs=_frozen_outputs(settings, rows))
-    features = not model.is_precomputed
-    for text in find_suspects(
-        rows.X, y, model.task.name, features=features, clustered=clustered, timed=timed
-    ):
+        rows = replace(rows, outputs=_frozen_outputs(settings, rows, storage, executor))
+    has_features = not model.is_precomputed
+    for text in find_suspects(X, y, model.task.name, features=has_features, clustered=clustered, timed=timed):
         warnings.warn(text, stacklevel=3)
     return rows
 
@@ -91,15 +128,14 @@ def _targets_to_fit(settings: Settings, rows: Rows) -> np.ndarray | pd.DataFrame
         return pd.Series(labels).to_numpy()[codes]
     if not model.task.is_real:
         return rows.y.astype(int)
-    if settings.risk == "posterior":
-        raise ValueError("risk='posterior' simulates one target a row; for several, use risk='data'")
-    check_box_score(
-        None if score == "auto" else score if isinstance(score, str) else getattr(score, "name", "custom")
-    )
+    name = score if isinstance(score, str) else getattr(score, "name", "custom")
+    check_box_score(None if name == "auto" else name)
     return rows.y.set_axis(name_targets(rows.y, rows.X if model.is_precomputed else None), axis=1)
 
 
-def _frozen_outputs(settings: Settings, rows: Rows) -> Outputs:
+def _frozen_outputs(
+    settings: Settings, rows: Rows, storage: str | os.PathLike | None, executor: Executor | None
+) -> Outputs:
     """The one pass of a model that nothing here can change."""
     candidates, task, confidence = settings.candidates, settings.task, settings.guarantee.confidence
     model = replace(candidates.model, classes=task.classes(rows) if task.is_real else None)
@@ -108,10 +144,9 @@ def _frozen_outputs(settings: Settings, rows: Rows) -> Outputs:
         outputs = model.outputs(rows.X, confidence, name)
     else:
         # A y that the model cannot take is refused before the solves are paid for.
-        _check_possible(
-            rows, model.probe_outputs(take_rows(rows.X, slice(1)))[np.zeros(len(rows), int)], settings
-        )
-        solved = model.solver.outputs(rows.X, storage=settings.storage, executor=settings.executor)
+        first = model.probe_outputs(take_rows(rows.X, slice(1)))
+        _check_possible(rows, first[np.zeros(len(rows), int)], settings)
+        solved = model.solver.outputs(rows.X, storage=storage, executor=executor)
         outputs = model.completed(solved, rows.X, confidence, name)
     if not task.is_real:
         outputs = name_classes(outputs, None, rows.y)
@@ -123,3 +158,60 @@ def _frozen_outputs(settings: Settings, rows: Rows) -> Outputs:
 def _check_possible(rows: Rows, outputs: Outputs, settings: Settings) -> None:
     """Refuse a class that the model does not know, and a fraction where it gives whole numbers."""
     settings.guarantee.support_of(outputs).check(encode_targets(rows.y, outputs))
+
+
+def check_schedule(time: ArrayLike | None, delay: ArrayLike, count: int) -> np.ndarray | None:
+    """(n, 2) the step at which each row is predicted, and the first step at which its label is known.
+
+    The steps number the different times from 0.
+    """
+    if time is None:
+        if np.any(delay):
+            raise ValueError("delay is counted in steps of time, so it needs time")
+        return None
+    if isinstance(time, str):
+        raise ValueError(f"time must hold one time a row, such as X[{time!r}]")
+    steps = np.unique(_orderable(time, count), return_inverse=True)[1]
+    delays = to_numpy(delay)
+    if delays.dtype.kind not in "iu" or delays.shape not in ((), (count,)) or (delays < 0).any():
+        raise ValueError(
+            "delay must be a whole number of steps of time, at least 0, or one such number a row; a step "
+            "leads from one time in `time` to the next"
+        )
+    return np.column_stack([steps, steps + 1 + np.minimum(delays, count).astype(np.int64)])
+
+
+def _orderable(time: ArrayLike, count: int) -> np.ndarray:
+    dtype = getattr(time, "dtype", None)
+    values = pd.Series(as_labels("time", time, count)).infer_objects()
+    if (missing := values.isna().to_numpy()).any():
+        raise ValueError(f"time is missing in {name_rows(missing)}, so the rows cannot be put in order")
+    if isinstance(dtype, pd.CategoricalDtype) and dtype.ordered:
+        return pd.Categorical(values, dtype=dtype).codes
+    if values.dtype.kind in "iufm":
+        return values.to_numpy()
+    if isinstance(values.dtype, pd.PeriodDtype):
+        return values.array.asi8
+    kind = pd.api.types.infer_dtype(values)
+    if kind not in ("string", "date", "datetime", "datetime64"):
+        raise ValueError(f"time must hold either dates or numbers, to put the rows in order; it is {kind}")
+    if values.dtype.kind == "M":
+        return pd.DatetimeIndex(values).asi8
+    dates = _parse(values) if kind == "string" else to_utc(values)
+    if (bad := np.isnat(dates)).any():
+        raise ValueError(
+            f"time is {quote(str(values[bad].iloc[0]))} in {name_rows(bad)}, which is not a date, so the "
+            "rows cannot be put in order; write dates like 2024-01-31, or give numbers"
+        )
+    return dates
+
+
+def _parse(values: pd.Series) -> np.ndarray:
+    text = pa.array(values.str.strip().tolist(), pa.string())
+    orders = possible_orders(text)
+    if len(orders) > 1:
+        raise ValueError(
+            f"time has dates such as {quote(values.iloc[0])}, in which the day and the month cannot be told "
+            "apart, so the rows cannot be put in order; convert them with pandas.to_datetime and a format"
+        )
+    return parse_dates(text, orders[0])

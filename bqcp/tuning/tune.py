@@ -3,43 +3,75 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from bqcp.checks import check_count
 from bqcp.conformal.guarantee import Guarantee
-from bqcp.conformal.scores import Score
+from bqcp.conformal.nested import Score
 from bqcp.conformal.support import SupportChoice
 from bqcp.models.protocols import Params, UserModel
 from bqcp.predictors.assembly import Predictor, assemble
+from bqcp.predictors.base import KNOBS_NOTE
 from bqcp.predictors.classifier import ConformalClassifier
 from bqcp.predictors.parts import Parts, rows_hash
 from bqcp.predictors.regressor import ConformalRegressor
 from bqcp.predictors.split import with_thresholds
 from bqcp.report.report import add_notes, recorded_warnings
+from bqcp.runner import Runner
 from bqcp.search.space import Dimension
-from bqcp.search.study import Study
+from bqcp.search.study import Study, solve
 from bqcp.search.trials import Trial
 from bqcp.tables.containers import TableLike
-from bqcp.tables.rows import Rows
-from bqcp.tuning.candidates import check_candidates
-from bqcp.tuning.cross_validation import CVLike, check_cv
-from bqcp.tuning.fidelity import FidelityLike
+from bqcp.tuning.correction import Selection, correct, scored_rows
+from bqcp.tuning.data import TuningData
 from bqcp.tuning.fit_params import check_fit_params
-from bqcp.tuning.in_time.schedule import check_schedule
-from bqcp.tuning.in_time.search import split_space
-from bqcp.tuning.in_time.steps import tune_in_time
-from bqcp.tuning.reporting import build_report
-from bqcp.tuning.rows import check_table, prepare_rows
-from bqcp.tuning.settings import Settings, slice_floor
-from bqcp.tuning.slices import SlicesLike
-from bqcp.tuning.steps import run_steps
-from bqcp.tuning.store import open_store
-from bqcp.tuning.task import model_with_task
+from bqcp.tuning.folds import FoldProblem
+from bqcp.tuning.in_time import TimeProblem, score_in_time
+from bqcp.tuning.posterior import PosteriorProblem
+from bqcp.tuning.reporting import tuning_report
+from bqcp.tuning.rows import check_schedule, check_table, model_with_task, prepare_rows
+from bqcp.tuning.scores import ScoreProblem
+from bqcp.tuning.settings import FidelityLike, Settings, check_candidates
+from bqcp.tuning.slices import SlicesLike, check_slices
+from bqcp.tuning.split import CVLike, Split, check_cv, split_rows
+from bqcp.tuning.store import TuningStore
+
+
+def run_method(
+    settings: Settings, split: Split, store: TuningStore, runner: Runner, hash_rows: Callable[[], str]
+) -> Predictor:
+    """Search on the tuning rows, and calibrate on the others."""
+    # The calibration rows were set aside first. Nothing that steps 1 to 3 are given refers to them.
+    data = TuningData(settings, split, store, runner)
+    problem = pose_problem(data)
+    data.check_trials(problem)
+
+    # 1 to 3. `Study.ask` picks each trial: it fits a GP over (θ, params), integrates out θ, and acquires.
+    study = solve(problem, runner, store.journal, data.after_trial)
+    selection = problem.select(study)
+
+    # 4. The model and the score are now frozen, and rows that neither has seen set the threshold.
+    rows = scored_rows(settings, selection, split)
+    calibration = correct(settings, selection, rows)
+
+    parts = _parts(settings, selection, hash_rows)
+    parts = with_thresholds(parts, selection.score, calibration, rows.X, rows.outputs)
+    notes = {KNOBS_NOTE: asdict(selection.knobs)} if selection.knobs else {}
+    return assemble(parts, notes, tuning_report(data, study, selection, calibration, rows), study)
+
+
+def pose_problem(data: TuningData) -> TimeProblem | FoldProblem | PosteriorProblem | ScoreProblem:
+    """Decide what θ is: a block of time, a fold, a draw from the model's posterior, or nothing."""
+    if data.settings.in_time:
+        return TimeProblem(data)
+    if data.settings.candidates.model_space:
+        return FoldProblem(data)
+    if data.settings.risk == "posterior":
+        return PosteriorProblem(data)
+    return ScoreProblem.of_default_model(data)
 
 
 def tune(
@@ -85,6 +117,7 @@ def tune(
     """Search for small prediction sets on some rows, and calibrate them on the others.
 
     Args:
+        *What to tune*
         model: the name of a built-in model, a scikit-learn estimator, or a function called as
             `model(**params)`, all of which are fitted here. A FrozenEstimator, a torch module, a fitted GP,
             a Posterior, a PyroPosterior, "precomputed", "logits" and "draws" are kept as they are, and must
@@ -92,53 +125,61 @@ def tune(
         X: n rows, in any container that the model accepts.
         y: their (n,) targets, an (n, K) table of zeros and ones for a multilabel task, or an (n, k) table of
             real targets for boxes.
+        task: "regression" or "classification", where the model and y leave it open.
         space: the knobs to search. Keys that start with "conformity_score__" go to the score, the others to
             the model. Without keys for the score, its own knobs are searched; `{}` searches nothing.
         conformity_score: the name of a score, a result of `make_score`, or your own function.
-        task: "regression" or "classification", where the model and y leave it open.
+        start: params from the space, or a list of them, to try first. The first of a model's is kept unless
+            another is clearly better. The `study` of an earlier call on the same rows, with a narrower
+            space, may be given too: its trials are reused, and count toward the budget.
+
+        *The guarantee*
         confidence: the coverage to guarantee.
         assurance: the probability, over calibration samples, that the guarantee holds. With None it holds
             on average.
-        by: (n,) groups that each get a threshold and the guarantee, or "class" for each class.
-        clusters: (n,) labels of rows that belong together. They never straddle a split.
-        risk: "data" measures risk on tuning rows, and "posterior" on targets simulated from the posterior.
-        constraint: whether the searched threshold bounds the "mean" risk over θ, or the "worst".
-        correction: "exact" replaces the searched threshold with the conformal one; "widen" takes the larger.
-        budget: the most evaluations that need a fit or a pass of the model. The final fit is one more.
-        timeout: the seconds after which no further evaluation starts.
-        storage: a SQLite file. The same call resumes from it, and any other is refused.
-        executor: runs evaluations in parallel.
-        seed: fixes the splits, the search and every unset `random_state`.
-        pooled: with `by`, shift all searched thresholds by one amount. The guarantee is then marginal.
-        weights: (n,) likelihood ratios of test rows to these rows, for a known covariate shift.
         loss: "false_negative_rate" or a function `loss(sets, y)`, to control in place of coverage.
         max_risk: the limit on the expected loss; by default 1 - confidence.
         max_loss: the largest value that the loss can take.
         risk_method: the rule that turns calibration losses into a threshold, as in the predictors.
         allow_empty: False gives a row whose set would be empty its most plausible target.
-        calibration_size: the share or the count of rows (or of clusters) that calibrate.
-        progress: whether to show progress on stderr.
-        fit_params: keyword arguments for your model's `fit`. Those with a value for each row follow the
-            splits. For early stopping, give "eval_set", "eval_X", "X_val" or "validation_data" a share such
-            as 0.2, which each fit takes from its own rows, or rows that are not in X.
-        cv: the folds of the tuning rows: a number (by default 5), a scikit-learn splitter, which gets the
-            clusters as its groups, or pairs (train, test) of positions in X.
-        start: params from the space, or a list of them, to try first. The first of a model's is kept unless
-            another is clearly better. The `study` of an earlier call on the same rows, with a narrower
-            space, may be given too: its trials are reused, and count toward the budget.
-        callback: is called with each finished trial. It may raise StopIteration to end the search.
-        fidelity: lets trials be cheaper than a full fit. "rows" fits them on a share of the rows, and
-            `{name: (low, high)}` lowers one parameter of the model, such as its epochs. `budget` then counts
-            a trial by its share of a full fit. The final model is fitted in full.
         support: what a real target can be: (low, high), with None for no bound, or "counts".
+
+        *Whom it is for*
+        by: (n,) groups that each get a threshold and the guarantee, or "class" for each class.
+        pooled: with `by`, shift all searched thresholds by one amount. The guarantee is then marginal.
+        clusters: (n,) labels of rows that belong together. They never straddle a split.
+        weights: (n,) likelihood ratios of test rows to these rows, for a known covariate shift.
         time: (n,) dates or numbers, for rows that arrive in time. Splits then follow time, and the search
             chooses the knobs of `predictor.stream()` too. Rows of one time are predicted together.
         delay: with `time`, how many further times pass before a row's label comes; one number, or (n,).
-        min_slice_coverage: the coverage that every slice must keep on the held-out tuning rows. If no knobs
-            reach it, all sets grow. It is an aim and no guarantee: only `by` gives one to a group. With
-            "untuned", tuning the score may not leave the worst slice worse. With None, the report only warns.
         slices: the parts of the rows whose coverage is watched: (n,) labels, or a dict or a frame from each
             name to (n,) booleans, which may overlap. By default they are found on the tuning rows.
+        min_slice_coverage: the coverage that every slice must keep on the held-out tuning rows. If no knobs
+            reach it, all sets grow, unless they are a stream's. It is an aim: only `by` gives a group the
+            guarantee. With "untuned", tuning the score may not leave the worst slice worse.
+
+        *How candidates are judged*
+        risk: "data" measures risk on tuning rows, and "posterior" on targets simulated from the posterior.
+        constraint: whether the searched threshold bounds the "mean" risk over θ, or the "worst".
+        correction: "exact" replaces the searched threshold with the conformal one; "widen" takes the larger.
+        calibration_size: the share or the count of rows (or of clusters) that calibrate.
+        cv: the folds of the tuning rows: a number (by default 5), a scikit-learn splitter, which gets the
+            clusters as its groups, or pairs (train, test) of positions in X.
+        fit_params: keyword arguments for your model's `fit`. Those with a value for each row follow the
+            splits. For early stopping, give "eval_set", "eval_X", "X_val" or "validation_data" a share such
+            as 0.2, which each fit takes from its own rows, or rows that are not in X.
+        fidelity: lets trials be cheaper than a full fit. "rows" fits them on a share of the rows, and
+            `{name: (low, high)}` lowers one parameter of the model, such as its epochs. `budget` then counts
+            a trial by its share of a full fit. The final model is fitted in full.
+        seed: fixes the splits, the search and every unset `random_state`.
+
+        *How the search runs*
+        budget: the most evaluations that need a fit or a pass of the model. The final fit is one more.
+        timeout: the seconds after which no further evaluation starts.
+        executor: runs evaluations in parallel.
+        storage: a SQLite file. The same call resumes from it, also with mended code. Any other is refused.
+        callback: is called with each finished trial. It may raise StopIteration to end the search.
+        progress: whether to show progress on stderr.
 
     Returns:
         A calibrated predictor. Its `report` describes the outcome, and its `study` holds the trials.
@@ -155,72 +196,51 @@ def tune(
         >>> predictor.predict_interval(X[400:]).shape
         (42, 2)
     """
-    seed = check_count("seed", seed, 0)
-    table = check_table(X)
-    adapted = model_with_task(model, table, y, conformity_score, task, has_support=support is not None)
-    labelled = adapted.task.labelled_rows(table, y, by=by, clusters=clusters, weights=weights)
-    given: Sequence[Any] = [] if start is None else start if isinstance(start, list | tuple) else [start]
-    if support is not None and not adapted.task.is_real:
-        raise ValueError(f"support is for regression, but the task is {adapted.task.name}")
-    if time is None and np.any(delay):
-        raise ValueError("delay is counted in steps of time, so it needs time")
-    schedule = None if time is None else check_schedule(time, delay, len(labelled))
-    space, stream_space = (space, {}) if time is None else split_space(space)
-    candidates = check_candidates(
-        adapted,
-        conformity_score,
-        space,
-        starts=[each for each in given if not isinstance(each, Study)],
-        fidelity=fidelity,
-        row_count=len(labelled),
-        seed=seed,
+    guarantee = Guarantee(
+        confidence, assurance, loss, max_risk, max_loss, risk_method, seed, allow_empty, support
     )
+    runner, table = Runner(executor, timeout=timeout, progress=progress), check_table(X)
+    adapted = model_with_task(model, table, y, conformity_score, task, has_support=support is not None)
+    rows = adapted.task.labelled_rows(table, y, by=by, clusters=clusters, weights=weights)
+    schedule = check_schedule(time, delay, len(rows))
+    rows = replace(rows, schedule=schedule, slices=check_slices(slices, len(rows)))
+    given: Sequence[Any] = [] if start is None else start if isinstance(start, list | tuple) else [start]
+    starts = [each for each in given if not isinstance(each, Study)]
+    candidates = check_candidates(adapted, conformity_score, space, starts, fidelity, rows, guarantee.seed)
     for_every_fit, for_each_row = check_fit_params(fit_params, candidates.model, table, y)
     settings = Settings(
         candidates=candidates,
         fit_params=for_every_fit,
-        cv=check_cv(cv, len(labelled), seed),
         earlier=[each for each in given if isinstance(each, Study)],
-        guarantee=Guarantee(
-            confidence, assurance, loss, max_risk, max_loss, risk_method, seed, allow_empty, support
-        ),
-        by=labelled.by,
+        guarantee=guarantee,
+        by=rows.by,
         pooled=pooled,
+        in_time=time is not None,
         calibration_size=calibration_size,
-        min_slice_coverage=slice_floor(min_slice_coverage),
-        keeps_worst_slice=isinstance(min_slice_coverage, str),
+        min_slice_coverage=min_slice_coverage,
         risk=risk,
         constraint=constraint,
         correction=correction,
         budget=budget,
-        timeout=timeout,
-        storage=storage,
-        executor=executor,
-        progress=progress,
         callback=callback,
     )
+    folds, hash_rows = check_cv(cv, len(rows), guarantee.seed), partial(rows_hash, X, rows.targets)
     with recorded_warnings() as warned:
-        rows = prepare_rows(settings, labelled, y, fit_params=for_each_row, schedule=schedule, slices=slices)
-        hash_rows = partial(rows_hash, X, labelled.targets)
-        if schedule is None:
-            predictor = _tune_exchangeable(settings, rows, hash_rows)
-        else:
-            predictor = tune_in_time(settings, rows, stream_space, hash_rows)
+        rows = prepare_rows(settings, replace(rows, fit_params=for_each_row or None), y, storage, executor)
+        if settings.in_time:
+            settings = replace(settings, candidates=replace(candidates, score=score_in_time(settings, rows)))
+        split = split_rows(settings, rows, folds)
+        with TuningStore(storage, settings, split) as store:
+            split = split._replace(assigned=store.assigned, folds=store.folds)
+            predictor = run_method(settings, split, store, runner, hash_rows)
     assert predictor.report is not None
     add_notes(predictor.report, warned)
     return predictor
 
 
-def _tune_exchangeable(settings: Settings, rows: Rows, hash_rows: Callable[[], str]) -> Predictor:
-    with open_store(settings, rows) as store:
-        data, selection, corrected = run_steps(settings, rows, store)
-    # With the hash of these rows, the predictor notices if it is later calibrated on them again.
-    has_learned = selection.model.fits or selection.score != selection.default_score or selection.scale
-    model = replace(selection.model, scale=selection.scale, fitted_on=hash_rows() if has_learned else None)
-    parts = Parts(
-        settings.candidates.build(selection.params), model, settings.guarantee, settings.candidates.score
-    )
-    parts = with_thresholds(
-        parts, selection.score, corrected.calibration, corrected.rows.X, corrected.sample.outputs
-    )
-    return assemble(parts, {}, build_report(rows, data, selection, corrected), selection.study)
+def _parts(settings: Settings, selection: Selection, hash_rows: Callable[[], str]) -> Parts:
+    """With the hash of the rows, the predictor notices if it is later calibrated on what it learned from."""
+    model, untuned = selection.model, selection.untuned
+    has_learned = model.fits or model.scale or untuned is None or untuned.score != selection.score
+    model, candidates = replace(model, fitted_on=hash_rows() if has_learned else None), settings.candidates
+    return Parts(candidates.build(selection.params), model, settings.guarantee, candidates.score)

@@ -10,7 +10,11 @@ import pandas as pd
 import pytest
 from sklearn.linear_model import Ridge
 
-from bqcp import Real, tune
+from bqcp import ConformalRegressor, Real, load, tune
+from bqcp.conformal.diagnostics import CoverageTable
+from bqcp.report.builder import build_report, report_on_sets
+from bqcp.storage.state import pack, unpack
+from bqcp.tables.rows import Rows
 
 rng = np.random.default_rng(0)
 X = rng.uniform(-1, 1, (200, 2))
@@ -61,8 +65,8 @@ def test_a_rare_class_that_is_badly_covered_is_named():
     table = pd.DataFrame({"common": 1 - chance, "rare": chance})
     labels = np.where(rng.random(1000) < chance, "rare", "common")
     overall, each = (tune("precomputed", table, labels, by=by, space={}).report for by in (None, "class"))
-    assert "'rare' in 0 of" in repr(overall) and 'by="class"' in repr(overall)
-    assert "covered far less" not in repr(each)
+    assert "class 'rare' is covered in 0% of" in repr(overall) and 'by="class"' in repr(overall)
+    assert "an average over classes" not in repr(each)
 
 
 def test_classes_that_are_covered_alike_are_rarely_named():
@@ -71,7 +75,7 @@ def test_classes_that_are_covered_alike_are_rarely_named():
         rng = np.random.default_rng(seed)
         logits = rng.normal(size=(300, 20))
         labels = (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
-        named += "covered far less" in repr(tune("logits", logits, labels, space={}).report)
+        named += "an average over classes" in repr(tune("logits", logits, labels, space={}).report)
     assert named <= 3
 
 
@@ -158,3 +162,34 @@ def test_large_sizes_are_written_out_and_swapped_quantiles_are_noted():
     outputs = {"lower": [1000.0] * 40, "upper": [-1000.0] * 40}
     text = repr(tune("precomputed", outputs, [21_240.5, -21_240.5] * 20, space={}).report)
     assert "42,480" in text and "e+04" not in text and "Are they swapped?" in text
+
+
+def test_a_predictor_that_no_search_made_gets_the_same_page():
+    groups = np.where(X[:, 1] > 0, "north", "south")
+    predictor = ConformalRegressor("precomputed").conformalize(X[:, 0], y, by=groups)
+    parts, sets = predictor.parts, predictor.predict_set(X[:, 0], by=groups)
+    rows = Rows(X[:, 0], y, groups, outputs=parts.outputs(X[:, 0]))
+    report = report_on_sets(parts.model, parts.score, parts.guarantee, parts.calibration, rows, sets)
+    assert {line["group"]: line["threshold"] for line in report.by_group} == predictor.threshold_
+    assert report.size == sets.size.mean() and "new rows in each group" in report.promise
+    assert len(report.plot().axes) == 1 and "searched" not in repr(report) and "nan" not in repr(report)
+    assert report.html().count("<svg") == 1
+
+
+def test_sizes_and_losses_alone_make_a_page():
+    table, names = (
+        CoverageTable(1 - np.array([0, 0.5, 0, 1]), np.array([1.0, 1, 2, 2])),
+        {"task": "", "score": ""},
+    )
+    report = build_report(table, None, model="mine", guarantee="a risk of 0.5", calibration_rows=4, **names)
+    assert report.size == 1.5 and [line["loss"] for line in report.by_size] == [0.25, 0.5]
+    assert "a risk of 0.5" in report.html() and "<svg" not in report.html()
+
+
+def test_an_untuned_size_that_was_only_estimated_is_not_shown(tmp_path):
+    tune("precomputed", X[:, 0], y).save(tmp_path)
+    state = unpack((tmp_path / "predictor.npz").read_bytes())
+    for is_estimate in (False, True):
+        report = state["report"] | {"untuned_is_estimate": is_estimate}
+        (tmp_path / "predictor.npz").write_bytes(pack(state | {"report": report}))
+        assert ("untuned" in repr(load(tmp_path).report)) != is_estimate

@@ -140,7 +140,8 @@ def test_a_resumed_search_aims_at_the_same_risk(tmp_path):
     [
         ("gp", y > 0, {"risk": "posterior"}, "for classification.* or 'bayes': 'gp' has no posterior"),
         ("auto", y, {"risk": "posterior"}, "'gp' or 'mixture': 'auto' has no posterior"),
-        ("auto", X > 0, {"by": "class"}, "each label's recall"),
+        ("auto", X > 0, {"by": "class", "loss": "false_negative_rate"}, "cannot be controlled by class"),
+        ("bayes", X, {"risk": "posterior"}, "one target a row"),
         ("auto", y > 0, {"loss": "false_negative_rate", "max_loss": 0.5}, "max_loss cannot be 0.5"),
     ],
 )

@@ -211,3 +211,24 @@ def test_calibrating_again_on_the_rows_that_tuned_the_score_warns():
     predictor = bqcp.tune("precomputed", outputs, y, budget=1)
     with pytest.warns(UserWarning, match="score tuned on"):
         predictor.conformalize(outputs, y)
+
+
+def test_each_label_of_a_multilabel_task_is_covered_at_its_rank():
+    rng, gaps = np.random.default_rng(0), []
+
+    def rows(n):
+        logits = rng.normal(size=(n, 3)) + [1, 0, -1.5]
+        return 2 * logits, (logits + rng.logistic(size=logits.shape) > 0).astype(int)
+
+    X_test, y_test = rows(6000)
+    for seed in range(20):
+        predictor = bqcp.tune("logits", *rows(200), by="class", confidence=0.7, budget=1, seed=seed)
+        recall = (predictor.predict_set(X_test).mask & y_test).sum(axis=0) / y_test.sum(axis=0)
+        counts = np.array([line["rows"] for line in predictor.report.by_group])
+        gaps.append(recall - np.ceil(0.7 * (counts + 1) - 1e-9) / (counts + 1))
+    assert (np.abs(np.mean(gaps, axis=0)) < 3 * stats.sem(gaps)).all()
+    assert "in each class get a set that holds that label" in predictor.report.promise
+    searched, found = (
+        list(each.values()) for each in (predictor.report.searched_threshold, predictor.threshold_)
+    )
+    assert np.argsort(searched).tolist() == np.argsort(found).tolist() == [0, 1, 2]

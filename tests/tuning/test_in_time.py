@@ -6,10 +6,11 @@ import pandas as pd
 import pytest
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LinearRegression, LogisticRegression, Ridge
+from sklearn.model_selection import KFold, TimeSeriesSplit
 
 import bqcp
-from bqcp.streaming.scoring import Schedule, replay
-from bqcp.tuning.in_time.schedule import check_schedule
+from bqcp.tuning.in_time import replay
+from bqcp.tuning.rows import check_schedule
 
 RNG = np.random.default_rng(0)
 DAY = np.repeat(np.arange(200), 5)
@@ -79,12 +80,15 @@ def test_the_report_never_claims_the_exchangeable_guarantee(tuned):
         assert not any(claim in text for claim in ("exchangeable", "coverage at least", "true coverage"))
 
 
-@pytest.mark.parametrize("by", [None, "group", "class"])
+@pytest.mark.parametrize("by", [None, "group", "class", "box"])
 def test_a_replay_issues_what_the_stream_would(by):
     groups = np.arange(1000) % 3
     if by == "class":
         rows, y = RNG.dirichlet([1, 1, 1], 1000), groups
         predictor = bqcp.ConformalClassifier("precomputed").conformalize(rows[:300], y[:300], by="class")
+    elif by == "box":
+        rows, y = np.column_stack([X, -X]), np.column_stack([Y + DAY / 20, -Y])
+        predictor = bqcp.ConformalRegressor("precomputed").conformalize(rows[:300], y[:300])
     else:
         rows, y = X[:, 0], Y + DAY / 20
         predictor = bqcp.ConformalRegressor("precomputed").conformalize(
@@ -95,8 +99,8 @@ def test_a_replay_issues_what_the_stream_would(by):
         arrived = np.flatnonzero(labelled[:300] == day)
         stream.update(y[arrived], arrived)
         issued += stream.predict_set(rows[day == DAY], by=groups[day == DAY] if by == "group" else None)
-    schedule, outputs = Schedule(DAY[:300], labelled[:300]), predictor.parts.outputs(rows[:300])
-    places = groups[:300] * (by is not None)
+    schedule, outputs = np.column_stack([DAY, labelled])[:300], predictor.parts.outputs(rows[:300])
+    places = (groups[:300] * (by in ("group", "class"))).tolist()
     setup = predictor.parts.open_stream(None, None).setup
     assert list(replay(setup, outputs, y[:300], places, schedule)) == issued
 
@@ -178,7 +182,13 @@ def test_times_of_any_form_give_the_same_steps(time):
         ({"delay": 1}, "needs time"),
         ({"time": DAY, "clusters": DAY}, "cannot be combined with clusters"),
         ({"time": DAY, "assurance": 0.9}, "cannot be combined with an assurance"),
-        ({"time": DAY, "cv": [([0], [1])]}, "number of blocks"),
+        ({"time": DAY, "weights": DAY + 1}, "cannot be combined with weights"),
+        ({"time": DAY, "by": DAY % 2, "pooled": True}, "cannot be combined with pooled"),
+        ({"time": DAY, "correction": "widen"}, "cannot be combined with correction='widen'"),
+        ({"time": DAY, "loss": lambda sets, y: 0 * y}, "the miss rate and no other loss"),
+        ({"time": DAY, "risk": "posterior"}, "do not drift in time"),
+        ({"time": DAY, "cv": [([0], [1])]}, "too few rows or times"),
+        ({"time": DAY, "cv": KFold(3)}, "fitted on the future"),
         ({"time": DAY, "space": {"stream__step": bqcp.Real(0, 1)}}, "between 0 and 1"),
     ],
 )
@@ -197,3 +207,83 @@ def test_errors_that_outrun_every_setting_get_a_note_and_no_warning_about_the_st
     report = bqcp.tune("precomputed", np.zeros(1000), 1.5**DAY * Y, time=DAY, budget=5).report
     assert any(note.startswith("No setting kept its coverage") for note in report.notes)
     assert not [warning for warning in recwarn if "feasible" in str(warning.message)]
+
+
+SPACE = {"alpha": bqcp.Real(0.1, 10, log=True)}
+
+
+@pytest.mark.parametrize("cv", [TimeSeriesSplit(3), "pairs"])
+def test_the_users_folds_follow_time_and_see_no_label_early(cv):
+    order, Spy.calls = RNG.permutation(1000), []
+    day = DAY[order]
+    pairs = [(day < end, (end <= day) & (day < end + 37)) for end in (36, 73, 110)]
+    rows, cv = np.column_stack([X[order], day]), pairs if cv == "pairs" else cv
+    predictor = bqcp.tune(Spy(), rows, Y[order], time=day, delay=3, cv=cv, space=SPACE, budget=3)
+    found = sorted((first - fitted, last // 37) for fitted, first, last in Spy.calls[:3])
+    assert found == [(4, 1), (4, 2), (4, 3)]
+    assert [trial.state for trial in predictor.study.trials] == ["done"] * 3
+
+
+def test_cheap_trials_in_time_fit_fewer_rows_and_the_final_fit_all(monkeypatch):
+    sizes, fit = [], Ridge.fit
+    monkeypatch.setattr(Ridge, "fit", lambda self, X, y: sizes.append(len(X)) or fit(self, X, y))
+    predictor = bqcp.tune(Ridge(), X, Y, time=DAY, space=SPACE, fidelity="rows", budget=5)
+    shares = [trial.params["rows"] for trial in predictor.study.trials]
+    assert len(shares) > 5 and sizes[3] == pytest.approx(shares[3] * sizes[0], abs=1) and shares[3] < 1
+    assert sizes[-1] == predictor.report.tuning_rows and "rows" not in predictor.report.params
+    assert predictor.report.cost == pytest.approx({"fits": len(sizes), "full_fits": 1 + sum(shares)})
+
+
+def test_a_wider_search_in_time_reuses_trials_but_not_those_of_other_times():
+    old = bqcp.tune(Ridge(), X, Y, time=DAY, space=SPACE, budget=3)
+    call = {"space": {"alpha": bqcp.Real(0.01, 100, log=True)}, "start": old.study, "budget": 5}
+    new = bqcp.tune(Ridge(), X, Y, time=DAY, **call)
+    assert new.study.trials[:3] == old.study.trials and len(new.study.trials) == 5
+    with pytest.raises(ValueError, match="may have seen the calibration rows"):
+        bqcp.tune(Ridge(), X, Y, time=DAY // 2, **call)
+
+
+def test_a_start_may_set_the_stream():
+    space, start = {"stream__window": bqcp.Integer(5, 50)}, {"stream__window": 17}
+    predictor = bqcp.tune("precomputed", X[:, 0], Y, time=DAY, space=space, start=start, budget=1)
+    assert predictor.report.params["stream__window"] == 17
+
+
+def test_boxes_in_time_keep_their_coverage_under_drift():
+    rng, day = np.random.default_rng(0), np.arange(3000) // 5
+    rows = rng.normal(size=(3000, 1))
+    y = (rows + rng.normal(size=(3000, 2)) * (1 + np.maximum(day - 200, 0) / 200)[:, None]) * [1, 100]
+    predictor = bqcp.tune(LinearRegression(), rows[:1000], y[:1000], time=day[:1000], budget=5)
+    stream = predictor.stream()
+    for today in range(200, 600):
+        sets = stream.predict_set(rows[day == today])
+        stream.update(y[day == today], rows=sets.rows)
+    widths = np.diff(sets.hull()[0], axis=1)
+    assert abs(stream.status.coverage - 0.9) < 0.03 and 70 < widths[1] / widths[0] < 140
+    assert predictor.predict_set(rows[1000:]).contains(y[1000:]).mean() < 0.6
+
+
+@pytest.mark.parametrize("floor", [0.85, "untuned"])
+def test_a_floor_in_time_keeps_a_slice_that_the_interval_score_would_give_up(floor):
+    rng, day = np.random.default_rng(0), np.arange(4000) // 5
+    is_rare = rng.random(4000) < 0.1
+    # The scale is right for the rare rows as a whole, and misleads among all the others.
+    scale = np.where(is_rare, 4, rng.lognormal(0, 0.7, 4000))
+    outputs, y = (
+        {"prediction": np.zeros(4000), "scale": scale},
+        np.where(is_rare, 4, 1) * rng.normal(size=4000),
+    )
+    space = {"conformity_score__scale_power": bqcp.Choice([0.3, 1.0])}
+    call = {"time": day, "space": space, "slices": {"rare": is_rare}, "budget": 8}
+    plain, floored = (
+        bqcp.tune("precomputed", outputs, y, min_slice_coverage=f, **call) for f in (None, floor)
+    )
+    assert plain.report.by_slice[0]["coverage"] < 0.75 and floored.report.by_slice[0]["coverage"] > 0.85
+    assert plain.report.replay["interval_score"] < floored.report.replay["interval_score"]
+
+
+def test_a_floor_in_time_that_no_knob_reaches_gets_a_note():
+    y = np.where(X[:, 0] > 17, 10, 1) * np.random.default_rng(0).normal(size=1000)
+    report = bqcp.tune(Ridge(), X, y, time=DAY, space={}, min_slice_coverage=0.85).report
+    assert any(note.startswith("No setting met min_slice_coverage") for note in report.notes)
+    assert report.by_slice[0]["slice"].startswith("column 0 above 1") and report.cost == {"fits": 6}

@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 from bqcp import PyroPosterior, Real, tune
+from bqcp.models.bayes import BayesModel
 from bqcp.models.gp import GPModel
 
 x = np.arange(120) / 120
@@ -49,17 +51,18 @@ def test_a_larger_budget_goes_on_as_an_unbroken_run_would(tmp_path):
 
 
 KILLED = """
-import os, signal, sys, numpy as np, bqcp
+import os, signal, numpy as np, bqcp
 from sklearn.linear_model import Ridge
 class Counted(Ridge):
     fits = 0
     def fit(self, X, y):
         Counted.fits += 1
-        if Counted.fits == 5:
+        if Counted.fits == 6:
             os.kill(os.getpid(), signal.SIGKILL)
         return super().fit(X, y)
 space = {"alpha": bqcp.Real(1e-3, 100, log=True)}
 bqcp.tune(Counted(), np.load("X.npy"), np.load("y.npy"), space=space, budget=8, storage="study")
+print(Counted.fits)
 """
 
 
@@ -67,9 +70,11 @@ def test_a_kill_costs_only_the_fit_in_flight(tmp_path):
     np.save(tmp_path / "X", X)
     np.save(tmp_path / "y", y)
     (tmp_path / "script.py").write_text(KILLED)
-    assert subprocess.run([sys.executable, "script.py"], cwd=tmp_path).returncode == -signal.SIGKILL
-    resumed = tune(Counted(), X, y, space=SPACE, budget=8, storage=tmp_path / "study")
-    assert Counted.fits == 4 + 1
+    run = partial(subprocess.run, [sys.executable, "script.py"], cwd=tmp_path, capture_output=True)
+    assert run().returncode == -signal.SIGKILL
+    assert int(run().stdout) == 3 + 1
+    with pytest.warns(UserWarning, match="8 stored trials were made again"):  # This class has other code.
+        resumed = tune(Counted(), X, y, space=SPACE, budget=8, storage=tmp_path / "study")
     assert resumed.study.trials == tune(Counted(), X, y, space=SPACE, budget=8).study.trials
 
 
@@ -220,12 +225,13 @@ def with_closure():
         {"model": lambda alpha=1.0: Ridge(alpha * FACTOR)},
         {"model": lambda alpha=1.0: Ridge(alpha * helper())},
         {"model": lambda alpha=1.0: Ridge(alpha * CONFIG.factor)},
-        {"model": lambda alpha=1.0: Ridge(alpha**CONFIG.factor)},  # the default model does not change
+        {"model": lambda alpha=1.0: Ridge(alpha**CONFIG.factor), "budget": 2},  # The default is the same.
         {"model": with_closure()},
         {"model": ReadsGlobal()},
+        {"model": ReadsGlobal(), "space": None, "time": np.arange(120), "confidence": 0.7},
         {"model": make_pipeline(FunctionTransformer(scaled), Ridge()), "space": {}},
-        {"conformity_score": lambda outputs, y: abs(y.T - outputs.prediction).T * FACTOR},
-        {"conformity_score": lambda outputs, y: abs(y.T - outputs.prediction).T * CONFIG.factor},
+        {"conformity_score": lambda outputs, y: abs(y.T - outputs.prediction * FACTOR).T},
+        {"conformity_score": lambda outputs, y: abs(y.T - outputs.prediction * CONFIG.factor).T},
         {"loss": miss_costs(helper), "max_risk": 0.3},
         {"loss": miss_costs(lambda: CONFIG.factor), "max_risk": 0.3},
     ],
@@ -286,3 +292,75 @@ def test_a_fold_that_fails_loses_no_other_folds_fit(tmp_path, monkeypatch):
         tune(BayesianRidge(), X, y, budget=7, storage=tmp_path / "study", executor=executor)
     tune(BayesianRidge(), X, y, budget=7, storage=tmp_path / "study")
     assert len(calls) == 5 + 2  # the failed fold again, and the final fit
+
+
+FITS = []
+
+
+def a_class(bug=None, shift=0):
+    """Classes of one name, whose `fit` holds the value of `bug` and of `shift`."""
+
+    class Own(Ridge):
+        def fit(self, X, y):
+            FITS.append(self.alpha)
+            if len(X) == bug:
+                raise MemoryError
+            return super().fit(X, y + shift)
+
+    return Own()
+
+
+@pytest.mark.parametrize("space", [SPACE, None])
+def test_a_mended_model_is_checked_once_and_any_other_is_refused(tmp_path, space):
+    call = {
+        "X": X,
+        "y": y,
+        "space": space,
+        "budget": 3,
+        "calibration_size": 30,
+        "storage": tmp_path / "study",
+    }
+    with pytest.raises(MemoryError):
+        tune(a_class(bug=90), **call)  # in the final fit
+    before = call["storage"].read_bytes()
+    with pytest.raises(ValueError, match="of the stored (fits|trials) differ"):
+        tune(a_class(shift=0.1), **call)
+    assert call["storage"].read_bytes() == before
+    FITS.clear()
+    with pytest.warns(UserWarning, match="They agree"):
+        report = tune(a_class(), **call).report
+    assert len(FITS) == 3 + 1 and report.cost == {"fits": 3 + 3 + 1}  # stored, checking and final
+    FITS.clear()
+    assert tune(a_class(), **call).report.cost == {"fits": 3 + 1} and len(FITS) == 1
+
+
+def test_a_function_may_be_rewritten_if_its_trials_come_out_the_same(tmp_path):
+    call = {"X": X, "y": y, "space": SPACE, "budget": 2, "storage": tmp_path / "study"}
+    first = tune(lambda alpha=1.0: Ridge(alpha), **call)
+    with pytest.raises(ValueError, match="have changed"):
+        tune(lambda alpha=1.0: Ridge(2 * alpha), **call)
+    with pytest.warns(UserWarning, match="They agree"):
+        assert tune(lambda alpha=1.0: Ridge(alpha=alpha + 0), **call).study.trials == first.study.trials
+
+
+def test_a_function_that_builds_a_built_in_model_never_gets_anothers_stored_fit(tmp_path):
+    tune(lambda: BayesModel("regression"), X, y, budget=1, storage=tmp_path / "study")
+    with pytest.raises(ValueError, match="have changed"):
+        tune(lambda: GPModel("regression"), X, y, budget=1, storage=tmp_path / "study")
+
+
+def test_a_model_that_was_fitted_in_between_is_not_checked(tmp_path):
+    model, call = Counted(), {"space": SPACE, "budget": 2, "storage": tmp_path / "study"}
+    tune(model, X, y, **call)
+    tune(model.fit(X, y), X, y, **call)
+    assert Counted.fits == 3 + 1 + 1
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_storage_of_each_version_refuses_another_model(tmp_path, version):
+    storage = shutil.copy(FIXTURES / f"tuning-{version}.sqlite", tmp_path)
+    with pytest.raises(ValueError, match="hash of the model"):
+        tune(Counted(fit_intercept=False), X, y, space=SPACE, budget=4, storage=storage)
+    with pytest.raises(ValueError, match="have changed"):
+        tune(lambda alpha=1.0: Counted(alpha, fit_intercept=False), X, y, space=SPACE, storage=storage)
+    assert len(tune(Counted(), X, y, space=SPACE, budget=4, storage=storage).study.trials) == 4

@@ -165,7 +165,6 @@ def test_a_floor_that_cannot_be_applied_warns():
             {"min_slice_coverage": 0.8, "loss": lambda sets, y: 0 * y},
             "a loss cannot be combined with min_slice",
         ),
-        ({"min_slice_coverage": 0.8, "time": np.arange(6000)}, "time cannot be combined with min_slice"),
         ({"min_slice_coverage": "0.8"}, "or 'untuned'"),
         ({"slices": "region"}, "a label for each row"),
         ({"slices": {}}, "no slice"),
@@ -232,3 +231,20 @@ def test_the_rows_that_lack_a_number_are_found_as_a_slice():
 def test_the_name_of_a_found_slice_has_the_digits_that_tell_its_rows_from_others():
     step = np.random.default_rng(0).integers(4, size=2000)
     assert worst_found(1_700_000_001 + step, step == 1) == "x above 1700000001 and up to 1700000002"
+
+
+def test_a_floor_under_the_posterior_is_met_on_the_targets_that_it_simulates():
+    def likelihood(values, _):
+        return stats.norm(0, values)
+
+    rng = np.random.default_rng(0)
+    scale = np.where(rng.random(1600) < 0.2, 3.0, 1.0)
+    model = bqcp.Posterior(
+        lambda theta, rows: theta[0] * rows, likelihood, np.linspace(0.95, 1.05, 8)[:, None]
+    )
+    call = {"risk": "posterior", "conformity_score": "absolute", "slices": scale > 1, "budget": 3}
+    y = scale * rng.normal(size=1600)
+    plain, floored = (tune(model, scale, y, min_slice_coverage=floor, **call) for floor in (None, 0.85))
+    coverages = 2 * stats.norm.cdf([plain.threshold_ / 3, floored.threshold_ / 3]) - 1
+    assert coverages[0] < 0.7 and coverages[1] == pytest.approx(0.85, abs=3 * 0.023)  # of 240 noisy rows
+    assert floored.study.best.size == pytest.approx(2 * 3 * stats.norm.ppf(0.925), rel=0.05)
